@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from data import find_images
+from utils.checkpoint.trained import embedding_parser, load_embedder
 from utils.errors import run_script
 from utils.files import require_writable, write_output
-from utils.trained import embedding_parser, load_embedder
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data import builtin_validation_set
-from utils.datasets import open_validation_sets
+from utils.checkpoint.trained import embedding_parser, load_embedder
 from utils.errors import UserError, run_script
+from utils.evaluation.validation import validate
 from utils.files import require_writable, write_output
-from utils.trained import embedding_parser, load_embedder
-from utils.validation import validate
+from utils.training.datasets import open_validation_sets
 
 
 def main(argv: Sequence[str] | None = None) -> None:

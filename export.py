@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from models import Backbone, build_backbone
+from utils.checkpoint.trained import load_backbone
+from utils.config.flags import Parser
+from utils.config.options import Options
 from utils.errors import UserError, run_script
 from utils.files import require_writable, write_output
-from utils.flags import Parser
-from utils.options import Options
-from utils.trained import load_backbone
 
 TOLERANCE = 1e-4  # of each feature vector's difference, relative to its length
 Exported = tuple[bytes, Callable[[Tensor], Tensor]]  # the file, and the model that those bytes load as

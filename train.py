@@ -20,21 +20,21 @@ from torch.profiler import record_function
 from heads import LossScale, ShardedHead
 from heads.links import move
 from models import Replicas, build_backbone
-from utils import build
-from utils.cluster import Cluster, join_cluster
-from utils.datasets import open_datasets
-from utils.devices import autocast, default_gpus, parse_devices, prepare_devices
+from utils.config.flags import parse_options
+from utils.config.options import Options
+from utils.distributed.cluster import Cluster, join_cluster
+from utils.distributed.devices import autocast, default_gpus, parse_devices, prepare_devices
+from utils.distributed.link_check import check_links
 from utils.errors import run_script
-from utils.flags import parse_options
-from utils.head_memory import require_room_for_head
-from utils.learner import Learner
-from utils.link_check import check_links
-from utils.nonfinite import RunningState, SkipGuard
-from utils.options import Options
-from utils.out_of_memory import MemoryGuard
-from utils.plan import print_plan
-from utils.run import Run
-from utils.schedule import lr_factor
+from utils.reporting.plan import print_plan
+from utils.training import build
+from utils.training.datasets import open_datasets
+from utils.training.head_memory import require_room_for_head
+from utils.training.learner import Learner
+from utils.training.nonfinite import RunningState, SkipGuard
+from utils.training.out_of_memory import MemoryGuard
+from utils.training.run import Run
+from utils.training.schedule import lr_factor
 
 Tags = dict[str, Tensor]  # by TensorBoard's tag
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import data
-from utils.retrieval import Embedded, retrieval_scores
+from utils.evaluation.retrieval import Embedded, retrieval_scores
 
 from .measure import hardware, markdown, peak_mib
 

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from utils.devices import DTYPES, parse_devices
+from utils.distributed.devices import DTYPES, parse_devices
 
 from .contenders import CONTENDERS, Problem
 from .measure import PATIENCE_SECONDS, Step, hardware, markdown, measure, peak_mib

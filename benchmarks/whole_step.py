@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from heads import HeadSGD, LossScale, ShardedHead
 from heads.links import all_reduce, move
 from models import Backbone, Replicas, build_backbone
-from utils.devices import autocast, parse_devices, prepare_devices
-from utils.learner import Learner
-from utils.nonfinite import RunningState, SkipGuard
-from utils.replica_optimizer import ReplicaOptimizer
+from utils.distributed.devices import autocast, parse_devices, prepare_devices
+from utils.training.learner import Learner
+from utils.training.nonfinite import RunningState, SkipGuard
+from utils.training.optimizers import ReplicaOptimizer
 
 from .contenders import DECAY, LR, MOMENTUM, margin_cross_entropy, sgd
 from .measure import Step, hardware, markdown, measure, peak_mib

@@ -1,14 +1,14 @@
 """Finding, reading, augmenting and batching images. It knows nothing of the models or the head."""
 
-from .augment import Augmentation
 from .builtin import builtin_training_set, builtin_validation_set
 from .flipped import with_flipped_classes
-from .folders import find_images
-from .formats import has_query_and_gallery, open_training_set, open_validation_set
+from .formats.folders import find_images
+from .formats.recognize import has_query_and_gallery, open_training_set, open_validation_set
 from .loader import Batch, evaluation_batches, training_batches
 from .messages import DataError, progress, redraw_seconds
-from .order import Order
+from .sampler import Order
 from .sets import Images, Labelled, Pairs, QueryGallery, ValidationSet
+from .transforms import Augmentation
 from .workers import Workers
 
 __all__ = [

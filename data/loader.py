@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from .augment import Augmentation
 from .messages import DataError, note
-from .order import Order
+from .sampler import Order
 from .sets import Images, Labelled
+from .transforms import Augmentation
 from .workers import Workers
 
 _MOST_DAMAGED_IN_A_ROW = 1000

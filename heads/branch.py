@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from .centers import initial_centers
-from .gradients import PendingGradient, SweepFunction, collect
-from .negatives import Adjust
-from .sampling import sample_classes, sample_size, sampling_bytes
-from .sweep import Sweep
-from .tile_math import best_sub_center, row_norms, tile_terms
-from .tiles import Tile
-from .workspace import Job, Workspace
+from .tiled.gradients import PendingGradient, SweepFunction, collect
+from .tiled.negatives import Adjust
+from .tiled.sampling import sample_classes, sample_size, sampling_bytes
+from .tiled.sweep import Sweep
+from .tiled.tile_math import best_sub_center, row_norms, tile_terms
+from .tiled.tiles import Tile
+from .tiled.workspace import Job, Workspace
 
 
 class Branch(nn.Module):

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from .branch import Branch
 from .links import move
 from .margin import Margin, Targets, make_margin
-from .negatives import Adjust, adjustment_on
 from .nodes import Nodes, even_ranges
 from .reduction import (
     LossTerms,
@@ -21,9 +20,10 @@ from .reduction import (
     parallel_cross_entropy,
     sum_shards,
 )
-from .sampling import sample_size
-from .tile_math import TINY_NORM, tile_terms
-from .tiles import in_rounds
+from .tiled.negatives import Adjust, adjustment_on
+from .tiled.sampling import sample_size
+from .tiled.tile_math import TINY_NORM, tile_terms
+from .tiled.tiles import in_rounds
 
 
 class HeadOutput(NamedTuple):

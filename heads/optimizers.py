@@ -11,7 +11,7 @@ from torch.optim.sgd import sgd
 
 from .head import ShardedHead
 from .links import move
-from .tiles import in_rounds
+from .tiled.tiles import in_rounds
 
 
 class _TiledOptimizer(torch.optim.Optimizer):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from .backbone import Backbone, BackboneError
-from .timm_models import from_timm
+from .backbones.timm_models import from_timm
 
 Factory = Callable[[int, tuple[int, int]], Backbone]  # (feature_dim, (height, width))
 BACKBONES: dict[str, Factory] = {}

@@ -18,9 +18,9 @@ import train
 from data import DataError
 from data.builtin import DrawnImages
 from models import BackboneError
-from utils.checkpoint_files import Checkpoint
+from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps
+from utils.checkpoint.storage import Checkpoint
 from utils.errors import UserError, run_script
-from utils.run_folder import checkpoint_path, checkpoint_steps
 
 ROOT = Path(__file__).resolve().parents[1]
 VGPU = ROOT / "tests" / "vgpu" / "vgpu"

@@ -14,7 +14,7 @@ from heads import LossScale
 from heads.branch import Branch
 from heads.links import routes
 from models import BACKBONES, Backbone
-from utils import link_check
+from utils.distributed import link_check
 
 
 def limit_memory(mib):

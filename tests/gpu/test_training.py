@@ -12,7 +12,7 @@ from torch import nn
 import train
 from heads import MARGINS, HeadSGD
 from models import BACKBONES, Backbone
-from utils import checkpoint_state
+from utils.checkpoint import contents as checkpoint_state
 
 
 @pytest.mark.parametrize("path", ["tiled", "plain"])

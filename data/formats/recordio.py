@@ -1,0 +1,132 @@
+"""MXNet RecordIO, in which InsightFace's data sets come. docs/data.md describes the format."""
+
+import struct
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image
+
+from ..images import MAX_BYTES, decode
+from ..messages import DataError, progress
+from ..sets import Labelled, Names
+from .index_cache import Index, cached_index
+from .text_files import numbered_lines
+
+_MAGIC = struct.pack("<I", 0xCED7230A)
+_PART = struct.Struct("<4sI")  # the magic; 3 bits of kind and 29 of length
+_HEADER = struct.Struct("<IfQQ")  # number of labels that follow, label, id, id2
+_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+
+
+@dataclass
+class Records:
+    path: str
+    offsets: np.ndarray  # [N] of the records that hold an image
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def name(self, index: int) -> str:
+        return f"the record at byte {self.offsets[index]} of {self.path}"
+
+    def load(self, index: int) -> Image.Image:
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(self.offsets[index])
+                payload = _read_payload(file)
+            return decode(payload[_parse(payload)[1] :], self.name(index))
+        except (OSError, ValueError) as error:
+            raise DataError(f"{self.name(index)} can't be read ({error})") from None
+
+
+def read_recordio(path: Path) -> Labelled:
+    index = cached_index(path, "recordio", lambda: _scan(path))
+    return Labelled(Records(str(path), index.places), index.labels, index.class_names)
+
+
+def _read_payload(file: BinaryIO) -> bytes:
+    """The record at the file's position. The writer cut it wherever it held the magic."""
+    parts: list[bytes] = []
+    size = 0
+    while True:
+        start = file.read(_PART.size)
+        if len(start) < _PART.size:
+            raise ValueError("it is cut off")
+        magic, word = _PART.unpack(start)
+        kind, length = divmod(word, 2**29)
+        if magic != _MAGIC or kind not in ((_MIDDLE, _LAST) if parts else (_WHOLE, _FIRST)):
+            raise ValueError("it does not start as a record does")
+        size += length + len(_MAGIC)
+        if size > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        parts.append(file.read(length))
+        if len(parts[-1]) < length:
+            raise ValueError("it is cut off")
+        file.read(-length % 4)
+        if kind in (_WHOLE, _LAST):
+            return _MAGIC.join(parts)
+
+
+def _parse(payload: bytes) -> tuple[float, int]:
+    """The class, and where the image starts."""
+    count, label, _, _ = _HEADER.unpack_from(payload) if len(payload) >= _HEADER.size else (0, 0, 0, 0)
+    start = _HEADER.size + 4 * count
+    if start > len(payload):
+        raise ValueError("it is shorter than its own header")
+    return (struct.unpack_from("<f", payload, _HEADER.size)[0] if count else label), start
+
+
+def _read_idx(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Keys and offsets."""
+    keys, offsets = array("q"), array("q")
+    for number, line in numbered_lines(path):
+        try:
+            key, offset = map(int, line.split())
+            keys.append(key)
+            offsets.append(offset)
+        except (ValueError, OverflowError):
+            raise DataError(f"{path}, line {number}: expected a key and an offset; mend or delete this file") from None
+    return np.array(keys, np.int64), np.array(offsets, np.int64)
+
+
+def _scan(path: Path) -> Index:
+    """Read every record. InsightFace's header, which counts the images, is float32 and so wrong above 2^24."""
+    idx, size, notes = path.with_suffix(".idx"), path.stat().st_size, []
+    keys, listed = _read_idx(idx) if idx.exists() else np.zeros((2, 0), np.int64)
+    starts, labels = array("q"), array("q")  # the label is -1 where a record holds no image
+    bar = progress(desc=f"scanning {path}", total=size, unit="B", unit_scale=True)
+    with open(path, "rb", buffering=2**20) as file, bar:
+        while (offset := file.tell()) < size:
+            try:
+                payload = _read_payload(file)
+                label, image_start = _parse(payload)
+                has_image = image_start < len(payload)
+                if has_image and not (0 <= label < 2**62 and label == int(label)):
+                    raise ValueError(f"its label, {label}, is not a class number")
+            except ValueError as error:
+                key = next(iter(keys[listed == offset]), len(starts))
+                raise DataError(f"{path}, record {key} at byte {offset}: {error}; copy the file again") from None
+            starts.append(offset)
+            labels.append(int(label) if has_image else -1)
+            if len(starts) % 4096 == 0:
+                bar.update(offset - bar.n)
+
+    offsets, raw_labels = np.array(starts, np.int64), np.array(labels, np.int64)
+    wanted = raw_labels >= 0
+    if idx.exists():
+        if len(absent := np.flatnonzero(~np.isin(listed, offsets))):
+            lost = absent[listed[absent].argmin()]
+            cause = "the file is cut off before it" if listed[lost] >= size else "no record starts there"
+            raise DataError(f"{path}, record {keys[lost]} at byte {listed[lost]}: {cause}; copy it and its .idx again")
+        if unlisted := np.count_nonzero(wanted & ~np.isin(offsets, listed)):
+            notes.append(f"{idx} leaves out {unlisted:,} images of {path.name}; delete it to train on them too")
+            wanted &= np.isin(offsets, listed)
+    if not wanted.any():
+        raise DataError(f"{path} holds no images{' that its .idx lists' * idx.exists()}: check the path")
+    classes, numbers = np.unique(raw_labels[wanted], return_inverse=True)
+    watched = Names.pack([str(path.resolve()), str(idx.resolve())])
+    names = Names.pack(map(str, classes.tolist()))
+    return Index(offsets[wanted], np.zeros(0, np.uint8), numbers.astype(np.int32), names, watched, Names.pack(notes))

@@ -1,0 +1,64 @@
+"""The docs' examples, applied as a reader would apply them."""
+
+import re
+
+import numpy as np
+import pytest
+from helpers import ROOT, examples, fork, python, series
+
+import heads
+
+
+def edit(path, anchor, addition):
+    text = path.read_text()
+    assert text.count(anchor) == 1
+    path.write_text(text.replace(anchor, anchor + addition))
+
+
+def test_a_fork_with_a_new_loss_backbone_data_source_and_triplet_term(flags, tmp_path):
+    root = fork(tmp_path / "fork")
+    (loss,), (backbone,), (source, dispatch), (triplet,) = (
+        examples(f"extend/{page}.md") for page in ("loss", "backbone", "data", "triplet")
+    )
+    with open(root / "heads/losses.py", "a") as losses:
+        losses.write(f"\n\n{loss}")
+    (root / "models/mine.py").write_text(backbone)
+    edit(root / "models/__init__.py", "from . import ", "mine, ")
+    (root / "data/npz.py").write_text(source)
+    edit(root / "data/formats/recognize.py", "from .messages import DataError\n", "from .npz import read_npz\n")
+    edit(root / "data/formats/recognize.py", "-> Labelled:\n    _require(path)\n", dispatch)
+    edit(root / "train.py", "to see them in TensorBoard.\n", triplet)
+
+    draw, labels = np.random.default_rng(0), np.arange(48) // 4
+    images = draw.integers(0, 128, (12, 16, 16, 3))[labels] + draw.integers(0, 128, (48, 16, 16, 3))
+    np.savez(tmp_path / "set.npz", images=images.astype(np.uint8), labels=labels)
+    mine = ["--loss", "quadratic", "--loss_args", "power=3", "--backbone", "mine", "--images_per_identity", 4]
+    data = ["--data_path", tmp_path / "set.npz", "--val_path", tmp_path / "set.npz"]
+    only_triplets = ["--scale", 1e-6]  # the head then gives next to no gradient
+    python("train.py", *flags, *mine, *data, *only_triplets, "--num_epochs", 8, "--micro_batches", 2, cwd=root)
+    triplets = series(tmp_path / "run", "train/triplet")
+    assert len(loss.splitlines()) <= 10 and sum(triplets[-8:]) < sum(triplets[:8])
+    assert re.search(
+        r"\b1\d passed", python("-m", "pytest", "-q", "tests/head/test_head.py", "-k", "quadratic", cwd=root)
+    )
+
+
+def test_inspecting_logits():
+    exec(examples("extend/logits.md")[0], names := {})
+    assert names["features"].grad.any() and names["classes"].shape == (8, 5)
+
+
+def test_own_loop_in_fp16():
+    exec(examples("extend/own-loop.md")[0].replace("shardhead.heads", "heads"), names := {})
+    assert names["out"].accuracy == 1 and names["loss_scale"].scale < 2**16
+
+
+def test_the_public_names_are_those_listed():
+    listed = (ROOT / "docs/code.md").read_text().split("describes them:")[1].split("##")[0]
+    assert sorted(re.findall(r"`(\w+)`", listed)) == sorted(heads.__all__)
+
+
+@pytest.mark.parametrize("page", ["README.md", *sorted(str(p.relative_to(ROOT)) for p in ROOT.glob("docs/**/*.md"))])
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())
+    assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []

@@ -1,0 +1,146 @@
+"""The protocols against slow, literal versions of their definitions; and evaluate.py and embed.py."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import call, metrics, refused, run_train
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import embed
+import evaluate
+from utils.evaluation import retrieval
+from utils.evaluation.retrieval import Embedded, retrieval_scores
+from utils.evaluation.verification import verification_scores
+
+CPUS = [torch.device("cpu")] * 2
+
+
+def literal_retrieval(queries, gallery):
+    rows = []
+    for feature, identity, camera in zip(*queries, strict=True):
+        order = (gallery.features @ feature).argsort(descending=True)
+        identities, cameras = gallery.identities[order], gallery.cameras[order]
+        counted = identities[(identities != -1) & ~((identities == identity) & (cameras == camera))]
+        if ranks := [rank for rank, other in enumerate(counted.tolist(), 1) if other == identity]:
+            precisions = [i / rank for i, rank in enumerate(ranks, 1)]
+            before = [(i - 1) / (rank - 1) if rank > 1 else 1 for i, rank in enumerate(ranks, 1)]
+            cmc = [ranks[0] <= k for k in (1, 5, 10)]
+            rows.append([*cmc, np.mean(precisions), np.mean(precisions + before), len(ranks) / ranks[-1]])
+    return [*np.mean(rows, 0), len(rows), len(queries.features) - len(rows)]
+
+
+def random_set(count, centers):
+    identities = torch.randint(-1, len(centers), (count,))
+    return Embedded(F.normalize(centers[identities] + torch.randn(count, 8)), identities, torch.randint(3, (count,)))
+
+
+@pytest.mark.parametrize("block", [200, 2**21])
+@pytest.mark.parametrize("seed", range(3))
+def test_retrieval(seed, block, monkeypatch):
+    monkeypatch.setattr(retrieval, "BLOCK", block)
+    torch.manual_seed(seed)
+    centers = torch.randn(40, 8)
+    queries, gallery = random_set(70, centers), random_set(130, centers)
+    scores = retrieval_scores(queries, gallery, CPUS)
+    assert (
+        list(scores.values()) == pytest.approx(literal_retrieval(queries, gallery)) and scores["queries_without_match"]
+    )
+
+
+def test_hits_at_ranks_1_and_3_and_features_that_have_collapsed():
+    query = Embedded(torch.tensor([[1.0, 0]]), torch.tensor([5]), torch.tensor([0]))
+    gallery = Embedded(torch.tensor([[0.9, 0], [0.8, 0], [0.7, 0]]), torch.tensor([5, 0, 5]), torch.ones(3))
+    scores = retrieval_scores(query, gallery, CPUS)
+    assert [scores[key] for key in ("map", "map_trapezoid", "minp")] == pytest.approx(
+        [0.833333, 0.791667, 2 / 3], abs=1e-6
+    )
+    assert retrieval_scores(query, gallery._replace(features=torch.ones(3, 2)), CPUS)["rank1"] == 0
+    with refused("no query has a match"):
+        retrieval_scores(query, gallery._replace(cameras=torch.zeros(3)), CPUS)
+
+
+def test_a_gallery_of_a_million_never_makes_a_larger_tensor_than_a_block():
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    centers = torch.randn(5000, 8)
+    queries, gallery = random_set(40, centers), random_set(1_000_000, centers)
+    with Watch():
+        scores = retrieval_scores(queries, gallery, CPUS)
+    assert scores["queries"] > 35 and max(sizes) <= retrieval.BLOCK
+
+
+def test_verification():
+    torch.manual_seed(0)
+    same, first = torch.rand(2503) < 0.5, F.normalize(torch.randn(2503, 8))
+    second = F.normalize(first * same[:, None] + 0.4 * torch.randn(2503, 8))
+    distances, truth = (first - second).double().square().sum(1).numpy(), same.numpy()
+    accuracies = []
+    for fold in np.array_split(np.arange(2503), 10):
+        rest = np.setdiff1d(np.arange(2503), fold)
+        best = max(np.arange(400) / 100, key=lambda threshold: np.mean((distances[rest] < threshold) == truth[rest]))
+        accuracies.append(np.mean((distances[fold] < best) == truth[fold]))
+    scores = verification_scores(first, second, same)
+    assert (scores["accuracy"], scores["accuracy_std"]) == pytest.approx((np.mean(accuracies), np.std(accuracies)))
+    allowed = [threshold for threshold in distances if np.mean(distances[~truth] < threshold) <= 0.01]
+    assert scores["tar_at_far_1e-2"] == pytest.approx(np.mean(distances[truth] < max(allowed)))
+    assert scores["tar_at_far_1e-4"] is None
+    assert verification_scores(first, second, same | True)["tar_at_far_1e-1"] is None
+
+
+@pytest.mark.parametrize("flip", [0, 0.5])
+def test_evaluate_and_embed_agree_with_training(flags, faces, tmp_path, flip):
+    images = [path.read_bytes() for path in sorted((faces / "val").glob("*/*"))]
+    (tmp_path / "pairs.bin").write_bytes(
+        pickle.dumps((images + images[1:] + images[:1], [True] * 10 + [True, False] * 5))
+    )
+    run_train(*flags, "--flip", flip, "--max_steps", 4, "--val_path", faces / "val", tmp_path / "pairs.bin")
+    for head_piece in (tmp_path / "run").glob("checkpoints/*/head-*"):
+        head_piece.unlink(missing_ok=True)
+    common, logged = (
+        ["--checkpoint", tmp_path / "run", "--gpus", "cpu", "--num_workers", 0],
+        metrics(tmp_path / "run")[-1],
+    )
+
+    call(evaluate, *common, "--json", tmp_path / "both.json")
+    both = json.loads((tmp_path / "both.json").read_text())
+    assert both["pairs"]["accuracy"] == logged["val/pairs/accuracy"]
+    call(evaluate, *common, "--val_path", faces / "val", "--json", tmp_path / "one.json")
+    one = json.loads((tmp_path / "one.json").read_text())
+    assert one["map"] == pytest.approx(logged["val/val/map"]) and one["protocol"].startswith("each image against")
+
+    shutil.copytree(faces / "val", tmp_path / "photos")
+    original = embed.find_images(faces / "val").load(0)
+    original.transpose(0).save(tmp_path / "photos/z mirrored.png")
+    call(embed, *common, "--data_path", tmp_path / "photos", "--out", tmp_path / "e.npz")
+    with np.load(tmp_path / "e.npz") as archive:
+        paths, features = archive["paths"], torch.from_numpy(archive["embeddings"])
+    assert (paths[0], paths[-1]) == ("person00/0.png", "z mirrored.png") and features.norm(dim=1).allclose(
+        torch.ones(21)
+    )
+    assert features[0].allclose(features[-1], atol=1e-5) == bool(flip)
+    everything = Embedded(features[:20], torch.arange(20) // 4, torch.arange(20))
+    assert literal_retrieval(everything, everything)[3] == pytest.approx(one["map"])
+
+
+def test_a_re_id_root_brings_its_own_validation(flags, faces, tmp_path, capsys):
+    for path in faces.glob("*/*/*"):
+        part = (
+            "bounding_box_train" if "train" in path.parts[-3] else "query" if path.stem == "0" else "bounding_box_test"
+        )
+        (tmp_path / "market" / part).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, tmp_path / "market" / part / f"{int(path.parent.name[-2:]) + 1:04}_c{path.stem}s1.png")
+    run_train(*flags, "--data_path", tmp_path / "market", "--images_per_identity", 3, "--max_steps", 1)
+    assert (
+        "query against gallery, across cameras" in capsys.readouterr().out and metrics(tmp_path / "run")[0]["val/minp"]
+    )

@@ -1,0 +1,1 @@
+"""The run's folder, and saving and loading its checkpoints."""

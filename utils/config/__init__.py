@@ -1,0 +1,1 @@
+"""The options, and how flags and recipes set them."""

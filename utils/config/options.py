@@ -1,0 +1,132 @@
+"""Every option of train.py, once: its flag, help, default, limits and entry in run.json."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from heads import MARGINS
+from utils.distributed.devices import DTYPES
+from utils.errors import UserError
+from utils.training.schedule import SCHEDULES
+
+
+class Limit(NamedTuple):
+    wording: str
+    holds: Callable[[Any], bool]
+
+
+POSITIVE = Limit("above 0", lambda value: 0 < value < math.inf)
+NOT_NEGATIVE = Limit("0 or more", lambda value: 0 <= value < math.inf)
+SHARE = Limit("from 0 to 1", lambda value: 0 <= value <= 1)
+BELOW_ONE = Limit("0 or more, and below 1", lambda value: 0 <= value < 1)
+UP_TO_ONE = Limit("above 0, and at most 1", lambda value: 0 < value <= 1)
+SEED = Limit("from 0 to 2^32 - 1", lambda value: 0 <= value < 2**32)
+SIZE = Limit(
+    "a side, such as 112, or height x width, such as 384x192",
+    lambda text: text.count("x") <= 1 and all(side.isdecimal() and int(side) > 0 for side in text.split("x")),
+)
+SETTINGS = Limit("of the form name=value", lambda texts: all("=" in text[1:] for text in texts))
+
+
+def flag(group: str, default: Any, help: str, limit: Limit | None = None, choices: Sequence[str] | Any = None) -> Any:
+    metadata = {"group": group, "default": default, "help": help, "limit": limit, "choices": choices}
+    return field(default_factory=lambda: list(default) if isinstance(default, list) else default, metadata=metadata)
+
+
+GROUPS = ("devices", "data", "the run", "backbone", "head and loss", "optimisation", "augmentation")  # as in --help
+DEVICES, DATA, RUN, BACKBONE, HEAD, TRAINING, AUGMENT = GROUPS
+
+
+@dataclass
+class Options:
+    """The defaults are those of bindog/pytorch-model-parallel. A recipe overrides them, and flags override it."""
+
+    recipe: str | None = flag(RUN, None, "a set of defaults: face, reid, omniglot, or a FILE.toml of flag = value")
+    out_dir: str | None = flag(RUN, None, "folder for events, metrics and checkpoints (default: runs/DATE-TIME)")
+    resume: str | None = flag(RUN, None, "a run to continue; or auto, which continues --out_dir if it can")
+    max_steps: int | None = flag(RUN, None, "validate, save and stop after this step (default: none)", NOT_NEGATIVE)
+    log_every: int = flag(RUN, 20, "steps between logs, each of which waits for the GPUs", POSITIVE)
+    eval_every: int = flag(RUN, 0, "steps between validations; 0 is each epoch", NOT_NEGATIVE)
+    save_every: int = flag(RUN, 0, "steps between checkpoints; 0 is each epoch", NOT_NEGATIVE)
+    keep_checkpoints: int = flag(RUN, 3, "how many of the latest to keep, beside the best", POSITIVE)
+    seed: int = flag(RUN, 0, "for the weights, the order and the augmentation", SEED)
+    profile: bool = flag(RUN, False, "write a trace of three steps to trace.json")
+
+    data_path: str | None = flag(DATA, None, "image folders, RecordIO, a re-ID root or a list file (default: built in)")
+    val_path: list[str] = flag(DATA, [], "validation sets: any of those, a .bin or a pairs.txt; may be repeated")
+    class_depth: int = flag(DATA, 1, "how many levels of folders name a class", POSITIVE)
+    num_classes: int = flag(DATA, 0, "at least this many classes; the extra ones are only negatives", NOT_NEGATIVE)
+    images_per_identity: int = flag(DATA, 0, "K, for batches of P identities by K images; 0 shuffles", NOT_NEGATIVE)
+    max_damaged: float = flag(DATA, 0.05, "share of the training images that may be unreadable", SHARE)
+    num_workers: int = flag(DATA, 8, "loader processes, at most one a core", NOT_NEGATIVE)
+    worker_start: str | None = flag(
+        DATA, None, "how they start, if not in Python's default way", choices=("fork", "spawn", "forkserver")
+    )
+
+    image_size: str = flag(AUGMENT, "384x192", "a side, or height x width", SIZE)
+    flip: float = flag(AUGMENT, 0.5, "chance of mirroring; above 0, validation mirrors too", SHARE)
+    pad: int = flag(AUGMENT, 0, "pad by this many black pixels, then crop at random", NOT_NEGATIVE)
+    color_jitter: float = flag(AUGMENT, 0.0, "largest change of brightness, contrast and saturation", SHARE)
+    erase: float = flag(AUGMENT, 0.0, "chance of covering a rectangle with noise", SHARE)
+    affine: float = flag(AUGMENT, 0.0, "strength of warps; 1 turns by up to 15 degrees", NOT_NEGATIVE)
+    flipped_classes: bool = flag(AUGMENT, False, "flipped copies of each class are three more classes, as for letters")
+
+    backbone: str = flag(BACKBONE, "resnet50", "tiny, resnetN, resnetN_bnneck, iresnetN, mobilefacenet or timm:NAME")
+    pretrained: str | None = flag(BACKBONE, None, "imagenet, none, a file or a run (default: imagenet where it exists)")
+    feature_dim: int = flag(BACKBONE, 256, "size of the embedding", POSITIVE)
+    freeze_bn: bool = flag(BACKBONE, False, "BatchNorm uses its running statistics, and leaves them alone")
+
+    loss: str = flag(HEAD, "softmax", "the margin on the own class", choices=MARGINS)
+    margin: float | None = flag(HEAD, None, "its size (default: the loss's own)", Limit("finite", math.isfinite))
+    scale: float | None = flag(HEAD, None, "of the logits (default: the loss's own)", POSITIVE)
+    loss_args: list[str] = flag(HEAD, [], "the loss's other settings, as name=value", SETTINGS)
+    label_smoothing: float = flag(HEAD, 0.0, "share of the target spread over all classes", BELOW_ONE)
+    sub_centers: int = flag(HEAD, 1, "centres for each class, of which the nearest counts", POSITIVE)
+    sample_rate: float = flag(HEAD, 1.0, "share of the classes that a step meets (Partial FC)", UP_TO_ONE)
+    negative_filter: float | None = flag(
+        HEAD, None, "count negatives above this cosine as 0 (default: none)", UP_TO_ONE
+    )
+    workspace_mib: float = flag(HEAD, 512.0, "scratch memory of each shard", POSITIVE)
+    plain_head: bool = flag(HEAD, False, "train by the plain path, which builds all the logits")
+
+    batch_size: int = flag(TRAINING, 32, "over all GPUs together", POSITIVE)
+    micro_batches: int = flag(TRAINING, 1, "run the backbone in this many pieces; rises if memory runs out", POSITIVE)
+    num_epochs: int = flag(TRAINING, 15, "length of the run and of its schedule", POSITIVE)
+    optimizer: str = flag(TRAINING, "sgd", "for both backbone and head", choices=("sgd", "adamw"))
+    lr: float = flag(TRAINING, 0.05, "peak learning rate", NOT_NEGATIVE)
+    head_lr: float | None = flag(TRAINING, None, "the head's own (default: --lr)", NOT_NEGATIVE)
+    schedule: str = flag(TRAINING, "constant", "of the rate; step divides it by 10 at 1/3 and 7/12", choices=SCHEDULES)
+    warmup_steps: int = flag(TRAINING, 0, "the rate rises linearly over these", NOT_NEGATIVE)
+    momentum: float = flag(TRAINING, 0.9, "SGD's momentum, or AdamW's first beta", BELOW_ONE)
+    nesterov: bool = flag(TRAINING, True, "Nesterov's momentum, for SGD")
+    momentum_dtype: str = flag(TRAINING, "fp32", "of the head's momentum", choices=("fp32", "bf16"))
+    weight_decay: float = flag(TRAINING, 5e-4, "on all parameters", NOT_NEGATIVE)
+    clip_grad_norm: float = flag(TRAINING, 0.0, "largest norm of the backbone's gradient; 0 is any", NOT_NEGATIVE)
+
+    gpus: str | None = flag(DEVICES, None, "one replica and shard on each: 0,1,2,3 or 0,0 or cpu,cpu (default: all)")
+    model_parallel: bool = flag(DEVICES, True, "shard the head; --no_model_parallel keeps it on the first GPU")
+    precision: str = flag(DEVICES, "fp32", "of convolutions and products (fp32 uses TF32 on GPUs)", choices=DTYPES)
+    compile: bool = flag(DEVICES, False, "torch.compile the backbone and the head's elementwise work")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, limit, choices = getattr(self, option.name), option.metadata["limit"], option.metadata["choices"]
+            if value is not None and limit and not limit.holds(value):
+                raise UserError(f"--{option.name} {value}: it must be {limit.wording}")
+            if value is not None and choices and value not in choices:
+                raise UserError(f"--{option.name} {value}: choose from {', '.join(choices)}")
+        if self.plain_head and self.sample_rate < 1:
+            raise UserError("--plain_head builds every logit, so it can't go with --sample_rate: drop one of them")
+        if self.images_per_identity and self.batch_size % self.images_per_identity:
+            raise UserError(f"--batch_size {self.batch_size}: make it a multiple of --images_per_identity")
+        if self.flipped_classes and (self.flip or not self.data_path):
+            raise UserError("--flipped_classes needs a --data_path, and --flip 0, since flips then change the class")
+        if not self.data_path and not self.num_classes:
+            raise UserError("--num_classes 0: the built-in identities need a number; give one, or a --data_path")
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Height and width."""
+        sides = self.image_size.split("x")
+        return int(sides[0]), int(sides[-1])

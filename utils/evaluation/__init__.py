@@ -1,0 +1,1 @@
+"""Embedding a set of images, and scoring it."""

@@ -1,0 +1,85 @@
+"""CMC, mAP and mINP of queries against a gallery, in bounded memory and without sorting the gallery.
+
+Only the ranks of a query's matches matter. A match's rank is one more than the number of images
+ahead of it, and those are counted block by block. A tie counts against the match.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from heads.links import move
+from utils.errors import UserError
+
+BLOCK = 2**21  # similarities held at a time
+_QUERIES_AT_ONCE = 512
+
+
+class Embedded(NamedTuple):
+    features: Tensor  # [N, D] of unit length
+    identities: Tensor  # [N]; -1 is junk
+    cameras: Tensor  # [N]
+
+    def rows(self, index: Tensor | slice, device: torch.device) -> "Embedded":
+        return Embedded(*(move(field[index], device) for field in self))
+
+
+def retrieval_scores(queries: Embedded, gallery: Embedded, devices: Sequence[torch.device]) -> dict[str, float]:
+    """Gallery images with both the query's identity and its camera don't count."""
+    blocks = zip(_query_blocks(queries, gallery), cycle(devices))
+    # Each device takes a block in turn, and no result is fetched until all are under way.
+    results = [_score_block(queries.rows(block, device), gallery, own) for (block, own), device in blocks]
+    scores = torch.cat([torch.zeros(0, 4), *(move(result, torch.device("cpu")) for result in results)]).double()
+    scores = scores[scores[:, 0].isfinite()]
+    if not len(scores):
+        raise UserError("no query has a match: an identity needs a second image, from another camera if there are any")
+    first_rank, *means = scores.T
+    cmc = {f"rank{k}": float((first_rank <= k).double().mean()) for k in (1, 5, 10)}
+    averages = {
+        name: float(values.mean()) for name, values in zip(("map", "map_trapezoid", "minp"), means, strict=True)
+    }
+    return cmc | averages | {"queries": len(scores), "queries_without_match": len(queries.features) - len(scores)}
+
+
+def _query_blocks(queries: Embedded, gallery: Embedded) -> Iterator[tuple[Tensor, Tensor]]:
+    """Indices of some queries, and of all the gallery images that share an identity with one of them."""
+    order = queries.identities.argsort(stable=True)
+    waiting = list(order[queries.identities[order] >= 0].split(_QUERIES_AT_ONCE))
+    while waiting:
+        block = waiting.pop()
+        own = torch.isin(gallery.identities, queries.identities[block]).nonzero()[:, 0]
+        if len(block) > 1 and len(block) * len(own) > BLOCK:
+            waiting += block.chunk(2)
+        elif len(own):
+            yield block, own
+
+
+def _score_block(queries: Embedded, gallery: Embedded, own: Tensor) -> Tensor:
+    """[q, 4]: the first match's rank, AP, trapezoid AP and INP. The rank is infinite if there is no match."""
+    device, step = queries.features.device, BLOCK // max(queries.features.shape)
+    candidates = []
+    for part in (gallery.rows(index, device) for index in own.split(step)):
+        is_match = (queries.identities[:, None] == part.identities) & (queries.cameras[:, None] != part.cameras)
+        candidates.append(torch.where(is_match, -(queries.features @ part.features.T), torch.inf))
+    most_matches = int(gallery.identities[own].unique(return_counts=True)[1].max())
+    distances = torch.cat(candidates, 1).topk(most_matches, largest=False).values  # [q, M], nearest first
+
+    ahead = torch.zeros(len(distances), most_matches + 1, dtype=torch.long, device=device)
+    for start in range(0, len(gallery.features), step):
+        part = gallery.rows(slice(start, start + step), device)
+        is_wrong = (queries.identities[:, None] != part.identities) & (part.identities >= 0)
+        first_match_behind = torch.searchsorted(distances, (queries.features @ part.features.T).neg_())
+        ahead.scatter_add_(1, first_match_behind, is_wrong.long())
+
+    hits = torch.arange(1, most_matches + 1, device=device)
+    ranks, exists = (ahead[:, :-1].cumsum(1) + hits).double(), distances.isfinite()  # [q, M]
+    precision, precision_before = hits / ranks, torch.where(ranks > 1, (hits - 1) / (ranks - 1), 1)
+    matches = exists.sum(1)
+    first_rank = torch.where(matches > 0, ranks[:, 0], torch.inf)
+    average, trapezoid = (
+        (terms * exists).sum(1) / matches for terms in (precision, (precision + precision_before) / 2)
+    )
+    return torch.stack([first_rank, average, trapezoid, matches / (ranks * exists).amax(1)], 1)

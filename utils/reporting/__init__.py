@@ -1,0 +1,1 @@
+"""What a run shows: its plan, its progress, TensorBoard and metrics.jsonl."""

@@ -1,0 +1,29 @@
+"""What a run says of itself before it allocates its head."""
+
+import torch
+
+from heads.nodes import even_ranges
+from utils.config.options import Options
+from utils.training.datasets import Datasets
+from utils.training.head_memory import shard_bytes, size_text
+
+
+def print_plan(options: Options, datasets: Datasets, devices: list[torch.device], shards: int) -> None:
+    names = [f"{d} ({torch.cuda.get_device_name(d)})" if d.type == "cuda" else str(d) for d in devices]
+    images, steps = len(datasets.train.images), datasets.order.steps_per_epoch
+    spare = images % options.batch_size
+    left_over = f"; each epoch leaves out {spare} images, chosen anew" if spare else ""
+    validation = ", ".join(f"{name} ({len(each.images):,} images)" for name, each in datasets.validation.items())
+    sizes = " + ".join(f"{len(classes):,}" for classes in even_ranges(options.num_classes, shards))
+    kept, working = shard_bytes(options, shards)
+    lines = {
+        "devices": f"{', '.join(names)}; {options.precision}",
+        "data": f"{images:,} images of {len(datasets.train.class_names):,} classes, {options.data_path or 'built in'}",
+        "validation": validation or "none",
+        "epochs": f"{options.num_epochs}, of {steps:,} batches of {options.batch_size}{left_over}",
+        "optimiser": f"{options.optimizer}, lr {options.lr} ({options.schedule}), weight decay {options.weight_decay}",
+        "backbone": f"{options.backbone}, {options.image_size} pixels to {options.feature_dim} features",
+        "head": f"{options.loss}; classes per shard: {sizes}",
+        "memory": f"a shard takes {size_text(kept)} for weights and optimiser, and up to {size_text(working)} more",
+    }
+    print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()), flush=True)

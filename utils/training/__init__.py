@@ -1,0 +1,1 @@
+"""The pieces that train.py's step and loop are made of."""

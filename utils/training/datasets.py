@@ -1,0 +1,63 @@
+"""From the options to the data of a run."""
+
+import os
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import data
+from utils.config.options import Options
+
+
+@dataclass
+class Datasets:
+    train: data.Labelled
+    validation: dict[str, data.ValidationSet]
+    order: data.Order
+    augmentation: data.Augmentation
+
+    def fingerprint(self) -> dict[str, object]:
+        """What nodes must agree on. Each may keep its copy of the data at a path of its own."""
+        names = zlib.crc32(b"")
+        for name in self.train.class_names:
+            names = zlib.crc32(os.fsencode(f"{name}/"), names)
+        return {
+            "the number of images": len(self.train.images),
+            "the checksum of the labels": zlib.crc32(self.train.labels.tobytes()),
+            "the checksum of the class names": names,
+            "the size of each validation set": [len(each.images) for each in self.validation.values()],
+        }
+
+
+def open_datasets(options: Options) -> Datasets:
+    """Also settles `options.num_classes` and `options.val_path`."""
+    if options.data_path and not options.val_path and data.has_query_and_gallery(Path(options.data_path)):
+        options.val_path = [options.data_path]
+    validation = open_validation_sets(options.val_path, options.class_depth)
+    if options.data_path:
+        train = data.open_training_set(Path(options.data_path), options.class_depth)
+        train = data.with_flipped_classes(train) if options.flipped_classes else train
+    else:
+        train = data.builtin_training_set(options.num_classes)
+        validation = validation or {"builtin": data.builtin_validation_set()}
+    options.num_classes = max(options.num_classes, len(train.class_names))
+    order = data.Order(train.labels, options.batch_size, options.seed, options.images_per_identity)
+    strengths = {name: getattr(options, name) for name in ("flip", "pad", "color_jitter", "erase", "affine")}
+    return Datasets(train, validation, order, data.Augmentation(options.size, **strengths))
+
+
+def open_validation_sets(paths: list[str], class_depth: int) -> dict[str, data.ValidationSet]:
+    """Each under its file's or folder's name, made safe for a TensorBoard tag."""
+    sets: dict[str, data.ValidationSet] = {}
+    for path in (Path(os.path.abspath(path)) for path in paths):
+        name = re.sub(r"[^\w.-]+", "_", path.name if path.is_dir() else path.stem)
+        sets[f"{name}-{len(sets) + 1}" if name in sets else name] = data.open_validation_set(path, class_depth)
+    return sets
+
+
+def loader_workers(count: int, devices: list[torch.device], start_method: str | None = None) -> data.Workers:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return data.Workers(max(0, min(count, cores)), start_method, pin_memory=devices[0].type == "cuda")
