@@ -6,7 +6,7 @@ from .formats.folders import find_images
 from .formats.recognize import has_query_and_gallery, open_training_set, open_validation_set
 from .loader import Batch, evaluation_batches, training_batches
 from .messages import DataError, progress, redraw_seconds
-from .sampler import Order
+from .sampler import BatchSampler
 from .sets import Images, Labelled, Pairs, QueryGallery, ValidationSet
 from .transforms import Augmentation
 from .workers import Workers
@@ -14,10 +14,10 @@ from .workers import Workers
 __all__ = [
     "Augmentation",
     "Batch",
+    "BatchSampler",
     "DataError",
     "Images",
     "Labelled",
-    "Order",
     "Pairs",
     "QueryGallery",
     "ValidationSet",

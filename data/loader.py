@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from .messages import DataError, note
-from .sampler import Order
+from .sampler import BatchSampler
 from .sets import Images, Labelled
 from .transforms import Augmentation
 from .workers import Workers
@@ -57,7 +57,7 @@ class _Reader(Dataset):
 @contextmanager
 def training_batches(
     data: Labelled,
-    order: Order,
+    sampler: BatchSampler,
     augmentation: Augmentation,
     steps: range,
     workers: Workers,
@@ -66,9 +66,9 @@ def training_batches(
     rows: range | None = None,
 ) -> Iterator[Iterator[Batch]]:
     """One batch for each step. `rows` are those of the global batch that this process reads."""
-    mine = rows or range(order.batch_size)
+    mine = rows or range(sampler.batch_size)
     requests = (
-        (epoch, place + mine.start, indices[mine.start : mine.stop]) for epoch, place, indices in order.batches(steps)
+        (epoch, place + mine.start, indices[mine.start : mine.stop]) for epoch, place, indices in sampler.batches(steps)
     )
 
     def counting_damage(results: Iterator[tuple[Tensor, list[int], list[str]]]) -> Iterator[Batch]:
@@ -86,7 +86,7 @@ def training_batches(
             labels = torch.from_numpy(data.labels[used]).long()
             yield Batch(pixels, labels.pin_memory() if workers.pin_memory else labels, len(damaged))
 
-    with workers.map(_Reader(data.images, augmentation, order.seed), requests) as results:
+    with workers.map(_Reader(data.images, augmentation, sampler.seed), requests) as results:
         yield counting_damage(results)
 
 

@@ -9,7 +9,7 @@ from .messages import DataError
 
 
 @dataclass
-class Order:
+class BatchSampler:
     """Batches are all of one size. The few images left over sit out that epoch, and differ in the next."""
 
     labels: np.ndarray  # [N]

@@ -18,7 +18,7 @@ from .tiled.workspace import Job, Workspace
 
 
 class Branch(nn.Module):
-    """Its methods take `queries` [B, D]: features scaled so that a product with a centre is a logit."""
+    """Its methods take `scaled_features` [B, D]: features scaled so that a product with a centre is a logit."""
 
     def __init__(
         self,
@@ -48,55 +48,63 @@ class Branch(nn.Module):
     def device(self) -> torch.device:
         return self.weight.device
 
-    def own_products(self, queries: Tensor, labels: Tensor, tiled: bool) -> Tensor:
-        """[B] each query times its own centre, never in half precision. 0 for other shards' classes."""
-        own = labels - self.classes.start
-        index = own.clamp(0, len(self.classes) - 1)
+    def target_logits(self, scaled_features: Tensor, labels: Tensor, tiled: bool) -> Tensor:
+        """[B] each sample's logit for its target class, before the margin, never in half precision. 0 for other shards' classes."""
+        target_index = labels - self.classes.start
+        index = target_index.clamp(0, len(self.classes) - 1)
         by_class = self.weight.unflatten(0, (-1, self.sub_centers))
         if tiled and self._defers():
-            centers = collect(by_class.detach().index_select(0, index), own, self.pending.own)
+            centers = collect(by_class.detach().index_select(0, index), target_index, self.pending.targets)
         else:
             centers = by_class.index_select(0, index)  # [B, K, D]
-        products = (centers * queries[:, None]).sum(2, keepdim=True)
+        products = (centers * scaled_features[:, None]).sum(2, keepdim=True)
         if self.normalize:
             products = products / row_norms(centers)
-        return best_sub_center(products.view(-1, 1), self.sub_centers).view(-1) * (index == own)
+        return best_sub_center(products.view(-1, 1), self.sub_centers).view(-1) * (index == target_index)
 
-    def sweep(self, queries: Tensor, labels: Tensor, adjust: Adjust | None, rate: float, dtype: torch.dtype) -> Sweep:
+    def sweep(
+        self, scaled_features: Tensor, labels: Tensor, adjust: Adjust | None, rate: float, dtype: torch.dtype
+    ) -> Sweep:
         """The tiled path: this batch's walk over the negatives, with products in `dtype`. It has yet to run."""
-        workspace = self.reserve(len(queries), rate, dtype)
-        own = labels - self.classes.start
+        workspace = self.reserve(len(scaled_features), rate, dtype)
+        target_index = labels - self.classes.start
         classes: int | Tensor = len(self.classes)
         if workspace.job.classes < len(self.classes):
-            classes = sample_classes(own, len(self.classes), workspace.job.classes)
+            classes = sample_classes(target_index, len(self.classes), workspace.job.classes)
         return Sweep(
-            self.weight.detach(), queries.detach(), own, classes, workspace,
+            self.weight.detach(), scaled_features.detach(), target_index, classes, workspace,
             self.normalize, adjust, self.smoothing, self.tile_terms,
-            for_features=torch.is_grad_enabled() and queries.requires_grad,
+            for_features=torch.is_grad_enabled() and scaled_features.requires_grad,
             for_weights=torch.is_grad_enabled() and self.weight.requires_grad,
         )  # fmt: skip
 
-    def forward(self, queries: Tensor, sweep: Sweep) -> Tensor:
-        """The summary [3, B] of a sweep that has run, differentiable in the queries and the weights."""
+    def forward(self, scaled_features: Tensor, sweep: Sweep) -> Tensor:
+        """The summary [3, B] of a sweep that has run, differentiable in the scaled_features and the weights."""
         deferred = self._defers()
-        sink = collect(queries.new_empty(3, len(queries)), sweep, self.pending.sweeps) if deferred else self.weight
-        return SweepFunction.apply(queries, sink, sweep, deferred)
+        sink = (
+            collect(scaled_features.new_empty(3, len(scaled_features)), sweep, self.pending.sweeps)
+            if deferred
+            else self.weight
+        )
+        return SweepFunction.apply(scaled_features, sink, sweep, deferred)
 
-    def products(self, queries: Tensor, rows: slice = slice(None)) -> Tensor:
+    def products(self, scaled_features: Tensor, rows: slice = slice(None)) -> Tensor:
         """The plain path: [classes, B], all at once and differentiable."""
         centers = self.weight[rows]
         if self.normalize:
             centers = centers / row_norms(centers)
-        return best_sub_center((centers @ queries.T).to(queries.dtype), self.sub_centers)
+        return best_sub_center((centers @ scaled_features.T).to(scaled_features.dtype), self.sub_centers)
 
-    def topk(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    def topk(self, scaled_features: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The k largest products [B, k] and their classes. Places that a small shard can't fill hold -inf."""
-        scores = queries.new_full((len(queries), k), -torch.inf)
+        scores = scaled_features.new_full((len(scaled_features), k), -torch.inf)
         classes = torch.zeros_like(scores, dtype=torch.long)
-        class_bytes = 3 * self.sub_centers * queries.itemsize * sum(queries.shape)
+        class_bytes = 3 * self.sub_centers * scaled_features.itemsize * sum(scaled_features.shape)
         step = max(1, self.workspace_bytes // 2 // class_bytes)
         for start in range(0, len(self.classes), step):
-            products = self.products(queries, slice(start * self.sub_centers, (start + step) * self.sub_centers))
+            products = self.products(
+                scaled_features, slice(start * self.sub_centers, (start + step) * self.sub_centers)
+            )
             best, where = products.T.topk(min(k, len(products)))
             scores, order = torch.cat([scores, best], 1).topk(k)
             classes = torch.cat([classes, where + self.classes.start + start], 1).gather(1, order)
@@ -119,11 +127,11 @@ class Branch(nn.Module):
         return self._workspace_for(batch_size, classes, dtype, classes < len(self.classes) or narrow_state)
 
     def reserve_for_update(self) -> Workspace:
-        """The pending sweeps' own workspace; or, for a `.grad` alone or batches of several sizes, one for all."""
+        """The workspace of the pending sweeps; or, for a `.grad` alone or batches of several sizes, one for all."""
         sweeps = [sweep for sweep, _ in self.pending.sweeps]
         if len({sweep.workspace.job for sweep in sweeps}) == 1:
             return sweeps[0].workspace
-        batch_size = max((len(sweep.queries) for sweep in sweeps), default=1)
+        batch_size = max((len(sweep.scaled_features) for sweep in sweeps), default=1)
         dtypes = [sweep.workspace.job.product_dtype for sweep in sweeps]
         narrowest = min(dtypes, key=lambda dtype: dtype.itemsize, default=self.weight.dtype)
         return self._workspace_for(batch_size, len(self.classes), narrowest, copies_rows=True)

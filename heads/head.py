@@ -37,14 +37,14 @@ class HeadOutput(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """A batch that has reached the branches and met its own centres."""
+    """A batch that has reached the branches and has its target logits."""
 
-    queries: list[Tensor]  # [B, D] on each branch's device
+    scaled_features: list[Tensor]  # [B, D] on each branch's device
     labels: list[Tensor]  # [B] likewise
     adjustments: list[Adjust | None]
     targets: Targets  # this and the rest are on the first device
     scale: Tensor | float
-    own_logit: Tensor  # [B], with the margin
+    target_logit: Tensor  # [B], with the margin
 
 
 class ShardedHead(nn.Module):
@@ -107,21 +107,23 @@ class ShardedHead(nn.Module):
         first, rate = self.am_branches[0], self._rate()
         dtype = self._product_dtype()
         with torch.autocast(first.device.type, enabled=False):
-            batch = self._meet_own_centers(features, labels, tiled=True)
+            batch = self._target_logits(features, labels, tiled=True)
             sweeps = [
-                branch.sweep(batch.queries[i], batch.labels[i], batch.adjustments[i], rate, dtype)
+                branch.sweep(batch.scaled_features[i], batch.labels[i], batch.adjustments[i], rate, dtype)
                 for i, branch in enumerate(self.am_branches)
             ]
             in_rounds(sweep.forward() for sweep in sweeps)
-            summaries = [branch(batch.queries[i], sweeps[i]) for i, branch in enumerate(self.am_branches)]  # [3, B]
+            summaries = [
+                branch(batch.scaled_features[i], sweeps[i]) for i, branch in enumerate(self.am_branches)
+            ]  # [3, B]
             negatives, total, hardest = merge_shards(summaries, first.device, self.nodes)
-            losses = cross_entropy(batch.own_logit, negatives)
+            losses = cross_entropy(batch.target_logit, negatives)
 
-            if self.label_smoothing:  # the branches' total counted the own class as one more negative
-                own_product, adjust = batch.scale * batch.targets.cos, batch.adjustments[0]
-                total = total + batch.own_logit - (adjust(own_product[None])[0] if adjust else own_product)
+            if self.label_smoothing:  # the branches' total counted the target class as one more negative
+                without_margin, adjust = batch.scale * batch.targets.cos, batch.adjustments[0]
+                total = total + batch.target_logit - (adjust(without_margin[None])[0] if adjust else without_margin)
                 classes = sum(sample_size(len(shard), rate, len(labels)) for shard in self._all_shards)
-                losses = losses + self.label_smoothing * (batch.own_logit - total / classes)
+                losses = losses + self.label_smoothing * (batch.target_logit - total / classes)
             if (penalty := self.margin.penalty(batch.targets)) is not None:
                 losses = losses + penalty
             losses = flag_unknown_labels(losses, labels, self.num_classes)
@@ -134,8 +136,8 @@ class ShardedHead(nn.Module):
         """
         if labels is not None:
             return self._plain_logits(features, labels)[0]
-        queries, _, _ = self._send_queries(features)
-        return [branch.products(q).T for branch, q in zip(self.am_branches, queries, strict=True)]
+        scaled_features, _, _ = self._scatter_features(features)
+        return [branch.products(q).T for branch, q in zip(self.am_branches, scaled_features, strict=True)]
 
     def plain(self, features: Tensor, labels: Tensor) -> HeadOutput:
         """What `forward` returns, computed by the plain path."""
@@ -150,11 +152,11 @@ class ShardedHead(nn.Module):
         """The cosines [B, k] of each feature's nearest classes, best first, and those classes."""
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"k must be from 1 to the {self.num_classes} classes, not {k}")
-        queries, _, scale = self._send_queries(features)
-        found = [branch.topk(q, k) for branch, q in zip(self.am_branches, queries, strict=True)]
+        scaled_features, _, scale = self._scatter_features(features)
+        found = [branch.topk(q, k) for branch, q in zip(self.am_branches, scaled_features, strict=True)]
 
         def side_by_side(parts: Sequence[Tensor]) -> Tensor:  # [B, k] a shard -> [B, shards * k]
-            stacked = torch.stack([move(part, queries[0].device) for part in parts])
+            stacked = torch.stack([move(part, scaled_features[0].device) for part in parts])
             return self.nodes.gather(stacked, len(self._all_shards)).transpose(0, 1).flatten(1)
 
         products, classes = map(side_by_side, zip(*found, strict=True))
@@ -179,7 +181,7 @@ class ShardedHead(nn.Module):
         for branch in self.am_branches:
             branch.pending.clear()
 
-    def _send_queries(self, features: Tensor) -> tuple[list[Tensor], Tensor, Tensor | float]:
+    def _scatter_features(self, features: Tensor) -> tuple[list[Tensor], Tensor, Tensor | float]:
         """Scaled unit features on every branch's device; then the features' norms [B], and the scale."""
         if features.dim() != 2 or features.shape[1] != self.feature_dim:
             raise ValueError(f"features must be [batch, {self.feature_dim}], not {list(features.shape)}")
@@ -191,38 +193,41 @@ class ShardedHead(nn.Module):
         if isinstance(scale, Tensor):
             scale = scale.expand_as(norm).clone()  # `update` may change a running scale in place
         factor = scale / divisor if self.margin.normalize else torch.ones_like(norm) * scale
-        queries = self.nodes.share(features * factor[:, None])
-        return [move(queries, branch.device) for branch in self.am_branches], norm, scale
+        scaled_features = self.nodes.share(features * factor[:, None])
+        return [move(scaled_features, branch.device) for branch in self.am_branches], norm, scale
 
-    def _meet_own_centers(self, features: Tensor, labels: Tensor, tiled: bool) -> _Batch:
+    def _target_logits(self, features: Tensor, labels: Tensor, tiled: bool) -> _Batch:
         if labels.shape != features.shape[:1] or labels.is_floating_point():
             raise ValueError(f"labels must be {len(features)} class indices, not {labels.dtype} {list(labels.shape)}")
         self._warn_of_low_rate(len(labels) if tiled else 0)
         # All copies first, then all compute, then all gathers: or the GPUs would take turns.
-        queries, norm, scale = self._send_queries(features)
+        scaled_features, norm, scale = self._scatter_features(features)
         shard_labels = [move(labels.long(), branch.device) for branch in self.am_branches]
-        own = [b.own_products(q, y, tiled) for b, q, y in zip(self.am_branches, queries, shard_labels, strict=True)]
-        targets = Targets(sum_shards(own, norm.device, self.nodes) / scale, norm, shard_labels[0])
+        by_shard = [
+            b.target_logits(q, y, tiled)
+            for b, q, y in zip(self.am_branches, scaled_features, shard_labels, strict=True)
+        ]
+        targets = Targets(sum_shards(by_shard, norm.device, self.nodes) / scale, norm, shard_labels[0])
         if self.training:
             with torch.no_grad():
                 self.margin.update(Targets(*(vector.detach() for vector in targets)))
         adjustments = [
             adjustment_on(b.device, self.margin, targets, scale, self.negative_filter) for b in self.am_branches
         ]
-        return _Batch(queries, shard_labels, adjustments, targets, scale, scale * self.margin.target(targets))
+        return _Batch(scaled_features, shard_labels, adjustments, targets, scale, scale * self.margin.target(targets))
 
     def _plain_logits(self, features: Tensor, labels: Tensor) -> tuple[ShardLogits, _Batch, list[Tensor]]:
         """The logits, the batch, and each shard's largest negative product [B]."""
-        batch = self._meet_own_centers(features, labels, tiled=False)
-        own_logit = self.nodes.share(flag_unknown_labels(batch.own_logit, labels, self.num_classes))
-        own_logits = [move(own_logit, branch.device) for branch in self.am_branches]
+        batch = self._target_logits(features, labels, tiled=False)
+        target_logit = self.nodes.share(flag_unknown_labels(batch.target_logit, labels, self.num_classes))
+        target_logits = [move(target_logit, branch.device) for branch in self.am_branches]
         logits, hardest = ShardLogits(), []
         for i, branch in enumerate(self.am_branches):
-            products, adjust = branch.products(batch.queries[i]), batch.adjustments[i]  # [classes, B]
+            products, adjust = branch.products(batch.scaled_features[i]), batch.adjustments[i]  # [classes, B]
             classes = torch.arange(branch.classes.start, branch.classes.stop, device=branch.device)
-            is_own = classes[:, None] == batch.labels[i]
-            logits.append(torch.where(is_own, own_logits[i], adjust(products) if adjust else products).T)
-            hardest.append(products.detach().masked_fill(is_own, -torch.inf).amax(0))
+            is_target = classes[:, None] == batch.labels[i]
+            logits.append(torch.where(is_target, target_logits[i], adjust(products) if adjust else products).T)
+            hardest.append(products.detach().masked_fill(is_target, -torch.inf).amax(0))
         first_class, penalty = self.am_branches[0].classes.start, self.margin.penalty(batch.targets)
         logits.terms = LossTerms(self.num_classes, first_class, self.label_smoothing, penalty, self.nodes)
         return logits, batch, hardest
@@ -241,7 +246,7 @@ class ShardedHead(nn.Module):
         if taken > asked:
             warnings.warn(
                 f"sample_rate {rate} gives a shard {asked} classes, too few for a batch of {batch_size} "
-                f"to be sure of its own: each shard takes {taken}",
+                f"to be sure of its target classes: each shard takes {taken}",
                 stacklevel=1,
             )
 

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 class Targets(NamedTuple):
     """What a loss knows of the whole batch."""
 
-    cos: Tensor  # [B] cosine to the sample's own centre
+    cos: Tensor  # [B] cosine to the centre of the sample's target class
     norm: Tensor  # [B] length of its feature
     labels: Tensor  # [B]
 
 
 class Margin(nn.Module):
-    """A softmax loss whose own logit is `scale * target(batch)`.
+    """A softmax loss whose target logit is `scale * target(batch)`.
 
     Override `target`, and where needed `update`, `negatives` and `penalty`. A public class
     attribute of a subclass is a setting, which `--loss_args name=value` overrides.
@@ -45,7 +45,7 @@ class Margin(nn.Module):
             setattr(self, key, value)
 
     def target(self, batch: Targets) -> Tensor:
-        """The own cosine after the margin [B]."""
+        """The target cosine after the margin [B]."""
         return batch.cos
 
     def update(self, batch: Targets) -> None:

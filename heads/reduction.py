@@ -32,9 +32,9 @@ def merge_shards(summaries: Sequence[Tensor], device: torch.device, nodes: Nodes
     return merged
 
 
-def cross_entropy(own: Tensor, negatives: Tensor) -> Tensor:
-    """logaddexp(own, negatives) - own, in a form that keeps its digits when the loss is tiny."""
-    return -F.logsigmoid(own - negatives)
+def cross_entropy(target_logit: Tensor, negatives: Tensor) -> Tensor:
+    """logaddexp(target_logit, negatives) - target_logit, in a form that keeps its digits when the loss is tiny."""
+    return -F.logsigmoid(target_logit - negatives)
 
 
 def flag_unknown_labels(losses: Tensor, labels: Tensor, num_classes: int) -> Tensor:
@@ -74,22 +74,22 @@ def parallel_cross_entropy(logits: Sequence[Tensor], labels: Tensor, *, reductio
         raise ValueError(f"reduction must be 'mean' or 'none', not {reduction!r}")
     terms = logits.terms if isinstance(logits, ShardLogits) else LossTerms(sum(s.shape[1] for s in logits))
     first, device = terms.first_class, logits[0].device
-    owns, summaries = [], []
+    target_logits, summaries = [], []
     for shard, shard_labels in zip(logits, [move(labels, s.device) for s in logits], strict=True):
         shard = shard.to(torch.promote_types(shard.dtype, torch.float32))  # [B, classes]
-        is_own = shard_labels[:, None] == torch.arange(first, first + shard.shape[1], device=shard.device)
-        negatives = shard.masked_fill(is_own, torch.finfo(shard.dtype).min)
+        is_target = shard_labels[:, None] == torch.arange(first, first + shard.shape[1], device=shard.device)
+        negatives = shard.masked_fill(is_target, torch.finfo(shard.dtype).min)
         maximum = negatives.detach().amax(1)
         sum_of_exps = (negatives - maximum[:, None]).exp().sum(1)
         summaries.append(torch.stack([maximum + sum_of_exps.log(), shard.sum(1), maximum]))
-        owns.append(torch.where(is_own, shard, 0).sum(1))
+        target_logits.append(torch.where(is_target, shard, 0).sum(1))
         first += shard.shape[1]
 
-    own = sum_shards(owns, device, terms.nodes)
+    target_logit = sum_shards(target_logits, device, terms.nodes)
     log_sum_exp, total, _ = merge_shards(summaries, device, terms.nodes)
-    losses = cross_entropy(own, log_sum_exp)
+    losses = cross_entropy(target_logit, log_sum_exp)
     if terms.label_smoothing:
-        losses = losses + terms.label_smoothing * (own - total / terms.num_classes)
+        losses = losses + terms.label_smoothing * (target_logit - total / terms.num_classes)
     if terms.penalty is not None:
         losses = losses + terms.penalty
     losses = flag_unknown_labels(losses, labels, terms.num_classes)

@@ -34,7 +34,7 @@ class FolderWalk:
             status, entries = os.stat(folder), sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError as error:
             raise DataError(f"{folder} can't be listed ({error.strerror}): mend it, or move it away") from None
-        if (status.st_dev, status.st_ino) in ancestors:  # a link that leads back up
+        if (status.st_dev, status.st_ino) in ancestors:  # a link that is_main back up
             self.pass_over(prefix)
             return
         self.folders.append(folder)

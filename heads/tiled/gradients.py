@@ -36,11 +36,11 @@ def collect(leaf: Tensor, source: _Source, into: list[tuple[_Source, Tensor]]) -
 @dataclass
 class PendingGradient:
     sweeps: list[tuple[Sweep, Tensor]] = field(default_factory=list)  # each with its summary's gradient
-    own: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # classes [B], gradient [B, K, D]
+    targets: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # classes [B], gradient [B, K, D]
 
     def clear(self) -> None:
         self.sweeps.clear()
-        self.own.clear()
+        self.targets.clear()
 
     def classes(self, num_classes: int) -> int | Tensor:
         """Those that the gradient touches."""
@@ -53,7 +53,7 @@ class PendingGradient:
         self, weight: Tensor, classes: int | Tensor, workspace: Workspace
     ) -> Iterator[tuple[Tile, Tensor, Tensor]]:
         """Each tile with its weights and their gradient [T * K, D], which the next one overwrites."""
-        parts = [sweep.weight_gradient(incoming) for sweep, incoming in self.sweeps]
+        parts = [sweep.weight_gradient(grad_output) for sweep, grad_output in self.sweeps]
         for tile in walk(classes, workspace):
             weights = tile.read(weight, "weight")
             if len(parts) == 1:
@@ -62,18 +62,18 @@ class PendingGradient:
                 gradient = tile.take("sum", weights.shape[1], weights.dtype).zero_()
                 for part in parts:
                     gradient += part(tile, weights)
-            for own_classes, own_gradient in self.own:
-                position, is_here = tile.find(own_classes)
-                by_class = gradient.view(-1, *own_gradient.shape[1:])
-                by_class.index_add_(0, position, own_gradient * is_here[:, None, None])
+            for target_index, target_gradient in self.targets:
+                position, is_here = tile.find(target_index)
+                by_class = gradient.view(-1, *target_gradient.shape[1:])
+                by_class.index_add_(0, position, target_gradient * is_here[:, None, None])
             yield tile, weights, gradient
 
 
 class SweepFunction(torch.autograd.Function):
-    """Joins a finished sweep to autograd. One for each branch, so that each GPU's thread runs its own."""
+    """Joins a finished sweep to autograd. One for each branch, so that they run on separate autograd threads."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, sink: Tensor, sweep: Sweep, deferred: bool) -> Tensor:
+    def forward(ctx: Any, scaled_features: Tensor, sink: Tensor, sweep: Sweep, deferred: bool) -> Tensor:
         """`sink` takes the weights' gradient: it is the weights, or if `deferred` a `collect` leaf."""
         ctx.sweep, ctx.deferred = sweep, deferred
         ctx.save_for_backward(sink)
@@ -81,16 +81,16 @@ class SweepFunction(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         sweep, (sink,) = ctx.sweep, ctx.saved_tensors
-        for_queries = sweep.query_gradient(incoming) if ctx.needs_input_grad[0] else None
-        for_sink = incoming if ctx.deferred else None
+        grad_features = sweep.feature_gradient(grad_output) if ctx.needs_input_grad[0] else None
+        grad_sink = grad_output if ctx.deferred else None
         if ctx.needs_input_grad[1] and not ctx.deferred:
-            for_sink = torch.zeros_like(sink)
-            tiles = PendingGradient([(sweep, incoming)]).by_tile(sweep.weight, sweep.classes, sweep.workspace)
+            grad_sink = torch.zeros_like(sink)
+            tiles = PendingGradient([(sweep, grad_output)]).by_tile(sweep.weight, sweep.classes, sweep.workspace)
             for tile, _, gradient in tiles:
                 if tile.sampled is None:
-                    for_sink[tile.rows] = gradient
+                    grad_sink[tile.rows] = gradient
                 else:
-                    tile.write(for_sink, gradient)
-        return for_queries, for_sink, None, None
+                    tile.write(grad_sink, gradient)
+        return grad_features, grad_sink, None, None

@@ -29,47 +29,54 @@ def best_sub_center(products: Tensor, sub_centers: int) -> Tensor:  # [T * K, B]
 
 
 class TileTerms(NamedTuple):
-    top: Tensor  # [B] what exponents are measured from: it follows the largest negative logit so far
+    running_max: Tensor  # [B] the largest negative logit so far, which is subtracted before exponentiating
     hardest: Tensor  # [B] the tile's largest negative product
-    sum_of_exps: Tensor  # [B] of logit - top, over the tile's negatives
-    exp_slopes: Tensor  # [T * K, B] its derivative by each product
-    total: Tensor | None  # [B] for label smoothing: the sum of the logits, own class included
-    total_slopes: Tensor | None  # [T * K, B] its derivative by each product; None: all ones
+    sum_of_exps: Tensor  # [B] of logit - running_max, over the tile's negatives
+    dexp_dproduct: Tensor  # [T * K, B] its derivative by each product
+    total: Tensor | None  # [B] for label smoothing: the sum of the logits, the target's included
+    dtotal_dproduct: Tensor | None  # [T * K, B] its derivative by each product; None: all ones
 
 
 def tile_terms(
     products: Tensor,  # [T * K, B], which this may overwrite
-    own_row: Tensor,  # [1, B]
-    own_mask: Tensor,  # [1, B] -inf where that row is the sample's own class, else 0
-    top: Tensor,  # [B]
-    out: Tensor | None,  # [T * K, B] where `exp_slopes` is to be rounded into
+    target_row: Tensor,  # [1, B]
+    target_mask: Tensor,  # [1, B] -inf where that row is the sample's target class, else 0
+    running_max: Tensor,  # [B]
+    out: Tensor | None,  # [T * K, B] where `dexp_dproduct` is to be rounded into
     sub_centers: int,
     adjust: Adjust | None,
     smoothing: bool,
 ) -> TileTerms:
-    def raised_top(largest: Tensor) -> Tensor:
-        return torch.maximum(top, largest - FP16_HEADROOM if out is not None and out.dtype == torch.half else largest)
+    def raised_max(largest: Tensor) -> Tensor:
+        return torch.maximum(
+            running_max, largest - FP16_HEADROOM if out is not None and out.dtype == torch.half else largest
+        )
 
     if sub_centers == 1 and adjust is None:  # the products are the logits, and all can work in place
-        total, total_slopes = products.sum(0) if smoothing else None, None
-        hardest = products.scatter_add_(0, own_row, own_mask).amax(0)
-        top = raised_top(hardest)
-        exps = exp_slopes = products.sub_(top).exp_()
+        total, dtotal_dproduct = products.sum(0) if smoothing else None, None
+        hardest = products.scatter_add_(0, target_row, target_mask).amax(0)
+        running_max = raised_max(hardest)
+        exps = dexp_dproduct = products.sub_(running_max).exp_()
     else:
 
         def logits_of(products: Tensor) -> tuple[Tensor, Tensor]:
             best = best_sub_center(products, sub_centers)
             return (best if adjust is None else adjust(best)), best
 
-        logits, pull_back, best = torch.func.vjp(logits_of, products, has_aux=True)  # type: ignore[misc]
-        hardest = best.scatter_add(0, own_row, own_mask).amax(0)
-        negatives = logits.scatter_add(0, own_row, own_mask)
-        top = raised_top(negatives.amax(0))
-        exps = negatives.sub_(top).exp_()
-        (exp_slopes,) = pull_back(exps)
-        total, total_slopes = (logits.sum(0), pull_back(torch.ones_like(logits))[0]) if smoothing else (None, None)
+        logits, vjp, best = torch.func.vjp(logits_of, products, has_aux=True)  # type: ignore[misc]
+        hardest = best.scatter_add(0, target_row, target_mask).amax(0)
+        negatives = logits.scatter_add(0, target_row, target_mask)
+        running_max = raised_max(negatives.amax(0))
+        exps = negatives.sub_(running_max).exp_()
+        (dexp_dproduct,) = vjp(exps)
+        total, dtotal_dproduct = (logits.sum(0), vjp(torch.ones_like(logits))[0]) if smoothing else (None, None)
     return TileTerms(
-        top, hardest, exps.sum(0), exp_slopes if out is None else out.copy_(exp_slopes), total, total_slopes
+        running_max,
+        hardest,
+        exps.sum(0),
+        dexp_dproduct if out is None else out.copy_(dexp_dproduct),
+        total,
+        dtotal_dproduct,
     )
 
 

@@ -26,7 +26,7 @@ class Job:
     product_dtype: torch.dtype  # of the products' operands
     budget: int  # bytes
     copies_rows: bool  # the update works on copies: of sampled rows, or of narrow optimiser state
-    uses_autograd: bool  # for the slopes of sub-centres, or of changed negatives
+    uses_autograd: bool  # for the derivatives of sub-centres, or of changed negatives
     can_keep: bool
 
 

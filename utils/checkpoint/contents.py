@@ -23,7 +23,7 @@ def checkpoint_contents(
 ) -> Iterator[tuple[str, object]]:
     """This process's files, each made only when it is asked for. `backbone` has the averaged statistics."""
     replicas = learner.replicas
-    if cluster.leads:
+    if cluster.is_main:
         yield "backbone.pt", backbone
         yield "training.pt", {part: _on_host(tensors) for part, tensors in _small_state(learner, options, 0).items()}
     statistics = [[flat.to("cpu", copy=True) for flat in flats] for flats in replicas.statistics]

@@ -39,7 +39,7 @@ class Checkpoints:
                 print(f"warning: {error}; trying the checkpoint before it", file=sys.stderr)
                 damaged.append(folder)
                 continue
-            for folder in damaged if self._cluster.leads else []:
+            for folder in damaged if self._cluster.is_main else []:
                 set_aside(folder)
             self.saved_step = step
             return manifest
@@ -48,7 +48,7 @@ class Checkpoints:
     def is_best(self, score: float | None) -> bool:
         if score is None:
             return False
-        scores = scores_by_step(self._run, self._scored_on) if self._cluster.leads else {}
+        scores = scores_by_step(self._run, self._scored_on) if self._cluster.is_main else {}
         return self._cluster.exchange(all(score > other for other in scores.values()))[0]
 
     def save(self, step: int, score: float | None, skipped: list[int]) -> None:
@@ -62,7 +62,7 @@ class Checkpoints:
         write_checkpoint(self._run, facts, checkpoint_contents(learner, backbone, options, cluster), cluster)
         self.saved_step = step
         try:
-            if cluster.leads:
+            if cluster.is_main:
                 prune_checkpoints(self._run, options.keep_checkpoints, self._scored_on)
                 write_options(self._run, record)
         except OSError as error:

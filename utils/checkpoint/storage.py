@@ -67,7 +67,7 @@ def write_checkpoint(run: Path, facts: dict[str, Any], files: Iterable[tuple[str
 
     @writing()
     def start() -> None:
-        if cluster.leads:
+        if cluster.is_main:
             shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
             partial.mkdir(parents=True)
 
@@ -82,7 +82,7 @@ def write_checkpoint(run: Path, facts: dict[str, Any], files: Iterable[tuple[str
 
     @writing()
     def finish() -> None:
-        if cluster.leads:
+        if cluster.is_main:
             manifest = {"format_version": FORMAT_VERSION, **facts, "files": checksums}
             text = json.dumps(manifest | {"checksum": _checksum_of(manifest)}, indent=1)
             write_durably(partial / "manifest.json", [text.encode()])

@@ -31,7 +31,7 @@ class Cluster:
     def __init__(self, nodes: Nodes | None = None, hosts: Nodes | None = None) -> None:
         self.nodes, self.hosts = nodes or Nodes(), hosts or Nodes()
         self.rank, self.count = self.nodes.rank, self.nodes.count
-        self.leads = self.rank == 0  # it logs, and writes what all have in common
+        self.is_main = self.rank == 0  # it logs, and writes what all have in common
 
     def whole_batch(self, rows: Tensor, batch_size: int, device: torch.device) -> Tensor:
         """This process's rows among every other's. Differentiable."""

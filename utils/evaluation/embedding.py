@@ -28,7 +28,7 @@ class Embedder:
         """[N, D] on the host, in float32. The replicas must be in evaluation mode."""
         mine = self.cluster.hosts.mine(len(images))
         features, done = torch.empty(len(mine), self.options.feature_dim), 0
-        bar = progress(desc="embedding", total=len(mine), unit=" images", disable=not self.cluster.leads)
+        bar = progress(desc="embedding", total=len(mine), unit=" images", disable=not self.cluster.is_main)
         with bar, evaluation_batches(images, mine, self.options.size, batch_size, self.workers) as batches:
             for pixels in batches:
                 features[done : done + len(pixels)] = self._embed(pixels)

@@ -31,7 +31,9 @@ def retrieval_scores(queries: Embedded, gallery: Embedded, devices: Sequence[tor
     """Gallery images with both the query's identity and its camera don't count."""
     blocks = zip(_query_blocks(queries, gallery), cycle(devices))
     # Each device takes a block in turn, and no result is fetched until all are under way.
-    results = [_score_block(queries.rows(block, device), gallery, own) for (block, own), device in blocks]
+    results = [
+        _score_block(queries.rows(block, device), gallery, same_identity) for (block, same_identity), device in blocks
+    ]
     scores = torch.cat([torch.zeros(0, 4), *(move(result, torch.device("cpu")) for result in results)]).double()
     scores = scores[scores[:, 0].isfinite()]
     if not len(scores):
@@ -50,21 +52,21 @@ def _query_blocks(queries: Embedded, gallery: Embedded) -> Iterator[tuple[Tensor
     waiting = list(order[queries.identities[order] >= 0].split(_QUERIES_AT_ONCE))
     while waiting:
         block = waiting.pop()
-        own = torch.isin(gallery.identities, queries.identities[block]).nonzero()[:, 0]
-        if len(block) > 1 and len(block) * len(own) > BLOCK:
+        same_identity = torch.isin(gallery.identities, queries.identities[block]).nonzero()[:, 0]
+        if len(block) > 1 and len(block) * len(same_identity) > BLOCK:
             waiting += block.chunk(2)
-        elif len(own):
-            yield block, own
+        elif len(same_identity):
+            yield block, same_identity
 
 
-def _score_block(queries: Embedded, gallery: Embedded, own: Tensor) -> Tensor:
+def _score_block(queries: Embedded, gallery: Embedded, same_identity: Tensor) -> Tensor:
     """[q, 4]: the first match's rank, AP, trapezoid AP and INP. The rank is infinite if there is no match."""
     device, step = queries.features.device, BLOCK // max(queries.features.shape)
     candidates = []
-    for part in (gallery.rows(index, device) for index in own.split(step)):
+    for part in (gallery.rows(index, device) for index in same_identity.split(step)):
         is_match = (queries.identities[:, None] == part.identities) & (queries.cameras[:, None] != part.cameras)
         candidates.append(torch.where(is_match, -(queries.features @ part.features.T), torch.inf))
-    most_matches = int(gallery.identities[own].unique(return_counts=True)[1].max())
+    most_matches = int(gallery.identities[same_identity].unique(return_counts=True)[1].max())
     distances = torch.cat(candidates, 1).topk(most_matches, largest=False).values  # [q, M], nearest first
 
     ahead = torch.zeros(len(distances), most_matches + 1, dtype=torch.long, device=device)

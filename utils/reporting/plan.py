@@ -10,7 +10,7 @@ from utils.training.head_memory import shard_bytes, size_text
 
 def print_plan(options: Options, datasets: Datasets, devices: list[torch.device], shards: int) -> None:
     names = [f"{d} ({torch.cuda.get_device_name(d)})" if d.type == "cuda" else str(d) for d in devices]
-    images, steps = len(datasets.train.images), datasets.order.steps_per_epoch
+    images, steps = len(datasets.train.images), datasets.sampler.steps_per_epoch
     spare = images % options.batch_size
     left_over = f"; each epoch leaves out {spare} images, chosen anew" if spare else ""
     validation = ", ".join(f"{name} ({len(each.images):,} images)" for name, each in datasets.validation.items())

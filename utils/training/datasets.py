@@ -16,7 +16,7 @@ from utils.config.options import Options
 class Datasets:
     train: data.Labelled
     validation: dict[str, data.ValidationSet]
-    order: data.Order
+    sampler: data.BatchSampler
     augmentation: data.Augmentation
 
     def fingerprint(self) -> dict[str, object]:
@@ -44,9 +44,9 @@ def open_datasets(options: Options) -> Datasets:
         train = data.builtin_training_set(options.num_classes)
         validation = validation or {"builtin": data.builtin_validation_set()}
     options.num_classes = max(options.num_classes, len(train.class_names))
-    order = data.Order(train.labels, options.batch_size, options.seed, options.images_per_identity)
+    sampler = data.BatchSampler(train.labels, options.batch_size, options.seed, options.images_per_identity)
     strengths = {name: getattr(options, name) for name in ("flip", "pad", "color_jitter", "erase", "affine")}
-    return Datasets(train, validation, order, data.Augmentation(options.size, **strengths))
+    return Datasets(train, validation, sampler, data.Augmentation(options.size, **strengths))
 
 
 def open_validation_sets(paths: list[str], class_depth: int) -> dict[str, data.ValidationSet]:

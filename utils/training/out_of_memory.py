@@ -46,7 +46,7 @@ class MemoryGuard:
                     "lower --workspace_mib, --image_size or --batch_size, drop --plain_head, or name more --gpus"
                 )
             replicas.micro_batches = min(2 * replicas.micro_batches, most)
-        if replicas.micro_batches != pieces_at_first and self._cluster.leads:
+        if replicas.micro_batches != pieces_at_first and self._cluster.is_main:
             message = f"a GPU ran out of memory; going on with --micro_batches {replicas.micro_batches}"
             tqdm.write(f"warning: {message}, and the same global batch", file=sys.stderr)
         return result

@@ -43,7 +43,7 @@ class Run:
         self._options, self._datasets, self._cluster = options, datasets, cluster
         self._learner, self._skips = learner, skips
         self._workers = loader_workers(options.num_workers, learner.replicas.devices, options.worker_start)
-        self._epoch = datasets.order.steps_per_epoch
+        self._epoch = datasets.sampler.steps_per_epoch
         self.total_steps = options.num_epochs * self._epoch
         self._last_step = self.total_steps if options.max_steps is None else min(options.max_steps, self.total_steps)
         self._step, self._owes_a_save = 0, False
@@ -66,7 +66,7 @@ class Run:
             cluster.together(lambda: self._open_logs(stack))
             self._signals = stack.enter_context(caught_stop_signals())
             self._profiler = None
-            if options.profile and cluster.leads:
+            if options.profile and cluster.is_main:
                 self._profiler = step_profiler(self.folder, len(self._steps))
             if not options.resume:  # a baseline, and a damaged validation set fails now and not hours in
                 self.validate()
@@ -86,7 +86,7 @@ class Run:
         options, datasets = self._options, self._datasets
         batches = self._stack.enter_context(
             training_batches(
-                datasets.train, datasets.order, datasets.augmentation, self._steps, self._workers,
+                datasets.train, datasets.sampler, datasets.augmentation, self._steps, self._workers,
                 max_damaged=options.max_damaged, rows=self._cluster.nodes.mine(options.batch_size),
             )
         )  # fmt: skip
@@ -166,7 +166,7 @@ class Run:
             self._logger.end_step(self._step, final=self._step == self._last_step)
 
     def _claim_folder(self, stack: ExitStack) -> Path:
-        if not self._cluster.leads:
+        if not self._cluster.is_main:
             return Path()
         folder = Path(self._options.out_dir) if self._options.out_dir else new_run_folder()
         stack.enter_context(locked(folder))
@@ -187,7 +187,7 @@ class Run:
             print(f"note: no step is left, and the run keeps its options; raise {limit} to train on")
 
     def _open_logs(self, stack: ExitStack) -> None:
-        if not self._cluster.leads:
+        if not self._cluster.is_main:
             return
         record = options_record(self._options, len(self._datasets.train.images))
         try:
