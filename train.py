@@ -1,153 +1,261 @@
 """Train an embedding with the last layer sharded over GPUs: python train.py --gpus 0,1,2,3
 
-One process drives every GPU. Each holds a replica of the backbone and one shard of the classes:
+One process drives every GPU. Each GPU holds a replica of the backbone and one shard of the classes:
 
     models/replicas.py    the pinned replicas, and the sum of their gradients
-    heads/head.py         `am_branches`, one shard on each GPU
-    heads/links.py        `move`, the `.cuda(i)` that carries tensors between them
+    heads/head.py         the loop over `am_branches`, one shard on each GPU
     heads/reduction.py    the hand-written reduction, from the shards' vectors to the loss
 
-A step never reads a value from a GPU: one wait would stall them all. Keep `.item()` and `if tensor:`
-out of it, and put what you want to see into `scalars`.
+To change what is trained, edit `build` and `compute_loss` here, or override them as examples/ does.
+A step never reads a value from a GPU, because one wait would stall them all. Keep `.item()` and
+`if tensor:` out of it, and put what you want to see into `self.scalars`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.profiler import record_function
 
-from heads import LossScale, ShardedHead
+from data import Batch
+from heads import LossScale
 from heads.links import move
-from models import Replicas, build_backbone
+from heads.triplet import batch_hard_triplet
+from models import Backbone, MovingAverage, Replicas, build_backbone
+from utils.checkpoint.run_folder import claim_folder
+from utils.checkpoint.series import Checkpoints
 from utils.config.flags import parse_options
 from utils.config.options import Options
 from utils.distributed.cluster import Cluster, join_cluster
-from utils.distributed.devices import autocast, default_gpus, parse_devices, prepare_devices
+from utils.distributed.devices import autocast, parse_devices, prepare_devices, seed_devices, seed_python
 from utils.distributed.link_check import check_links
-from utils.errors import run_script
+from utils.errors import report_errors_in_one_line
+from utils.evaluation.validation import validate_during_training
+from utils.reporting.logger import Logger
 from utils.reporting.plan import print_plan
 from utils.training import build
-from utils.training.datasets import open_datasets
-from utils.training.head_memory import require_room_for_head
-from utils.training.learner import Learner
-from utils.training.nonfinite import RunningState, SkipGuard
+from utils.training.components import Components
+from utils.training.datasets import loader_workers, open_datasets
+from utils.training.forgotten import naming_forgotten_modules, note_unsaved_modules, require_added
+from utils.training.nonfinite import SkipGuard, Snapshot
 from utils.training.out_of_memory import MemoryGuard
-from utils.training.run import Run
-from utils.training.schedule import lr_factor
+from utils.training.schedule import Schedule
+from utils.training.stop_signals import StopSignals
 
-Tags = dict[str, Tensor]  # by TensorBoard's tag
+Module = TypeVar("Module", bound=nn.Module | Replicas)
 
 
-def train(options: Options, devices: list[torch.device], cluster: Cluster) -> None:
-    # The data, and the plan
-    datasets = open_datasets(options)
-    cluster.require_agreement(options, datasets, len(devices))
-    head_devices = devices if options.model_parallel else devices[:1]
-    shards = len(head_devices) * cluster.count
-    print_plan(options, datasets, devices, shards)
-    check_links(devices)
-    torch.manual_seed(options.seed)
-    mixed_precision = autocast(devices, options.precision)
+class Trainer:
+    def __init__(self, options: Options, devices: list[torch.device], cluster: Cluster) -> None:
+        self.options, self.devices, self.cluster = options, devices, cluster
+        self.datasets = open_datasets(options)
+        self.augmentation = self.datasets.augmentation
+        self.workers = loader_workers(options.num_workers, devices, options.worker_start)
+        self.schedule = Schedule(options, self.datasets.sampler.steps_per_epoch)
+        cluster.require_agreement(options, self.datasets.fingerprint(), len(devices))
+        print_plan(options, self.datasets, devices, cluster.count)
+        check_links(devices)
 
-    # A replica of the backbone on each GPU
-    with build.explained("the backbone"):
-        replicas = Replicas(
-            lambda: build_backbone(options.backbone, options.feature_dim, options.size),
-            devices,
-            move,
-            cluster.nodes.all_reduce,
-            freeze_bn=options.freeze_bn,
-            micro_batches=options.micro_batches,
-        )
-        build.require_batch_fits(replicas, options, cluster.count)
-        build.load_pretrained(replicas, options)
-        backbone_optimizer = build.backbone_optimizer(replicas, options)
+        self.step = 0  # the step that is being taken, counted from 1
+        self.scalars: dict[str, Tensor | float] = {}  # this step's, by TensorBoard's tag
+        self.histograms: dict[str, Tensor] = {}
+        self.scores: dict[str, float | None] = {}  # of the last validation
+        self.autocast = autocast(devices, options.precision)
+        self.components = Components(devices, cluster.nodes)  # all that is trained and saved
+        self.memory = MemoryGuard(self.components, cluster, options.batch_size)
 
-    # A shard of the classes on each GPU: head.am_branches[i]
-    require_room_for_head(options, head_devices, shards)
-    with build.explained("the head"), mixed_precision:
-        head = ShardedHead(
-            options.feature_dim,
-            options.num_classes,
-            head_devices,
-            loss=build.margin(options),
-            label_smoothing=options.label_smoothing,
-            sample_rate=options.sample_rate,
-            sub_centers=options.sub_centers,
-            workspace_mib=options.workspace_mib,
-            negative_filter=options.negative_filter,
-            nodes=cluster.nodes,
-        )
-        head_optimizer = build.head_optimizer(head, options)
-        head.reserve(options.batch_size, plain=options.plain_head)
-    if options.compile:
-        build.compile_step(replicas, head)
+        torch.manual_seed(options.seed)
+        seed_python(options.seed, self.step)
+        self.build()
+        self.components.prepare()
+        self.ema = self.add("ema", MovingAverage(self.replicas, options.ema)) if options.ema else None
+        with self.autocast:
+            build.finish(self.components, options, cluster.count)
+        note_unsaved_modules(self)
+        self.snapshot = Snapshot(self.components)
+        self.skips = SkipGuard(devices[0], options.clip_grad_norm)
+        seed_devices(devices, options.seed, cluster.nodes)
 
-    loss_scale = LossScale(enabled=options.precision == "fp16").to(devices[0])
-    learner = Learner(replicas, head, backbone_optimizer, head_optimizer, loss_scale)
-    running_state = RunningState(learner)
-    memory = MemoryGuard(learner, running_state, cluster, options.batch_size)
-    skips = SkipGuard(learner, running_state, options.clip_grad_norm)
-    whole_batch = memory.whole_batch  # joins the nodes' parts under torchrun, and otherwise does nothing
+    # What is trained
 
-    def forward_and_backward(images: Tensor, labels: Tensor) -> tuple[Tags, Tags]:
-        """It changes no weight, so it can run again if memory runs out. images: uint8 [B, H, W, 3]."""
-        head_optimizer.zero_grad()
-        with mixed_precision, record_function("backbone forward"):
-            features = whole_batch(replicas(images))  # [B, D] on the first GPU
-            labels = whole_batch(labels)  # [B]
-        with mixed_precision, record_function("head forward"):
-            out = head.plain(features, labels) if options.plain_head else head(features, labels)
+    def build(self) -> None:
+        """Runs once, before any checkpoint is loaded. Give everything that learns or has state to `add`."""
+        options = self.options
+        replicas = self.replicate(lambda: build_backbone(options.backbone, options.feature_dim, options.size))
+        self.replicas = self.add("backbone", replicas)
+        build.load_pretrained(self.replicas, options)
+        self.head = self.add("head", build.head(options, self.datasets.num_classes, self.devices, self.cluster.nodes))
+        self.loss_scale = self.add("loss_scale", LossScale(enabled=options.precision == "fp16"))
+
+    def build_optimizer(self, module: nn.Module, lr: float) -> torch.optim.Optimizer:
+        """The run's optimiser, for each replica of the backbone and each added module. Any torch optimiser works."""
+        return build.optimizer(build.parameter_groups(module, lr, self.options), self.options)
+
+    def compute_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        """features [B, D] and batch.labels, .indices and .cameras [B] are the whole batch's, on the first GPU."""
+        options = self.options
+        out = self.head.plain(features, batch.labels) if options.plain_head else self.head(features, batch.labels)
+        self.scalars["train/accuracy"] = out.accuracy
+        self.histograms |= {"train/target_cos": out.target_cos, "train/hardest_negative": out.hardest_negative}
         loss = out.loss
-        scalars = {"train/accuracy": out.accuracy}
-        # Your own terms go here: add them to `loss`, and to `scalars` to see them in TensorBoard.
+        if options.triplet:
+            triplet = batch_hard_triplet(self.replicas.before_neck(), batch.labels, options.triplet_margin)
+            self.scalars["train/triplet"] = triplet
+            loss = loss + options.triplet * triplet
+        return loss
+
+    def add(
+        self,
+        name: str,
+        module: Module,
+        *,
+        lr: float | None = None,
+        optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None,
+    ) -> Module:
+        """From now on the module is trained, scheduled, rolled back on a skipped step, saved and restored.
+
+        It moves to the first GPU, unless it is a ShardedHead or Replicas. `optimizer` maps its
+        parameters to any torch optimiser. Adding "backbone" again replaces its rate or optimiser.
+        """
+        self.components.add(
+            name, module, build.optimizer_for(module, lr, optimizer, self.build_optimizer, self.options)
+        )
+        return module
+
+    def replicate(self, factory: Callable[[], Backbone]) -> Replicas:
+        """A network on every GPU, such as a teacher. Called on `batch.images`, it gives the whole batch's features."""
+        return build.replicas(factory, self.options, self.devices, self.cluster.nodes, self.memory.all_gather)
+
+    # One step
+
+    def train_step(self, batch: Batch) -> None:
+        seed_python(self.options.seed, self.step)
+        if self.options.freeze_body_steps:
+            self.replicas.freeze_body(self.step <= self.options.freeze_body_steps)
+        self.snapshot.save()  # BatchNorm's statistics, and all other buffers
+
+        loss = self.memory.retrying(lambda: self.forward_and_backward(batch), undo=self.snapshot.restore)
+
+        with record_function("sum gradients"):
+            norms = {component.name: component.sum_gradients() for component in self.components}
+
+        # The GPU decides whether anything was NaN or inf, and how far to clip, so the host does not wait.
+        verdict = self.skips.judge(loss, norms, self.loss_scale)
+        with record_function("update"):
+            for component in self.components:
+                component.step(verdict)  # unscales the gradient, and changes nothing if the step is skipped
+        self.snapshot.restore_if_skipped(verdict)
+        self.loss_scale.update(verdict.found_inf)
+        if self.ema:
+            self.ema.update(verdict.found_inf)
+
+        self.scalars |= {"train/loss": loss, "train/grad_norm": verdict.grad_norm, **self.components.rates()}
+        self.components.set_lr_factor(self.schedule.lr_factor(self.step + 1))
+
+    def forward_and_backward(self, batch: Batch) -> Tensor:
+        """It changes no weight, so it can run again if memory runs out."""
+        self.scalars, self.histograms = {}, {}
+        for component in self.components:
+            component.zero_grad()
+        with self.autocast, record_function("backbone forward"):
+            features = self.replicas(batch.images)  # [B, D] on the first GPU
+        labels, indices, cameras = (
+            self.memory.all_gather(move(vector, self.devices[0]))[0]
+            for vector in (batch.labels, batch.indices, batch.cameras)
+        )
+        same_on_all_nodes = self.cluster.shared_randomness(self.devices[0], self.components.heads())
+        with self.autocast, same_on_all_nodes, naming_forgotten_modules(self), record_function("head forward"):
+            loss = self.compute_loss(features, batch._replace(labels=labels, indices=indices, cameras=cameras))
+        require_added(loss, self)
 
         with record_function("head backward"):
-            loss_scale(loss).backward()  # as far as the features
+            self.loss_scale(loss).backward()  # as far as the features
+        self.memory.exchanges_are_over()
         with record_function("backbone backward"):
-            replicas.backward()
-        histograms = {
-            "train/target_cos": out.target_cos,
-            "train/hardest_negative": out.hardest_negative,
-            "train/feature_norm": features.detach().norm(dim=1),
-        }
-        return {"train/loss": loss.detach(), **scalars}, histograms
+            for component in self.components:
+                component.backward()  # from the features through the replicas
+        self.features = features.detach()
+        return loss.detach()
 
-    with Run(options, datasets, learner, skips, cluster) as run:
-        for step, batch in run.batches():
-            factor = lr_factor(options.schedule, step, options.warmup_steps, run.total_steps)
-            lr, head_lr = factor * options.lr, factor * (options.lr if options.head_lr is None else options.head_lr)
-            for group in backbone_optimizer.param_groups:
-                group["lr"] = lr
-            for group in head_optimizer.param_groups:
-                group["lr"] = head_lr
+    # The run
 
-            scalars, histograms = memory.retrying(forward_and_backward, batch.images, batch.labels)
-            with record_function("sum gradients"):
-                gradient = replicas.sum_gradients()
-            with record_function("update"), skips.judging(scalars["train/loss"], gradient) as (found_inf, divisor):
-                backbone_optimizer.step(grad_scale=divisor, found_inf=found_inf)
-                head_optimizer.step(grad_scale=loss_scale.scale, found_inf=found_inf)
+    def train(self) -> dict[str, float | None]:
+        """Returns the last validation's scores."""
+        options = self.options
+        with claim_folder(options, self.cluster) as folder:
+            self.checkpoints = Checkpoints(folder, self.components, options, self.datasets, self.cluster)
+            self.step, self.scores = self.checkpoints.resume(self.skips, self.schedule) if options.resume else (0, {})
+            self.components.set_lr_factor(self.schedule.lr_factor(self.step + 1))
+            steps = range(self.step + 1, self.schedule.last_step + 1)
+            record = self.checkpoints.describe_run(steps)
+            with StopSignals(self.cluster) as stop:
+                with Logger(folder, options, record, steps, self.devices, self.cluster) as self.logger:
+                    # A new run's baseline also finds a damaged validation set now, and not hours from now.
+                    if not options.resume or (self.schedule.is_due(self.step, options.eval_every) and not self.scores):
+                        self.validate()
+                    with self.datasets.batches(self.augmentation, steps, self.workers, self.cluster) as batches:
+                        self.loop(self.logger.timed(batches), stop)
+                if self.step < self.schedule.last_step:
+                    stop.exit(self.step, folder)
+                print(f"done at step {self.step}: the checkpoints are in {folder / 'checkpoints'}", flush=True)
+        return self.scores
 
-            if run.is_due(options.log_every):
-                rates = {"train/lr": lr, "train/head_lr": head_lr}
-                gradients = {"train/grad_norm": skips.grad_norm, "train/loss_scale": loss_scale.scale}
-                run.log({**scalars, **rates, **gradients}, histograms, batch)
-            if run.is_due(options.eval_every):
-                run.validate()
-            if run.is_due(options.save_every):
-                run.save()
+    def loop(self, batches: Iterator[Batch], stop: StopSignals) -> None:
+        options, is_due = self.options, self.schedule.is_due
+        between_steps = False  # a step that failed halfway must not be saved
+        try:
+            while self.step < self.schedule.last_step and not stop.received():
+                batch = self.cluster.in_unison(lambda: next(batches))
+                self.step, between_steps = self.step + 1, False
+                self.train_step(batch)
+                between_steps = True
+
+                if is_due(self.step, options.log_every):
+                    self.log(batch)
+                if is_due(self.step, options.save_every) or self.checkpoints.save_is_overdue:
+                    self.save()
+                if is_due(self.step, options.eval_every):
+                    self.validate()
+        except Exception as error:
+            if between_steps:
+                self.checkpoints.save_after(error, self.step, self.skips)
+            raise
+        self.save(at_the_end=True)
+
+    def log(self, batch: Batch) -> None:
+        """This waits for the GPUs."""
+        self.checkpoints.require_no_divergence(self.step, self.skips)
+        scalars: dict[str, Any] = self.scalars | {"train/loss_scale": self.loss_scale.scale}
+        scalars |= {"train/skipped_steps": self.skips.counts().in_all, "data/damaged_images": batch.damaged}
+        histograms = self.histograms | {"train/feature_norm": self.features.norm(dim=1)}
+        self.logger.training(self.step, scalars, histograms, batch.images)
+
+    def save(self, at_the_end: bool = False) -> None:
+        self.checkpoints.require_no_divergence(self.step, self.skips, at_the_end)
+        self.logger.flush()  # first, because a resumed run can drop a surplus of the logs but not fill a gap
+        self.checkpoints.save(self.step, self.skips, now=at_the_end)
+        self.logger.restart_clock()
+
+    def validate(self) -> None:
+        results = validate_during_training(
+            self.replicas, self.ema, self.datasets.validation, self.options, self.workers, self.cluster, self.step
+        )
+        if results:
+            self.scores = self.logger.validation(self.step, results)
+            if self.step > 0 and self.checkpoints.note_scores(self.step, results[0], self.scores):
+                self.save()  # the best so far
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None, trainer: type[Trainer] = Trainer) -> dict[str, float | None]:
+    """Trains with those flags, and returns the last validation's scores by tag, such as "val/map"."""
+    report_errors_in_one_line()
     options = parse_options(argv)
-    options.gpus = options.gpus or default_gpus()
     devices = parse_devices(options.gpus, cpu_stands_in=not options.data_path)
     prepare_devices(devices, options.precision)
     with join_cluster(devices) as cluster:  # under torchrun; otherwise this process is all there is
-        train(options, devices, cluster)
+        return trainer(options, devices, cluster).train()
 
 
 if __name__ == "__main__":
-    run_script(main)
+    main()

@@ -31,10 +31,10 @@ def main() -> None:
         shapes[-1][tuple(tensor.shape), tensor.nbytes] += 1
         all_reduce(tensor, **settings)
 
-    def marking_a_new_step(*arguments: Any) -> Any:
+    def marking_a_new_step(*arguments: Any, **settings: Any) -> Any:
         shapes.append(Counter())
         on_the_wire.append(loopback_bytes())
-        return retrying(*arguments)
+        return retrying(*arguments, **settings)
 
     with patch.object(dist, "all_reduce", counted), patch.object(MemoryGuard, "retrying", marking_a_new_step):
         train.main()

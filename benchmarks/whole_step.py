@@ -4,20 +4,21 @@ import argparse
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heads import HeadSGD, LossScale, ShardedHead
-from heads.links import all_reduce, move
-from models import Backbone, Replicas, build_backbone
+from data import Batch
+from heads.links import move
+from models import Backbone, build_backbone
+from train import Trainer
+from utils.config.flags import parse_options
+from utils.distributed.cluster import Cluster
 from utils.distributed.devices import autocast, parse_devices, prepare_devices
-from utils.training.learner import Learner
-from utils.training.nonfinite import RunningState, SkipGuard
-from utils.training.optimizers import ReplicaOptimizer
 
-from .contenders import DECAY, LR, MOMENTUM, margin_cross_entropy, sgd
+from .contenders import margin_cross_entropy, sgd
 from .measure import Step, hardware, markdown, measure, peak_mib
 
 FEATURE_DIM = 512
@@ -33,24 +34,18 @@ def batch(args: argparse.Namespace) -> tuple[Tensor, Tensor]:
 
 
 def shardhead(args: argparse.Namespace, devices: list[torch.device]) -> Step:
-    """train.py's step, with its guard against NaN."""
-    replicas = Replicas(lambda: backbone(args), devices, move, all_reduce)
-    head = ShardedHead(FEATURE_DIM, args.classes, devices, loss="cosface")
-    head_optimizer = HeadSGD(head, LR, MOMENTUM, DECAY)
-    optimizer = ReplicaOptimizer(replicas, lambda p: torch.optim.SGD(p, LR, MOMENTUM, weight_decay=DECAY, fused=True))
-    learner = Learner(replicas, head, optimizer, head_optimizer, LossScale(enabled=False).to(devices[0]))
-    running_state, (images, labels) = RunningState(learner), batch(args)
-    skips = SkipGuard(learner, running_state, clip_grad_norm=0)
+    """train.py's own step."""
+    flags = f"--backbone {args.backbone} --image_size {args.image_size} --feature_dim {FEATURE_DIM} --loss cosface"
+    flags += (
+        f" --num_classes {args.classes} --batch_size {args.batch_size} --precision {args.precision} --optimizer sgd"
+    )
+    with redirect_stdout(None):
+        trainer = Trainer(parse_options(flags.split()), devices, Cluster())
+    images, labels = batch(args)
 
     def step() -> None:
-        running_state.save()
-        with autocast(devices, args.precision):
-            loss = head(replicas(images), labels).loss
-        loss.backward()
-        replicas.backward()
-        with skips.judging(loss, replicas.sum_gradients()) as (found_inf, divisor):
-            optimizer.step(divisor, found_inf)
-            head_optimizer.step(found_inf=found_inf)
+        trainer.step += 1
+        trainer.train_step(Batch(images, labels, labels, labels, 0))
 
     return step
 

@@ -7,11 +7,12 @@ from .formats.recognize import has_query_and_gallery, open_training_set, open_va
 from .loader import Batch, evaluation_batches, training_batches
 from .messages import DataError, progress, redraw_seconds
 from .sampler import BatchSampler
-from .sets import Images, Labelled, Pairs, QueryGallery, ValidationSet
+from .sets import Images, Labelled, Pairs, QueryGallery, ValidationSet, image_keys
 from .transforms import Augmentation
-from .workers import Workers
+from .workers import STOP_SIGNALS, Workers
 
 __all__ = [
+    "STOP_SIGNALS",
     "Augmentation",
     "Batch",
     "BatchSampler",
@@ -27,6 +28,7 @@ __all__ = [
     "evaluation_batches",
     "find_images",
     "has_query_and_gallery",
+    "image_keys",
     "open_training_set",
     "open_validation_set",
     "progress",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from .sets import Images, Labelled, Names
+from .sets import Images, Labelled, Names, image_keys
 
 _FLIPS = {
     "": None,
@@ -25,6 +25,9 @@ class _FlippedImages:
     def name(self, index: int) -> str:
         return self.originals.name(index % len(self.originals))
 
+    def keys(self) -> np.ndarray:
+        return np.tile(image_keys(self.originals), (len(_FLIPS), 1))
+
     def load(self, index: int) -> Image.Image:
         copy, original = divmod(index, len(self.originals))
         image, flip = self.originals.load(original), list(_FLIPS.values())[copy]
@@ -34,4 +37,5 @@ class _FlippedImages:
 def with_flipped_classes(data: Labelled) -> Labelled:
     labels = np.concatenate([data.labels + copy * len(data.class_names) for copy in range(len(_FLIPS))])
     names = Names.pack(f"{name}{suffix}" for suffix in _FLIPS for name in data.class_names)
-    return Labelled(_FlippedImages(data.images), labels, names)
+    cameras = None if data.cameras is None else np.tile(data.cameras, len(_FLIPS))
+    return Labelled(_FlippedImages(data.images), labels, names, cameras)

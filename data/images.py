@@ -4,7 +4,9 @@ import io
 import os
 import struct
 import warnings
+import zlib
 from dataclasses import dataclass
+from itertools import chain, pairwise
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -81,6 +83,11 @@ class ImageFiles:
 
     def name(self, index: int) -> str:
         return os.path.join(self.root, self.paths[index])
+
+    def keys(self) -> np.ndarray:
+        text = self.paths.text.tobytes()
+        parts = (text[start:stop].rpartition(b"/")[::2] for start, stop in pairwise(self.paths.starts.data))
+        return np.fromiter(map(zlib.crc32, chain.from_iterable(parts)), np.uint32).reshape(-1, 2)
 
     def load(self, index: int) -> Image.Image:
         path = self.name(index)

@@ -22,9 +22,32 @@ _MOST_DAMAGED_IN_A_ROW = 1000
 
 
 class Batch(NamedTuple):
-    images: Tensor  # [B, H, W, 3] uint8
+    """Under torchrun, `images` are only this process's share of the batch."""
+
+    images: Tensor  # [B, H, W, 3] uint8, on the host
     labels: Tensor  # [B]
+    indices: Tensor  # [B] each image's number in the training set
+    cameras: Tensor  # [B] numbered from 0, and -1 where the data names none
     damaged: int  # images passed over so far
+
+
+@contextmanager
+def _preserving_global_generators() -> Iterator[None]:
+    """Without workers, the samples' seeds must not reach the training code."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _seed_global_generators(sample_seed: int) -> None:
+    """So that a transform which draws from Python's, NumPy's or torch's gives the same image after a resume."""
+    random.seed(f"transform {sample_seed}")
+    np.random.seed(random.getrandbits(32))
+    torch.default_generator.manual_seed(random.getrandbits(63))
 
 
 @dataclass
@@ -35,13 +58,16 @@ class _Reader(Dataset):
     augmentation: Augmentation
     seed: int
 
+    @_preserving_global_generators()
     def __getitem__(self, request: tuple[int, int, np.ndarray]) -> tuple[Tensor, list[int], list[str]]:
         epoch, first_place, indices = request
         pixels = np.zeros((len(indices), *self.augmentation.size, 3), np.uint8)
         used: list[int] = []
         complaints: list[str] = []
         for row, wanted in enumerate(indices.tolist()):
-            draw = random.Random((self.seed << 96) + (epoch << 64) + first_place + row)
+            sample_seed = (self.seed << 96) + (epoch << 64) + first_place + row
+            _seed_global_generators(sample_seed)
+            draw = random.Random(sample_seed)
             for index in range(wanted, wanted + min(len(self.images), _MOST_DAMAGED_IN_A_ROW)):
                 try:
                     pixels[row] = self.augmentation(self.images.load(index % len(self.images)), draw)
@@ -83,8 +109,10 @@ def training_batches(
                 if len(damaged) > math.ceil(max_damaged * len(data.images)):
                     share = f"over --max_damaged {max_damaged} of the images are damaged"
                     raise DataError(f"{complaint}, and with it {share}: replace them, or raise that share")
-            labels = torch.from_numpy(data.labels[used]).long()
-            yield Batch(pixels, labels.pin_memory() if workers.pin_memory else labels, len(damaged))
+            cameras = np.full(len(used), -1) if data.cameras is None else data.cameras[used]
+            numbers = torch.from_numpy(np.stack([data.labels[used], used, cameras])).long()  # [3, B]
+            labels, indices, camera_numbers = numbers.pin_memory() if workers.pin_memory else numbers
+            yield Batch(pixels, labels, indices, camera_numbers, len(damaged))
 
     with workers.map(_Reader(data.images, augmentation, sampler.seed), requests) as results:
         yield counting_damage(results)

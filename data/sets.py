@@ -33,6 +33,11 @@ class Labelled:
     images: Images
     labels: np.ndarray  # [N] indices into class_names
     class_names: "Sequence[str] | Sequence[int] | Names"
+    cameras: np.ndarray | None = None  # [N] numbered from 0, and -1 where the data names none
+
+    @property
+    def num_cameras(self) -> int:
+        return 0 if self.cameras is None else int(self.cameras.max()) + 1
 
 
 @dataclass
@@ -86,3 +91,18 @@ def number_classes(labels: Iterable[Any]) -> tuple[np.ndarray, Names]:
     numeric = all(name.removeprefix("-").isdecimal() and len(name) < 100 for name in seen)
     names = sorted(seen, key=lambda name: (int(name) if numeric else 0, name))
     return np.argsort([seen[name] for name in names]).astype(np.int32)[first_seen], Names.pack(names)
+
+
+def number_cameras(names: Sequence[str | None]) -> np.ndarray | None:
+    """`Labelled.cameras` for each image's camera name."""
+    known = np.array([name is not None for name in names])
+    if not known.any():
+        return None
+    cameras = np.full(len(names), -1, np.int32)
+    cameras[known] = number_classes(name for name in names if name is not None)[0]
+    return cameras
+
+
+def image_keys(images: Images) -> np.ndarray:
+    """uint32 [N, 2] that tell images apart wherever the set lies: for files, checksums of the folder and the name."""
+    return images.keys() if hasattr(images, "keys") else np.zeros((len(images), 2), np.uint32)

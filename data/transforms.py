@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from PIL import Image, ImageEnhance, ImageOps
 RESAMPLING = Image.Resampling.BICUBIC
 
 
-@dataclass(frozen=True)
+@dataclass
 class Augmentation:
     """With the defaults it only resizes, as evaluation does. The flags of the same names explain each."""
 
@@ -20,10 +21,16 @@ class Augmentation:
     color_jitter: float = 0.0
     erase: float = 0.0
     affine: float = 0.0
+    transform: Callable[[Image.Image], Image.Image] | None = None  # your own, such as one of torchvision's
 
     def __call__(self, image: Image.Image, draw: random.Random) -> np.ndarray:  # -> [H, W, 3]
         height, width = self.size
         if image.size != (width, height):
+            image = image.resize((width, height), RESAMPLING)
+        if self.transform:
+            image = self.transform(image.convert("RGB"))
+            if not isinstance(image, Image.Image):
+                raise TypeError("the transform must return a PIL image: leave out ToTensor and Normalize")
             image = image.resize((width, height), RESAMPLING)
         if self.affine:
             image = _warp(image, self.affine, draw)

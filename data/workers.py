@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from .messages import DataError
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+
 
 @dataclass(frozen=True)
 class Workers:
@@ -52,8 +54,8 @@ class Workers:
 
 def _leave_signals_to_the_parent(_: int) -> None:
     """Ctrl-C and job schedulers signal every process, and the parent needs its workers until it has saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _explaining_deaths(results: Iterator[Any], processes: list[BaseProcess]) -> Generator[Any, None, None]:

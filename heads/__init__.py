@@ -5,11 +5,12 @@ from .head import HeadOutput, ShardedHead
 from .loss_scale import LossScale
 from .margin import MARGINS, Margin, Targets, make_margin, register
 from .nodes import Nodes
-from .optimizers import HeadAdamW, HeadSGD
+from .optimizers import HeadAdam, HeadAdamW, HeadSGD
 from .reduction import parallel_cross_entropy
 
 __all__ = [
     "MARGINS",
+    "HeadAdam",
     "HeadAdamW",
     "HeadOutput",
     "HeadSGD",

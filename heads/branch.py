@@ -40,6 +40,7 @@ class Branch(nn.Module):
         self.uses_autograd = adjusts or sub_centers > 1
         self.workspace_bytes = workspace_bytes
         self.tile_terms = tile_terms
+        self.generator: torch.Generator | None = None  # for sampling, if not the device's own
         self.pending = PendingGradient()
         self.workspace: Workspace | None = None
         self.optimizer: weakref.ref[Any] | None = None  # the HeadSGD or HeadAdamW that takes `pending`
@@ -49,12 +50,12 @@ class Branch(nn.Module):
         return self.weight.device
 
     def target_logits(self, scaled_features: Tensor, labels: Tensor, tiled: bool) -> Tensor:
-        """[B] each sample's logit for its target class, before the margin, never in half precision. 0 for other shards' classes."""
+        """[B] each sample's target logit before the margin, never in half precision. 0 for other shards' classes."""
         target_index = labels - self.classes.start
         index = target_index.clamp(0, len(self.classes) - 1)
         by_class = self.weight.unflatten(0, (-1, self.sub_centers))
         if tiled and self._defers():
-            centers = collect(by_class.detach().index_select(0, index), target_index, self.pending.targets)
+            centers = collect(by_class.detach().index_select(0, index), target_index, self.pending.targets, self.weight)
         else:
             centers = by_class.index_select(0, index)  # [B, K, D]
         products = (centers * scaled_features[:, None]).sum(2, keepdim=True)
@@ -70,7 +71,7 @@ class Branch(nn.Module):
         target_index = labels - self.classes.start
         classes: int | Tensor = len(self.classes)
         if workspace.job.classes < len(self.classes):
-            classes = sample_classes(target_index, len(self.classes), workspace.job.classes)
+            classes = sample_classes(target_index, len(self.classes), workspace.job.classes, self.generator)
         return Sweep(
             self.weight.detach(), scaled_features.detach(), target_index, classes, workspace,
             self.normalize, adjust, self.smoothing, self.tile_terms,
@@ -79,10 +80,10 @@ class Branch(nn.Module):
         )  # fmt: skip
 
     def forward(self, scaled_features: Tensor, sweep: Sweep) -> Tensor:
-        """The summary [3, B] of a sweep that has run, differentiable in the scaled_features and the weights."""
+        """The summary [3, B] of a sweep that has run, differentiable in the features and the weights."""
         deferred = self._defers()
         sink = (
-            collect(scaled_features.new_empty(3, len(scaled_features)), sweep, self.pending.sweeps)
+            collect(scaled_features.new_empty(3, len(scaled_features)), sweep, self.pending.sweeps, self.weight)
             if deferred
             else self.weight
         )

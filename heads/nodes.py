@@ -49,6 +49,14 @@ class Nodes:
         after = rows.new_zeros(total - mine.stop, *rows.shape[1:])
         return self.sum(torch.cat([before, rows, after]))
 
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite each with process 0's."""
+        for tensor in tensors if self.count > 1 else ():
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense, group=self.group, group_src=0)
+            if not tensor.is_contiguous():
+                tensor.detach().copy_(dense)
+
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Sum in place over the devices of all processes. One tensor a process crosses over."""
         all_reduce(tensors)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
@@ -128,6 +129,8 @@ class HeadSGD(_TiledOptimizer):
 class HeadAdamW(_TiledOptimizer):
     """`torch.optim.AdamW` for a ShardedHead. `momentum_dtype` applies to the first moment."""
 
+    decoupled_weight_decay = True
+
     def __init__(
         self,
         head: ShardedHead,
@@ -152,7 +155,25 @@ class HeadAdamW(_TiledOptimizer):
         settings = {name: group[name] for name in ("lr", "eps", "weight_decay")}
         settings["beta1"], settings["beta2"] = group["betas"]
         steps = [count.clone()]  # adamw advances what it is given, and every tile must see the same step
-        adamw(
+        (adamw if self.decoupled_weight_decay else adam)(
             [weights], [gradient], states[:1], states[1:], [], steps,
             fused=True, amsgrad=False, maximize=False, **settings, **flags,
         )  # fmt: skip
+
+
+class HeadAdam(HeadAdamW):
+    """`torch.optim.Adam` for a ShardedHead: the decay is an L2 term in the gradient."""
+
+    decoupled_weight_decay = False
+
+    def __init__(
+        self,
+        head: ShardedHead,
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        momentum_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(head, lr, betas, eps, weight_decay, momentum_dtype=momentum_dtype)

@@ -2,6 +2,7 @@
 
 from .backbone import Backbone, BackboneError
 from .backbones import iresnet, mobilefacenet, resnet, tiny  # noqa: F401  (they fill the registry)
+from .moving_average import MovingAverage
 from .pretrained import load_weights, read_weights
 from .registry import BACKBONES, build_backbone, register
 from .replicas import Replicas
@@ -10,6 +11,7 @@ __all__ = [
     "BACKBONES",
     "Backbone",
     "BackboneError",
+    "MovingAverage",
     "Replicas",
     "build_backbone",
     "load_weights",

@@ -44,5 +44,20 @@ class Backbone(nn.Module):
         return (pixels * self.gain).add_(self.offset).permute(0, 3, 1, 2)
 
     def forward(self, images: Tensor) -> Tensor:
-        """Training calls `body` and `neck` itself, so put layers into those, and don't override this."""
+        """Training, validation and export all call this. What enters `neck` is what a triplet term sees."""
         return self.neck(self.body(images))
+
+    def forward_pixels(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        """uint8 [B, H, W, 3] -> the features [B, D] and, if `forward` called the neck, the neck's input."""
+        before_neck: list[Tensor] = []
+        with self.neck.register_forward_pre_hook(lambda _, inputs: before_neck.append(inputs[0])):
+            features = self(self.normalize(pixels))
+        return (features, *before_neck[-1:])
+
+    def pretrained_body(self) -> nn.Module:
+        """The body, without the layers that published weights don't have, such as a new projection."""
+        return self.get_submodule((self.published.get("") or "body").rstrip("."))
+
+    @property
+    def default_weights(self) -> str:
+        return "imagenet" if self.imagenet else "none"

@@ -13,23 +13,23 @@ def flat_with_views(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
     return flat, [part.as_strided(like.shape, like.stride()) for part, like in zip(parts, tensors, strict=True)]
 
 
+def flatten_into(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+    """Copy the tensors to where `flat_with_views` put their views, in one launch."""
+    torch.cat([tensor.detach().as_strided((tensor.numel(),), (1,)) for tensor in tensors], out=flat)
+
+
 class FlatGradient:
-    """A module's gradients in one buffer."""
+    """The gradients of a module's trainable parameters, in one buffer."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self.flat, self._views = flat_with_views(self.parameters)
-
-    def clear(self) -> None:
-        """Autograd then hands over new tensors. Adding into the views would cost a launch for each."""
-        for parameter in self.parameters:
-            parameter.grad = None
+    def __init__(self, parameters: Sequence[nn.Parameter], device: torch.device) -> None:
+        self.parameters = list(parameters)
+        self.flat, self.views = flat_with_views(parameters) if parameters else (torch.zeros(0, device=device), [])
 
     def collect(self) -> None:
         """Copy each `.grad` into the buffer, and point it there. An unused parameter gets zeros."""
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
-        torch.cat([gradient.as_strided((gradient.numel(),), (1,)) for gradient in gradients], out=self.flat)
-        for parameter, view in zip(self.parameters, self._views, strict=True):
+        if self.parameters:
+            flatten_into(self.flat, [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
+        for parameter, view in zip(self.parameters, self.views, strict=True):
             parameter.grad = view
 
 

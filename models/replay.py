@@ -1,8 +1,10 @@
 """Running a forward pass a second time exactly as the first: the same dropout, precision and statistics."""
 
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,23 +20,40 @@ def set_random_states(devices: Sequence[torch.device], states: Sequence[Tensor])
         torch.cuda.set_rng_state(state, device)
 
 
+class Rewind:
+    """Remembers every random generator's state: torch's on the host and on the GPUs, Python's and NumPy's."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._devices = devices
+        self._torch, self._python, self._numpy = random_states(devices), random.getstate(), np.random.get_state()
+
+    def __call__(self) -> None:
+        set_random_states(self._devices, self._torch)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+
 class Replay:
     """Made before the first pass."""
 
     def __init__(self, devices: Sequence[torch.device], statistics: Sequence[Tensor]) -> None:
         kind = devices[0].type
         self.autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        self._devices, self._random_states = devices, random_states(devices)
-        self._statistics = [(flat, flat.clone()) for flat in statistics]
+        self._devices, self._rewind = devices, Rewind(devices)
+        self._statistics, self._at_first = statistics, [flat.clone() for flat in statistics]
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        """The statistics move again from where they started, so once in all. Randomness goes on afterwards."""
-        now = random_states(self._devices)
-        set_random_states(self._devices, self._random_states)
-        for flat, saved in self._statistics:
-            flat.copy_(saved)
+        """Afterwards the statistics and the generators are as they were before the block."""
+        return_to_now, now = Rewind(self._devices), [flat.clone() for flat in self._statistics]
+        self._rewind()
+        self._set_statistics(self._at_first)
         try:
             yield
         finally:
-            set_random_states(self._devices, now)
+            return_to_now()
+            self._set_statistics(now)
+
+    def _set_statistics(self, values: Sequence[Tensor]) -> None:
+        for flat, value in zip(self._statistics, values, strict=True):
+            flat.copy_(value)

@@ -2,31 +2,39 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from .backbone import Backbone
+from .backbone import Backbone, BackboneError
 from .flat import FlatGradient, flatten_statistics
 from .replay import Replay
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_BEFORE_NECK, _FEATURES = 0, 1
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_FEATURES, _BEFORE_NECK = 0, 1  # the stages that `Backbone.forward_pixels` returns
+
+
+@dataclass
+class _Pass:
+    """A batch that has gone forward, and waits for its gradient."""
+
+    pieces: list[tuple[Tensor, ...]]  # [replica][micro-batch] pixels
+    outputs: list[list[tuple[Tensor, ...]]]  # [replica][micro-batch][stage]
+    replay: Replay | None  # with micro-batches
+    trains: bool
+    leaves: dict[int, Tensor] = field(default_factory=dict)  # [stage] the whole batch's, as the loss gets them
 
 
 class Replicas:
-    """A step is `features = replicas(images)`, `loss.backward()`, `replicas.backward()`, `sum_gradients()`.
+    """A step is `zero_grad()`, `features = replicas(images)`, `loss.backward()`, `backward()`, `sum_gradients()`.
 
     The features are a leaf, so `loss.backward()` stops at them. That lets `backward` issue every copy
     before any compute, and lets a batch run in `micro_batches` pieces while the loss sees it whole.
-    """
 
-    # The batch in flight. A stage is _BEFORE_NECK or _FEATURES.
-    _sizes: list[int]  # [replica] images
-    _pieces: list[tuple[Tensor, ...]]  # [piece][replica] pixels
-    _outputs: list[list[tuple[Tensor, Tensor]]]  # [piece][replica][stage]
-    _leaves: dict[int, Tensor]  # [stage] the whole batch's, as given to the loss
-    _replay: Replay | None
+    `move` copies a tensor to a device, and `all_reduce` sums one tensor of each replica in place.
+    Under torchrun, `all_gather` joins every process's features, and gives the rows that are this one's.
+    """
 
     def __init__(
         self,
@@ -35,84 +43,122 @@ class Replicas:
         move: Callable[[Tensor, torch.device], Tensor],
         all_reduce: Callable[[Sequence[Tensor]], None],
         *,
+        all_gather: Callable[[Tensor], tuple[Tensor, slice]] = lambda rows: (rows, slice(None)),
         freeze_bn: bool = False,
         micro_batches: int = 1,
     ) -> None:
-        self.devices, self.move, self.all_reduce = list(devices), move, all_reduce
+        self.devices, self.move, self.all_reduce, self.all_gather = list(devices), move, all_reduce, all_gather
         self.freeze_bn, self.micro_batches = freeze_bn, micro_batches
-        # Each from the factory: a deepcopy would leave a lambda or a closure pointing at the original.
+        # Each comes from the factory: a deepcopy would leave a lambda or a closure pointing at the original.
         self.backbones: list[Backbone] = []
         seed = int(torch.randint(2**31, ()))
-        for device in devices:
+        for _ in devices:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
-                self.backbones.append(factory().to(device, memory_format=torch.channels_last))  # type: ignore[call-overload]
-        self.gradients = [FlatGradient(backbone) for backbone in self.backbones]
-        self.statistics = [flatten_statistics(backbone) for backbone in self.backbones]
-        self.load_state_dict(self.state_dict())
+                self.backbones.append(factory())
+        self.gradients: list[FlatGradient] = []
+        self._passes: list[_Pass] = []
+        self._my_rows = slice(None)
+        self._thawed: list[tuple[object, str, bool]] | None = None
+        self.prepare()
         self.train()
-        self.clear()
+
+    def prepare(self) -> None:
+        """Put each replica on its GPU with the first one's weights. Call it again after changing their layers."""
+        if len({tuple(backbone.state_dict()) for backbone in self.backbones}) > 1:
+            raise BackboneError("the replicas have different layers: make each change to all of replicas.backbones")
+        for backbone, device in zip(self.backbones, self.devices, strict=True):
+            backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.statistics = [flatten_statistics(backbone) for backbone in self.backbones]
+        self._parameters = [list(backbone.parameters()) for backbone in self.backbones]
+        self.load_state_dict(self.state_dict())
+        self._follow_requires_grad()
 
     def __call__(self, images: Tensor) -> Tensor:
         """Pinned uint8 [B, H, W, 3] on the host -> features [B, D] on the first device."""
-        self.clear()
-        slices = self._upload(images)
-        self._sizes = [len(pixels) for pixels in slices]
-        self._pieces = list(zip(*(pixels.tensor_split(self.micro_batches) for pixels in slices), strict=True))
-        if self.micro_batches > 1:  # keep no activations now, and compute each piece again for its backward
-            self._replay = Replay(self.devices, [flat for flats in self.statistics for flat in flats])
-        with torch.set_grad_enabled(self.micro_batches == 1):
-            self._outputs = [self._run(piece) for piece in self._pieces]
-        return self._leaf(_FEATURES)
+        self._passes = [earlier for earlier in self._passes if earlier.trains]
+        if not self._passes:
+            self._follow_requires_grad()
+        trains = torch.is_grad_enabled() and bool(self.gradients[0].parameters)
+        pieces = [pixels.tensor_split(self.micro_batches) for pixels in self._scatter(images)]
+        replay = None
+        if trains and self.micro_batches > 1:  # keep no activations now, and compute each piece again in backward
+            replay = Replay(self.devices, [flat for flats in self.statistics for flat in flats])
+        with torch.set_grad_enabled(trains and replay is None):
+            by_piece = [self._forward(piece) for piece in zip(*pieces, strict=True)]
+        outputs = [list(by_replica) for by_replica in zip(*by_piece, strict=True)]
+        this_pass = _Pass(pieces, outputs, replay, trains)
+        if trains or not self._passes:
+            self._passes.append(this_pass)
+        return self._leaf(this_pass, _FEATURES)
 
     def before_neck(self) -> Tensor:
-        """The same batch's features [B, D] before the neck, where a triplet loss takes them."""
-        return self._leaf(_BEFORE_NECK)
+        """The step's features [B, D] before the neck, where a triplet term takes them."""
+        if len(self._passes[0].outputs[0][0]) <= _BEFORE_NECK:
+            raise BackboneError("the backbone's forward never calls self.neck, so nothing is before it: call it")
+        return self._leaf(self._passes[0], _BEFORE_NECK)
 
     def backward(self) -> None:
-        """Carry the features' gradient on through every replica."""
-        gradients = {
-            stage: [
-                self.move(rows, device).tensor_split(self.micro_batches)
-                for rows, device in zip(leaf.grad.split(self._sizes), self.devices, strict=True)
-            ]
-            for stage, leaf in self._leaves.items()
-            if leaf.grad is not None
-        }  # [stage][replica][piece]
-
-        def through(outputs: list[tuple[Tensor, Tensor]], piece: int) -> None:
-            torch.autograd.backward(  # one call, so that each GPU's own thread runs its replica
-                [output[stage] for stage in gradients for output in outputs],
-                [pieces[piece] for by_replica in gradients.values() for pieces in by_replica],
-            )
-
-        if self._replay is None:
-            through(self._outputs[0], 0)
-        else:
-            with self._replay.rewound():
-                for piece, pixels in enumerate(self._pieces):
-                    with self._replay.autocast:
-                        outputs = self._run(pixels)
-                    through(outputs, piece)
-        for gradient in self.gradients:
+        """Carry the features' gradient on through every replica, and into its flat gradient."""
+        for each_pass in self._passes:
+            self._backward(each_pass)
+        for gradient, parameters in zip(self.gradients, self._parameters, strict=True):
             gradient.collect()
+            if len(gradient.parameters) < len(parameters):  # one that was unfrozen during this step waits for the next
+                summed = set(gradient.parameters)
+                for parameter in parameters:
+                    parameter.grad = parameter.grad if parameter in summed else None
 
     def sum_gradients(self) -> Tensor:
         """Give every replica the sum of all gradients, and return it, flat, on the first device."""
-        self.all_reduce([gradient.flat for gradient in self.gradients])
+        if self.gradients[0].parameters:
+            self.all_reduce([gradient.flat for gradient in self.gradients])
         return self.gradients[0].flat
 
-    def clear(self) -> None:
-        """Drop the last batch, its graph and its gradients."""
-        self._pieces, self._outputs, self._leaves, self._replay = [], [], {}, None
-        for gradient in self.gradients:
-            gradient.clear()
+    def zero_grad(self) -> None:
+        """Drop the last batch, its autograd graph and its gradients."""
+        self._passes = []
+        for parameter in self.parameters():
+            parameter.grad = None  # autograd then hands over new tensors; adding into old ones costs a launch each
+
+    def parameters(self) -> list[nn.Parameter]:
+        """Of all replicas."""
+        return [parameter for parameters in self._parameters for parameter in parameters]
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Replicas":
+        for backbone in self.backbones:
+            backbone.requires_grad_(requires_grad)
+        return self
+
+    def freeze_body(self, frozen: bool) -> None:
+        """A frozen pretrained body gets no gradient, and runs in evaluation mode. Thawed, it is as it was before."""
+        if frozen and self._thawed is None:
+            bodies = [backbone.pretrained_body() for backbone in self.backbones]
+            modes = [(layer, "training", layer.training) for body in bodies for layer in body.modules()]
+            self._thawed = [*modes, *((p, "requires_grad", p.requires_grad) for b in bodies for p in b.parameters())]
+            for body in bodies:
+                body.requires_grad_(False).eval()
+        elif not frozen and self._thawed is not None:
+            for owner, name, value in self._thawed:
+                setattr(owner, name, value)
+            self._thawed = None
+
+    def train(self, mode: bool = True) -> "Replicas":
+        for backbone in self.backbones:
+            backbone.train(mode)
+            for layer in backbone.modules():
+                if self.freeze_bn and isinstance(layer, BATCH_NORMS):
+                    layer.eval()
+        return self
+
+    def eval(self) -> "Replicas":
+        return self.train(False)
 
     @torch.no_grad()
     def embed(self, images: Tensor, mirror: bool) -> Tensor:
         """Features [B, D] on the host, with those of the mirror images added if `mirror`."""
         features = []
-        for backbone, pixels in zip(self.backbones, self._upload(images), strict=True):
+        for backbone, pixels in zip(self.backbones, self._scatter(images), strict=True):
             if len(pixels):
                 views = [pixels, pixels.flip(2)] if mirror else [pixels]
                 features.append(torch.stack([backbone(backbone.normalize(view)) for view in views]).sum(0))
@@ -120,34 +166,32 @@ class Replicas:
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Evaluation mode with the mean of all replicas' statistics. Afterwards each has its own again."""
+        """Evaluation mode with the mean of all replicas' statistics. Afterwards each is as it was."""
         groups = [group for group in zip(*self.statistics, strict=True) if group[0].is_floating_point()]
-        own = [(flat, flat.clone()) for group in groups for flat in group]
+        before = [(flat, flat.clone()) for group in groups for flat in group]
+        modes = [(layer, layer.training) for backbone in self.backbones for layer in backbone.modules()]
         try:
-            if groups and not self.freeze_bn:  # frozen ones are equal, and a mean would round them
+            if groups and self.moves_statistics():  # frozen ones are equal, and a mean would round them
                 counts = [torch.ones(1, device=device) for device in self.devices]  # other nodes' count too
                 for group in [counts, *groups]:
                     self.all_reduce(group)
                 for group in groups:
                     for flat, count in zip(group, counts, strict=True):
                         flat /= count
-            self.train(False)
+            self.eval()
             yield
         finally:
-            for flat, saved in own:
+            for flat, saved in before:
                 flat.copy_(saved)
-            self.train()
+            for layer, mode in modes:
+                layer.training = mode
 
-    def train(self, mode: bool = True) -> None:
-        for backbone in self.backbones:
-            backbone.train(mode)
-            for layer in backbone.modules():
-                if self.freeze_bn and isinstance(layer, _BATCH_NORMS):
-                    layer.eval()
+    def moves_statistics(self) -> bool:
+        return self.backbones[0].training and not self.freeze_bn
 
     def most_micro_batches(self, batch_size: int) -> int:
         """BatchNorm needs two images to train on."""
-        trains_batch_norm = any(isinstance(m, _BATCH_NORMS) and m.training for m in self.backbones[0].modules())
+        trains_batch_norm = any(isinstance(m, BATCH_NORMS) and m.training for m in self.backbones[0].modules())
         return batch_size // len(self.devices) // (2 if trains_batch_norm else 1)
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -159,20 +203,57 @@ class Replicas:
         for backbone in self.backbones:
             backbone.load_state_dict(state)
 
-    def _upload(self, images: Tensor) -> list[Tensor]:
+    def _follow_requires_grad(self) -> None:
+        """Lay out the flat gradients anew when parameters have been frozen or unfrozen."""
+        trainable = [[p for p in parameters if p.requires_grad] for parameters in self._parameters]
+        if [list(map(id, each)) for each in trainable] == [list(map(id, g.parameters)) for g in self.gradients]:
+            return
+        if len({tuple(p.requires_grad for p in parameters) for parameters in self._parameters}) > 1:
+            raise BackboneError("the replicas differ in requires_grad: set it on all of replicas.backbones")
+        self.gradients = [FlatGradient(*each) for each in zip(trainable, self.devices, strict=True)]
+
+    def _scatter(self, images: Tensor) -> list[Tensor]:
         slices = images.tensor_split(len(self.devices))
         return [self.move(pixels, device) for pixels, device in zip(slices, self.devices, strict=True)]
 
-    def _run(self, piece: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        outputs = []
-        for backbone, pixels in zip(self.backbones, piece, strict=True):
-            before_neck = backbone.body(backbone.normalize(pixels))  # [b, D]
-            outputs.append((before_neck, backbone.neck(before_neck)))
-        return outputs
+    def _forward(self, piece: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
+        return [backbone.forward_pixels(pixels) for backbone, pixels in zip(self.backbones, piece, strict=True)]
 
-    def _leaf(self, stage: int) -> Tensor:
-        if stage not in self._leaves:
-            in_batch_order = [output[stage] for pieces in zip(*self._outputs, strict=True) for output in pieces]
-            rows = torch.cat([self.move(part.detach(), self.devices[0]) for part in in_batch_order])
-            self._leaves[stage] = rows.to(torch.promote_types(rows.dtype, torch.float32)).requires_grad_()
-        return self._leaves[stage]
+    def _leaf(self, of: _Pass, stage: int) -> Tensor:
+        if stage not in of.leaves:
+            parts = [output[stage].detach() for by_piece in of.outputs for output in by_piece]
+            rows = torch.cat([self.move(part, self.devices[0]) for part in parts])
+            rows, self._my_rows = self.all_gather(rows.to(torch.promote_types(rows.dtype, torch.float32)))
+            of.leaves[stage] = rows.requires_grad_(of.trains)
+            rows.stands_for = self.gradients[0].parameters[:1]  # type: ignore[attr-defined]  # see require_added
+        return of.leaves[stage]
+
+    def _backward(self, of: _Pass) -> None:
+        sizes = [sum(map(len, pieces)) for pieces in of.pieces]
+        gradients = {
+            stage: [
+                self.move(rows, device).tensor_split(self.micro_batches)
+                for rows, device in zip(leaf.grad[self._my_rows].split(sizes), self.devices, strict=True)
+            ]
+            for stage, leaf in sorted(of.leaves.items())
+            if leaf.grad is not None
+        }  # [stage][replica][micro-batch]
+
+        def through(outputs: Sequence[tuple[Tensor, ...]], piece: int) -> None:
+            roots = [
+                (output[stage], gradients[stage][replica][piece])
+                for stage in gradients
+                for replica, output in enumerate(outputs)
+                if output[stage].requires_grad  # before the neck of a frozen body, it doesn't
+            ]
+            if roots:  # in one call, so that each GPU's autograd thread runs its replica at the same time
+                torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
+
+        if of.replay is None:
+            through([by_piece[0] for by_piece in of.outputs], 0)
+        elif gradients:
+            with of.replay.rewound():
+                for piece, pixels in enumerate(zip(*of.pieces, strict=True)):
+                    with of.replay.autocast:
+                        outputs = self._forward(pixels)
+                    through(outputs, piece)

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -62,3 +63,36 @@ def start(tmp_path):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture
+def nodes(start, tmp_path):
+    """Runs a process for each list of flags, in the environment that torchrun gives, without its slow start."""
+    from helpers import free_port
+
+    def nodes(*flags_of_each, status=0, meanwhile=lambda jobs: None):
+        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+        jobs = [
+            start(*flags, RANK=rank, WORLD_SIZE=len(flags_of_each), **world) for rank, flags in enumerate(flags_of_each)
+        ]
+        meanwhile(jobs)
+        for job in jobs:
+            job.join(100)
+        assert [job.exitcode for job in jobs] == [status] * len(jobs), (tmp_path / "log").read_text()
+
+    return nodes
+
+
+@pytest.fixture(scope="session")
+def market(faces, tmp_path_factory):
+    """The same images as a Market-1501 root. An image's number among its identity's, modulo 3, gives its camera."""
+    root = tmp_path_factory.mktemp("market")
+    for path in faces.glob("*/*/*"):
+        part = (
+            "bounding_box_train" if path.parts[-3] == "train" else "query" if path.stem == "0" else "bounding_box_test"
+        )
+        (root / part).mkdir(exist_ok=True)
+        shutil.copy(
+            path, root / part / f"{int(path.parent.name[-2:]) + 1:04}_c{int(path.stem) % 3 + 1}s{path.stem}.png"
+        )
+    return root

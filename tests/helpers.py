@@ -4,12 +4,15 @@ import json
 import multiprocessing
 import os
 import re
+import runpy
 import shutil
+import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,7 +20,8 @@ import torch
 import train
 from data import DataError
 from data.builtin import DrawnImages
-from models import BackboneError
+from heads import MARGINS
+from models import BACKBONES, BackboneError
 from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps
 from utils.checkpoint.storage import Checkpoint
 from utils.errors import UserError, run_script
@@ -41,8 +45,14 @@ def call(script, *flags):
     script.main([str(flag) for flag in flags])
 
 
-def run_train(*flags):
-    call(train, *flags)
+def run_train(*flags, trainer=train.Trainer):
+    return train.main([str(flag) for flag in flags], trainer=trainer)
+
+
+def run_example(name, *flags):
+    """As python -m examples.NAME does, but in this process. What it registers is forgotten afterwards."""
+    with patch.dict(MARGINS), patch.dict(BACKBONES), patch.object(sys, "argv", [name, *map(str, flags)]):
+        runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
 
 
 def python(*arguments, prefix=(), status=0, **settings):
@@ -55,12 +65,13 @@ def python(*arguments, prefix=(), status=0, **settings):
 
 
 def as_a_job(flags, environment, log):
+    """The first of `flags` may be a function to call in place of `run_train`."""
     os.setpgrp()
     os.environ.update({name: str(value) for name, value in environment.items()})
     multiprocessing.set_start_method("fork", force=True)
     with open(log, "a", buffering=1) as sys.stderr:
         try:
-            run_script(lambda: run_train(*flags))
+            run_script(lambda: flags[0](*flags[1:]) if callable(flags[0]) else run_train(*flags))
         except SystemExit as stop:
             print(stop.code, file=sys.stderr)
             os._exit(stop.code if isinstance(stop.code, int) else 1)
@@ -99,16 +110,38 @@ def series(run, tag="train/loss"):
 
 
 def saved(run, step=None):
-    """A checkpoint's tensors by name, with the head's pieces joined."""
+    """A checkpoint's tensors by their path of keys, such as "backbone/neck.bias", with each head's pieces joined."""
     checkpoint = Checkpoint(checkpoint_path(run, checkpoint_steps(run)[-1] if step is None else step))
-    names = sorted(
-        (n for n in checkpoint.manifest["files"] if n.startswith("head-")), key=lambda n: int(n.split("-")[1])
-    )
-    pieces = [checkpoint.read(name) for name in names]
-    tensors = {f"head/{key}": torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
-    for part, state in {"backbone": checkpoint.read("backbone.pt"), **checkpoint.read("training.pt")}.items():
-        tensors |= {f"{part}/{key}": tensor for key, tensor in state.items()}
-    return tensors
+    training = checkpoint.read("training.pt")
+    states = {name: checkpoint.read(f"{name}.pt") for name in ("backbone", "ema") if name in training}
+    for name in training:
+        rows = checkpoint.pieces(name)
+        if pieces := [checkpoint.read(file) for file in sorted(rows, key=lambda file: rows[file].start)]:
+            states[name] = {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
+    return dict(tensors_in(states | {"training": training}))
+
+
+def tensors_in(state, prefix=""):
+    for key, value in state.items():
+        if isinstance(value, dict):
+            yield from tensors_in(value, f"{prefix}{key}/")
+        elif isinstance(value, torch.Tensor):
+            yield f"{prefix}{key}", value
+
+
+def part(tensors, prefix):
+    found = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+    assert found
+    return found
+
+
+def assert_same_change(actual, expected, start, tolerance):
+    """Each tensor's error must be small beside how far training has moved it."""
+    assert actual.keys() == expected.keys()
+    for key, tensor in expected.items():
+        change = (tensor.double() - start[key].double()).norm()
+        rounding = 1e-6 * tensor.double().norm()
+        assert (actual[key].double() - tensor.double()).norm() <= tolerance * change + rounding, key
 
 
 def assert_identical(first, second):
@@ -116,15 +149,14 @@ def assert_identical(first, second):
 
 
 def after_each_step(monkeypatch, observe):
-    """Calls observe(step, learner) when a step is over, its logging and saving included."""
-    batches = train.Run.batches
+    """Calls observe(step, trainer) when a step's update is done."""
+    train_step = train.Trainer.train_step
 
-    def observed(run):
-        for step, batch in batches(run):
-            yield step, batch
-            observe(step, run._learner)
+    def observed(trainer, batch):
+        train_step(trainer, batch)
+        observe(trainer.step, trainer)
 
-    monkeypatch.setattr(train.Run, "batches", observed)
+    monkeypatch.setattr(train.Trainer, "train_step", observed)
 
 
 def children_of(pid):
@@ -146,6 +178,12 @@ def resident_bytes():
 def examples(page):
     """The Python blocks of a docs page."""
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def fork(destination):

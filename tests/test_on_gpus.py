@@ -1,5 +1,7 @@
 """Runs tests/gpu: on real GPUs where there are four, and on virtual ones otherwise."""
 
+from xml.etree import ElementTree
+
 import pytest
 import torch
 from helpers import ROOT, python, run_train, series, vgpu
@@ -7,14 +9,27 @@ from helpers import ROOT, python, run_train, series, vgpu
 PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
 
 
+def assert_all_pass(path, prefix, report):
+    """A test that was skipped has checked nothing."""
+    python(*PYTEST, path, "--junit-xml", report, prefix=prefix)
+    cases = list(ElementTree.parse(report).iter("testcase"))
+    assert cases and [case.get("name") for case in cases if case.find("skipped") is not None] == []
+
+
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "tests/gpu").glob("test_*.py")))
-def test_gpu_file(name):
+def test_gpu_file(name, tmp_path):
     prefix = () if torch.cuda.device_count() >= 4 and name != "test_counters.py" else vgpu("--mib", 1024)
-    assert " passed" in python(*PYTEST, f"tests/gpu/{name}", prefix=prefix)
+    assert_all_pass(f"tests/gpu/{name}", prefix, tmp_path / "report.xml")
 
 
-def test_the_virtual_gpus_themselves():
-    assert " passed" in python(*PYTEST, "tests/vgpu/selftest.py", prefix=vgpu("--mib", 1024))
+def test_the_virtual_gpus_themselves(tmp_path):
+    assert_all_pass("tests/vgpu/selftest.py", vgpu("--mib", 1024), tmp_path / "report.xml")
+
+
+def test_a_skipped_test_does_not_count_as_passed(tmp_path):
+    (tmp_path / "test_half.py").write_text("import pytest\ndef test_a(): pass\ndef test_b(): pytest.skip()\n")
+    with pytest.raises(AssertionError, match="test_b"):
+        assert_all_pass(tmp_path / "test_half.py", (), tmp_path / "report.xml")
 
 
 def test_a_broken_link_is_named_and_routed_around(flags, frozen, tmp_path):

@@ -1,5 +1,6 @@
 """MXNet RecordIO, in which InsightFace's data sets come. docs/data.md describes the format."""
 
+import os
 import struct
 from array import array
 from dataclasses import dataclass
@@ -31,6 +32,11 @@ class Records:
 
     def name(self, index: int) -> str:
         return f"the record at byte {self.offsets[index]} of {self.path}"
+
+    def keys(self) -> np.ndarray:
+        """A record has no name, so its length stands for one."""
+        lengths = np.diff(self.offsets, append=os.path.getsize(self.path)).astype(np.uint32)
+        return np.column_stack([np.zeros_like(lengths), lengths])
 
     def load(self, index: int) -> Image.Image:
         try:

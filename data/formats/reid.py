@@ -9,7 +9,7 @@ import numpy as np
 
 from ..images import ImageFiles
 from ..messages import DataError, note
-from ..sets import Labelled, Names, QueryGallery, number_classes
+from ..sets import Labelled, Names, QueryGallery, number_cameras, number_classes
 from .folders import find_images
 from .list_files import entries
 
@@ -43,7 +43,9 @@ def read_training_part(root: Path, part: str) -> Labelled:
     if len(shots) < len(everything):
         note(f"{root / part}: passed over {len(everything) - len(shots):,} junk images, of identity -1")
     images = ImageFiles(str(root), Names.pack(shot.path for shot in shots))
-    return Labelled(images, *number_classes(shot.identity for shot in shots))
+    return Labelled(
+        images, *number_classes(shot.identity for shot in shots), number_cameras([shot.camera for shot in shots])
+    )
 
 
 def read_query_and_gallery(root: Path, query_part: str, gallery_part: str) -> QueryGallery:

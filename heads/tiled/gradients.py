@@ -21,8 +21,8 @@ from .workspace import Workspace
 _Source = TypeVar("_Source")
 
 
-def collect(leaf: Tensor, source: _Source, into: list[tuple[_Source, Tensor]]) -> Tensor:
-    """Let `leaf` stand in for the weights in the graph: each backward adds its gradient to a list."""
+def collect(leaf: Tensor, source: _Source, into: list[tuple[_Source, Tensor]], weight: Tensor) -> Tensor:
+    """Let `leaf` stand in for `weight` in the graph: each backward adds its gradient to a list."""
 
     def hand_over(leaf: Tensor) -> None:
         assert leaf.grad is not None
@@ -30,6 +30,7 @@ def collect(leaf: Tensor, source: _Source, into: list[tuple[_Source, Tensor]]) -
         leaf.grad = None
 
     leaf.requires_grad_().register_post_accumulate_grad_hook(hand_over)
+    leaf.stands_for = [weight]  # type: ignore[attr-defined]  # for whoever asks which parameters a loss reaches
     return leaf
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..links import move
 from ..margin import Margin, Targets
 
-Adjust = Callable[[Tensor], Tensor]  # products of centres and scaled_features [classes, B] -> logits
+Adjust = Callable[[Tensor], Tensor]  # products of centres and scaled features [classes, B] -> logits
 
 
 def adjustment_on(

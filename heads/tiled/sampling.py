@@ -15,8 +15,10 @@ def sampling_bytes(num_classes: int, size: int) -> int:
     return 4 * num_classes + 40 * size  # the scores; then topk's and sort's results
 
 
-def sample_classes(target_index: Tensor, num_classes: int, size: int) -> Tensor:
+def sample_classes(target_index: Tensor, num_classes: int, size: int, generator: torch.Generator | None) -> Tensor:
     """[size] sorted classes. Those of `target_index` [B] that lie in 0 to num_classes - 1 are among them."""
-    scores = torch.rand(num_classes + 2, device=target_index.device)  # the ends take other shards' classes
+    scores = torch.rand(
+        num_classes + 2, device=target_index.device, generator=generator
+    )  # the ends take other shards' classes
     scores.index_fill_(0, target_index.clamp(-1, num_classes) + 1, 2.0)
     return scores[1:-1].topk(size, sorted=False).indices.sort().values

@@ -7,7 +7,16 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import after_each_step, assert_identical, refused, resident_bytes, run_train, saved, series
+from helpers import (
+    after_each_step,
+    assert_identical,
+    assert_same_change,
+    refused,
+    resident_bytes,
+    run_train,
+    saved,
+    series,
+)
 from torch import nn
 
 from heads import LossScale
@@ -70,8 +79,8 @@ def test_a_batch_four_times_too_large_trains_and_a_resumed_run_remembers(
 
 @pytest.mark.parametrize("when", ["forward", "backward"])
 def test_a_step_that_runs_out_is_undone_whole(flags, gpus, tmp_path, monkeypatch, when):
-    # The GPUs' threads add up gradients in any order, and BatchNorm over few images magnifies the rounding.
-    flags += ["--max_steps", 3, "--sample_rate", 0.5, "--num_classes", 400, "--batch_size", 48, "--lr", 1e-4]
+    flags += ["--max_steps", 3, "--sample_rate", 0.5, "--num_classes", 400, "--batch_size", 48]
+    run_train(*flags, "--max_steps", 0, "--out_dir", tmp_path / "start")
     run_train(*flags, "--micro_batches", 2, "--out_dir", tmp_path / "in_pieces")
 
     def spring(x, backward):
@@ -81,7 +90,8 @@ def test_a_step_that_runs_out_is_undone_whole(flags, gpus, tmp_path, monkeypatch
 
     monkeypatch.setattr(Trap, "spring", spring)
     run_train(*flags)
-    torch.testing.assert_close(saved(tmp_path / "run"), saved(tmp_path / "in_pieces"), atol=1e-3, rtol=1e-3)
+    # Not in every bit, because the GPUs' threads add up the features' gradient in any order.
+    assert_same_change(saved(tmp_path / "run"), saved(tmp_path / "in_pieces"), saved(tmp_path / "start"), 1e-3)
 
 
 def test_cudnn_s_words_for_a_lack_of_memory_count_too(flags, monkeypatch, capsys):
@@ -136,8 +146,8 @@ def test_nan_in_one_place_skips_the_step_everywhere(flags, gpus, tmp_path, monke
     monkeypatch.setattr(*((Branch, "forward", poisoned) if where == "shard" else (Trap, "spring", spring)))
     run_train("--resume", run, "--max_steps", 2)
     after = saved(run)
-    assert series(run, "train/skipped_steps") == [0, 1] and after.pop("loss scale/scale", 0.5) == 0.5
-    assert_identical(*({key: state[key] for key in after if "loss scale" not in key} for state in (before, after)))
+    assert series(run, "train/skipped_steps") == [0, 1] and after.pop("training/loss_scale/module/scale", 0.5) == 0.5
+    assert_identical(*({key: state[key] for key in after if "loss_scale" not in key} for state in (before, after)))
 
 
 def test_missing_peers_and_a_broken_collective(four_gpus, gpus, monkeypatch, capsys):

@@ -66,7 +66,7 @@ def test_a_backbone_with_a_bound_method_and_a_lambda_trains_as_on_the_cpu(flags,
     flags += ["--backbone", "stores", "--max_steps", 5, "--lr", 1e-4]
     run_train(*flags, "--gpus", "cpu", "--out_dir", tmp_path / "cpu")
     seen = []
-    after_each_step(monkeypatch, lambda _, learner: seen.append(learner.replicas.backbones))
+    after_each_step(monkeypatch, lambda _, trainer: seen.append(trainer.replicas.backbones))
     run_train(*flags)
     assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "cpu"), rel=5e-3)  # TF32, on real GPUs
     for backbone in seen[-1][1:]:
@@ -91,14 +91,14 @@ def test_a_run_of_four_gpus_continues_on_any_others(flags, gpus, tmp_path, monke
     run, indices, loaded = tmp_path / "run", [str(gpu.index) for gpu in gpus], []
     run_train(*flags, "--max_steps", 1, "--num_classes", 101, "--sub_centers", 2)
     monkeypatch.setattr(checkpoint_state, "PIECE_BYTES", 1000)
-    batches = train.Run.batches
+    loop = train.Trainer.loop
 
-    def noting_what_was_loaded(self):
-        head, state = self._learner.head, self._learner.head_optimizer.state
-        loaded[:] = whole(head), whole(head, lambda weight: state[weight]["momentum_buffer"])
-        return batches(self)
+    def noting_what_was_loaded(self, *arguments):
+        state = self.components.by_name["head"].optimizers[0].optimizer.state
+        loaded[:] = whole(self.head), whole(self.head, lambda weight: state[weight]["momentum_buffer"])
+        loop(self, *arguments)
 
-    monkeypatch.setattr(train.Run, "batches", noting_what_was_loaded)
+    monkeypatch.setattr(train.Trainer, "loop", noting_what_was_loaded)
     for step, devices in enumerate([indices[:3], indices[:1], indices * 2, ["cpu"]], 2):
         before = saved(run)
         run_train("--resume", run, "--gpus", ",".join(devices), "--max_steps", step)

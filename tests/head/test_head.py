@@ -382,7 +382,10 @@ def test_too_low_a_rate_keeps_the_batch_s_classes_and_warns():
     optimizer, labels = HeadSGD(head, 0.1), torch.arange(12)
     with pytest.warns(UserWarning, match="too few for a batch of 12"):
         run(head, "tiled", torch.randn(12, 16), labels)
-    assert torch.isin(labels, sampled_classes(head)).all() and optimizer
+    classes, start = sampled_classes(head), whole(head)
+    optimizer.step()
+    assert torch.isin(labels, classes).all() and len(classes) == 3 * 12
+    assert torch.equal((whole(head) != start).any(1).nonzero()[:, 0], classes)
 
 
 @pytest.mark.parametrize("power", [0, 8, 14, 16, 24, 60])

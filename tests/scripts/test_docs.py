@@ -15,32 +15,29 @@ def edit(path, anchor, addition):
     path.write_text(text.replace(anchor, anchor + addition))
 
 
-def test_a_fork_with_a_new_loss_backbone_data_source_and_triplet_term(flags, tmp_path):
+def test_a_fork_with_a_new_loss_and_data_source(flags, tmp_path):
     root = fork(tmp_path / "fork")
-    (loss,), (backbone,), (source, dispatch), (triplet,) = (
-        examples(f"extend/{page}.md") for page in ("loss", "backbone", "data", "triplet")
-    )
+    source, dispatch = examples("extend/data.md")
+    loss = re.search(r"@register.*\n\n\n", (ROOT / "examples/new_margin.py").read_text(), re.DOTALL)[0]
     with open(root / "heads/losses.py", "a") as losses:
         losses.write(f"\n\n{loss}")
-    (root / "models/mine.py").write_text(backbone)
-    edit(root / "models/__init__.py", "from . import ", "mine, ")
-    (root / "data/npz.py").write_text(source)
-    edit(root / "data/formats/recognize.py", "from .messages import DataError\n", "from .npz import read_npz\n")
+    (root / "data/formats/npz.py").write_text(source)
+    edit(root / "data/formats/recognize.py", "from .folders import read_folder\n", "from .npz import read_npz\n")
     edit(root / "data/formats/recognize.py", "-> Labelled:\n    _require(path)\n", dispatch)
-    edit(root / "train.py", "to see them in TensorBoard.\n", triplet)
 
     draw, labels = np.random.default_rng(0), np.arange(48) // 4
     images = draw.integers(0, 128, (12, 16, 16, 3))[labels] + draw.integers(0, 128, (48, 16, 16, 3))
     np.savez(tmp_path / "set.npz", images=images.astype(np.uint8), labels=labels)
-    mine = ["--loss", "quadratic", "--loss_args", "power=3", "--backbone", "mine", "--images_per_identity", 4]
     data = ["--data_path", tmp_path / "set.npz", "--val_path", tmp_path / "set.npz"]
-    only_triplets = ["--scale", 1e-6]  # the head then gives next to no gradient
-    python("train.py", *flags, *mine, *data, *only_triplets, "--num_epochs", 8, "--micro_batches", 2, cwd=root)
-    triplets = series(tmp_path / "run", "train/triplet")
-    assert len(loss.splitlines()) <= 10 and sum(triplets[-8:]) < sum(triplets[:8])
-    assert re.search(
-        r"\b1\d passed", python("-m", "pytest", "-q", "tests/head/test_head.py", "-k", "quadratic", cwd=root)
-    )
+    python("train.py", *flags, "--loss", "quadratic", "--loss_args", "power=3", *data, "--num_epochs", 8, cwd=root)
+    losses = series(tmp_path / "run")
+    assert sum(losses[-8:]) < sum(losses[:8])
+    assert re.search(r"\b\d\d passed", python("-m", "pytest", "-q", "tests/head", "-k", "quadratic", cwd=root))
+
+
+def test_the_docs_show_every_example():
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/extend/*.md"))
+    assert [path.name for path in ROOT.glob("examples/[a-z]*.py") if f"examples/{path.name})" not in pages] == []
 
 
 def test_inspecting_logits():

@@ -133,14 +133,8 @@ def test_evaluate_and_embed_agree_with_training(flags, faces, tmp_path, flip):
     assert literal_retrieval(everything, everything)[3] == pytest.approx(one["map"])
 
 
-def test_a_re_id_root_brings_its_own_validation(flags, faces, tmp_path, capsys):
-    for path in faces.glob("*/*/*"):
-        part = (
-            "bounding_box_train" if "train" in path.parts[-3] else "query" if path.stem == "0" else "bounding_box_test"
-        )
-        (tmp_path / "market" / part).mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, tmp_path / "market" / part / f"{int(path.parent.name[-2:]) + 1:04}_c{path.stem}s1.png")
-    run_train(*flags, "--data_path", tmp_path / "market", "--images_per_identity", 3, "--max_steps", 1)
+def test_a_re_id_root_brings_its_own_validation(flags, market, tmp_path, capsys):
+    run_train(*flags, "--data_path", market, "--images_per_identity", 3, "--max_steps", 1)
     assert (
         "query against gallery, across cameras" in capsys.readouterr().out and metrics(tmp_path / "run")[0]["val/minp"]
     )

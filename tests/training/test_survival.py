@@ -28,6 +28,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import evaluate
+import export
 from heads import MARGINS, Margin
 from models import BACKBONES, Backbone
 from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps
@@ -76,8 +77,9 @@ def test_other_classes_or_sizes_are_refused_with_both_sides(flags, faces, tmp_pa
 
 
 def test_the_last_few_and_the_best_are_kept(flags, faces, tmp_path, monkeypatch):
-    scores = iter([0.9, 0.1, 0.5, 0.2, 0.3, 0.4, 0.4])  # the first is the untrained one, which is never saved
-    monkeypatch.setattr("utils.evaluation.validation.Result.headline", property(lambda _: next(scores)))
+    scores = [0.9, 0.1, 0.5, 0.2, 0.3, 0.4, 0.4]  # the first is the untrained one, which is never saved
+    after_each_step(monkeypatch, lambda *_: scores.pop(0))
+    monkeypatch.setattr("utils.evaluation.validation.Result.headline", property(lambda _: scores[0]))
     every = ["--eval_every", 1, "--save_every", 1, "--keep_checkpoints", 2]
     run_train(*flags, *every, "--val_path", faces / "val", "--max_steps", 6)
     assert checkpoint_steps(tmp_path / "run") == [2, 5, 6]
@@ -201,18 +203,22 @@ def speck(feature_dim, image_size):
     return Backbone(body, nn.BatchNorm1d(feature_dim))
 
 
-def test_a_run_stored_in_format_1_opens_whole(tmp_path, monkeypatch):
-    """Never make this folder anew: a later format gets a folder of its own beside it."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_opens_whole(tmp_path, monkeypatch, version):
+    """Never make these folders anew: a later format gets a folder of its own beside them."""
     monkeypatch.setitem(BACKBONES, "speck", speck)
-    run = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "run", symlinks=True)
+    run = shutil.copytree(ROOT / f"tests/stored/format-{version}", tmp_path / "run", symlinks=True)
     stored = metrics(run)
     call(evaluate, "--checkpoint", run, "--gpus", "cpu", "--num_workers", 0, "--json", tmp_path / "scores.json")
+    call(export, "--checkpoint", run, "--out", tmp_path / "model.pt")
+    exported = torch.load(checkpoint_path(run, 4) / ("ema.pt" if version == 2 else "backbone.pt"))
+    assert_identical(torch.load(tmp_path / "model.pt"), exported)
     shutil.rmtree(checkpoint_path(run, 4))
     run_train("--resume", run, "--max_steps", 4)
     assert json.loads((tmp_path / "scores.json").read_text())["map"] == pytest.approx(stored[-1]["val/map"], abs=2e-3)
     assert series(run) == pytest.approx([line["train/loss"] for line in stored], rel=1e-3)
 
     record = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(json.dumps(record | {"format_version": 2}))
-    with refused("has format 2, newer than 1: update shardhead"):
+    (run / "run.json").write_text(json.dumps(record | {"format_version": 3}))
+    with refused("has format 3, newer than 2: update shardhead"):
         run_train("--resume", run)

@@ -2,13 +2,24 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 
 import pytest
-import torch
-from helpers import ROOT, assert_identical, children_of, metrics, python, run_train, saved, series, vgpu, wait_for
+from helpers import (
+    ROOT,
+    assert_identical,
+    assert_same_change,
+    children_of,
+    free_port,
+    metrics,
+    python,
+    run_train,
+    saved,
+    series,
+    vgpu,
+    wait_for,
+)
 
 from utils.checkpoint.run_folder import checkpoint_steps
 
@@ -23,49 +34,31 @@ def flags(flags, frozen, faces):
     return [*flags, *frozen, "--batch_size", 14, "--val_path", faces / "val", "--max_steps", 10]
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def torchrun(*options):
     return ["-m", "torch.distributed.run", "--master_addr", "127.0.0.1", "--master_port", free_port(), *options]
 
 
 @pytest.fixture
-def nodes(start, tmp_path):
-    """Runs a process for each list of flags, in the environment that torchrun gives, without its slow start."""
+def assert_same_course(flags, tmp_path):
+    def check(run, reference):
+        for tag in ("step", "train/loss", "train/accuracy"):
+            assert series(run, tag) == pytest.approx(series(reference, tag), rel=1e-4)
+        assert series(run, "val/map")[-1] == pytest.approx(series(reference, "val/map")[-1], abs=2e-3)
+        run_train(*flags, "--max_steps", 0, "--out_dir", tmp_path / "start")
+        assert_same_change(saved(run), saved(reference), saved(tmp_path / "start"), 2e-3)
 
-    def nodes(*flags_of_each, status=0, meanwhile=lambda jobs: None):
-        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
-        jobs = [
-            start(*flags, RANK=rank, WORLD_SIZE=len(flags_of_each), **world) for rank, flags in enumerate(flags_of_each)
-        ]
-        meanwhile(jobs)
-        for job in jobs:
-            job.join(100)
-        assert [job.exitcode for job in jobs] == [status] * len(jobs), (tmp_path / "log").read_text()
-
-    return nodes
-
-
-def assert_same_course(run, reference, tolerance=1e-3):
-    for tag in ("step", "train/loss", "train/accuracy"):
-        assert series(run, tag) == pytest.approx(series(reference, tag), rel=tolerance)
-    assert series(run, "val/map")[-1] == pytest.approx(series(reference, "val/map")[-1], abs=2e-3)
-    torch.testing.assert_close(saved(run), saved(reference), atol=0.02, rtol=0.02)
+    return check
 
 
 @pytest.mark.parametrize("more", [["--loss", "curricularface"], ["--loss", "magface", "--plain_head"]])
-def test_2x2_gives_one_process_s_losses_and_scores(flags, nodes, tmp_path, more):
+def test_2x2_gives_one_process_s_losses_and_scores(flags, nodes, assert_same_course, tmp_path, more):
     flags += [*more, "--label_smoothing", 0.1]
     run_train(*flags, "--gpus", "cpu,cpu,cpu,cpu", "--out_dir", tmp_path / "one")
     nodes(flags, flags)
     assert_same_course(tmp_path / "run", tmp_path / "one")
 
 
-def test_a_checkpoint_travels_between_2x2_1x3_and_3x1(flags, nodes, tmp_path):
+def test_a_checkpoint_travels_between_2x2_1x3_and_3x1(flags, nodes, assert_same_course, tmp_path):
     resume = ["--resume", tmp_path / "run", "--max_steps"]
     run_train(*flags, "--out_dir", tmp_path / "one")
     nodes(*[[*flags, "--max_steps", 2]] * 2)
@@ -104,11 +97,11 @@ def troubled(*size, tiny=BACKBONES["tiny"]):
     return backbone
 
 BACKBONES["tiny"] = troubled
-train.run_script(train.main)
+train.main()
 """
 
 
-def test_on_virtual_gpus_nodes_agree_on_smaller_pieces(flags, tmp_path):
+def test_on_virtual_gpus_nodes_agree_on_smaller_pieces(flags, assert_same_course, tmp_path):
     """Node 0 runs out of memory going forward, and then node 1 going backward."""
     flags += ["--loss", "adaface", "--batch_size", 16, "--max_steps", 3]
     (tmp_path / "troubled.py").write_text(TROUBLED)

@@ -10,7 +10,7 @@ from helpers import after_each_step, assert_identical, metrics, python, refused,
 
 from models import BACKBONES
 from utils.config.flags import parse_options
-from utils.training.schedule import lr_factor
+from utils.training.schedule import Schedule
 
 
 def test_without_gpus_or_data_four_shards_run_on_the_cpu_and_learn(tmp_path, capsys):
@@ -56,7 +56,7 @@ def test_the_losses_do_not_depend_on_how_the_work_is_divided(flags, frozen, tmp_
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_replicas_stay_bit_identical(flags, monkeypatch, optimizer):
     seen = []
-    after_each_step(monkeypatch, lambda _, learner: seen.append(learner.replicas.backbones))
+    after_each_step(monkeypatch, lambda _, trainer: seen.append(trainer.replicas.backbones))
     run_train(*flags, "--gpus", "cpu,cpu,cpu", "--max_steps", 4, "--optimizer", optimizer, "--clip_grad_norm", 1)
     first, *others = seen[-1]
     for other in others:
@@ -86,7 +86,7 @@ def test_pretrained_from_a_run_takes_only_the_backbone(flags, faces, tmp_path):
 def test_features_that_overflow_cost_a_validation_and_not_the_run(flags, faces, tmp_path, monkeypatch, capsys):
     def explosive(*size, tiny=BACKBONES["tiny"]):  # as an untrained iresnet100 is
         backbone = tiny(*size)
-        backbone.register_forward_hook(lambda module, inputs, features: features * 1e30)
+        backbone.register_forward_hook(lambda module, inputs, features: features * (1 if module.training else 1e30))
         return backbone
 
     monkeypatch.setitem(BACKBONES, "tiny", explosive)
@@ -214,13 +214,15 @@ def test_schedules_equal_pytorch_s():
     schedulers = torch.optim.lr_scheduler
     for name, make in {
         "cosine": lambda optimizer: schedulers.CosineAnnealingLR(optimizer, 120),
+        "linear": lambda optimizer: schedulers.LinearLR(optimizer, 1.0, 0.0, 120),
         "poly": lambda optimizer: schedulers.PolynomialLR(optimizer, 120, 2),
         "step": lambda optimizer: schedulers.MultiStepLR(optimizer, [40, 70]),
     }.items():
         optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
         scheduler = make(optimizer)
+        schedule = Schedule(parse_options(["--schedule", name, "--num_epochs", "26", "--warmup_epochs", "2"]), 5)
         for step in range(11, 131):
-            assert math.isclose(lr_factor(name, step, 10, 130), scheduler.get_last_lr()[0], abs_tol=1e-9)
+            assert math.isclose(schedule.lr_factor(step), scheduler.get_last_lr()[0], abs_tol=1e-9)
             optimizer.step()
             scheduler.step()
 

@@ -1,132 +1,187 @@
-"""What a checkpoint holds. The head goes in pieces named by their rows, so any devices can load it."""
+"""What a checkpoint holds. A head goes in pieces named by their rows, so any devices can load it."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import quote
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from heads import LossScale, ShardedHead
+from models import MovingAverage
 from models.replay import random_states, set_random_states
-from utils.config.options import Options
 from utils.distributed.cluster import Cluster
 from utils.distributed.devices import seed_devices
 from utils.errors import UserError
-from utils.training.learner import Learner
+from utils.training.components import Component, Components, HeadComponent
 
+from .format_1 import training_state_of_format_1
 from .storage import Checkpoint
 
 PIECE_BYTES = 32 * 2**20  # of the weights in one file
+OWN_FILES = {"backbone": "backbone.pt", "ema": "ema.pt"}  # so that evaluating and exporting read nothing else
 
 
-def checkpoint_contents(
-    learner: Learner, backbone: dict[str, Tensor], options: Options, cluster: Cluster
-) -> Iterator[tuple[str, object]]:
-    """This process's files, each made only when it is asked for. `backbone` has the averaged statistics."""
-    replicas = learner.replicas
-    if cluster.is_main:
-        yield "backbone.pt", backbone
-        yield "training.pt", {part: _on_host(tensors) for part, tensors in _small_state(learner, options, 0).items()}
-    statistics = [[flat.to("cpu", copy=True) for flat in flats] for flats in replicas.statistics]
-    yield f"process-{cluster.rank}.pt", {"statistics": statistics, "random": random_states(replicas.devices)}
-    for first_row, matrices in _head_matrices(learner):
-        weight = matrices["weight"]
-        step = max(1, PIECE_BYTES // weight[0].nbytes)
-        for start in range(0, len(weight), step):
-            stop = min(start + step, len(weight))
-            piece = _on_host({name: matrix[start:stop] for name, matrix in matrices.items()})
-            yield f"head-{first_row + start}-{first_row + stop}.pt", piece
+def shared_files(components: Components, cluster: Cluster) -> dict[str, object]:
+    """What all processes have in common. All must call this, and only the main one gets the files."""
+    files: dict[str, object] = {}
+    training: dict[str, Any] = {}
+    for component in components:
+        state = {"module": component.state_dict(), "kind": _kind(component)}
+        if isinstance(component, HeadComponent):
+            state["optimizer"] = _small_head_state(component)
+        elif component.optimizers:
+            state["optimizer"] = component.optimizers[0].state_dict()
+        if cluster.is_main:
+            training[component.name] = on_host(state, component.name)
+            if component.name in OWN_FILES:
+                files[OWN_FILES[component.name]] = training[component.name].pop("module")
+    return files | {"training.pt": training} if cluster.is_main else {}
 
 
-def layout(learner: Learner, cluster: Cluster) -> list[object]:
+def own_files(components: Components, cluster: Cluster) -> Iterator[tuple[str, object]]:
+    """This process's files, each made only when it is asked for."""
+    statistics = [flats for replicas in components.replicas() for flats in replicas.statistics]
+    process = {"statistics": on_host(statistics, "backbone"), "random": random_states(components.devices)}
+    yield f"process-{cluster.rank}.pt", process
+    for component in components:
+        for first_row, matrices in _head_matrices(component):
+            weight = matrices["weight"]
+            step = max(1, PIECE_BYTES // weight[0].nbytes)
+            for start in range(0, len(weight), step):
+                stop = min(start + step, len(weight))
+                piece = {name: _rows_on_host(matrix[start:stop]) for name, matrix in matrices.items()}
+                yield f"{_stem(component)}-{first_row + start}-{first_row + stop}.pt", piece
+
+
+def layout(components: Components, cluster: Cluster) -> list[object]:
     """Where this is the same, each replica gets back its own statistics and random state."""
-    devices = learner.replicas.devices
-    return [cluster.count, len(devices), devices[0].type]
+    return [cluster.count, len(components.devices), components.devices[0].type]
 
 
 @torch.no_grad()
-def load_checkpoint(checkpoint: Checkpoint, learner: Learner, options: Options, cluster: Cluster) -> None:
-    """Copies into the tensors that exist, so that no GPU ever holds a second copy."""
-    replicas, step = learner.replicas, checkpoint.manifest["step"]
-    require_same_model(checkpoint, options)
-    backbone = checkpoint.read("backbone.pt")
-    try:
-        replicas.load_state_dict(backbone)
-    except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip()
-        raise UserError(
-            f"{checkpoint.folder} doesn't fit the backbone: {cause} Restore --image_size or the code"
-        ) from None
-
+def load_checkpoint(checkpoint: Checkpoint, components: Components, seed: int, cluster: Cluster) -> None:
+    """A head's rows are copied into the tensors that exist, so that no GPU ever holds a second copy."""
     saved = checkpoint.read("training.pt")
-    for replica in range(len(replicas.devices)):
-        for part, tensors in _small_state(learner, options, replica).items():
-            _copy_into(tensors, saved.get(part, {}), part if replica == 0 else None)
-
-    if checkpoint.manifest["layout"] == layout(learner, cluster):
-        process = checkpoint.read(f"process-{cluster.rank}.pt")
-        for flats, saved_flats in zip(replicas.statistics, process["statistics"], strict=True):
-            _copy_into(dict(enumerate(flats)), dict(enumerate(saved_flats)), None)
-        set_random_states(replicas.devices, process["random"])
-    else:
-        seed_devices(replicas.devices, options.seed + step, cluster.nodes)
-
-    pieces = [name for name in checkpoint.manifest["files"] if name.startswith("head-")]
-    for first_row, matrices in _head_matrices(learner):
-        for name in pieces:
-            start, stop = (int(row) - first_row for row in name.removesuffix(".pt").split("-")[1:])
-            rows = slice(max(start, 0), min(stop, len(matrices["weight"])))
-            if rows.start < rows.stop:
-                piece = {
-                    key: matrix[rows.start - start : rows.stop - start] for key, matrix in checkpoint.read(name).items()
-                }
-                _copy_into({key: matrix[rows] for key, matrix in matrices.items()}, piece, None)
-
-
-def require_same_model(checkpoint: Checkpoint, options: Options) -> None:
-    saved = checkpoint.manifest["options"]
-    for name in ("backbone", "feature_dim", "num_classes", "sub_centers", "optimizer"):
-        if saved[name] != getattr(options, name):
+    if checkpoint.manifest["format_version"] == 1:
+        saved = training_state_of_format_1(saved, checkpoint.manifest["options"]["loss"])
+    for name in sorted(saved.keys() - components.by_name.keys()):
+        if name != "ema":
             raise UserError(
-                f"{checkpoint.folder} has --{name} {saved[name]}, but this run has {getattr(options, name)}: "
-                f"resume with the same, or start a new run from its backbone with --pretrained {checkpoint.folder}"
+                f'{checkpoint.folder} holds "{name}", which this trainer never adds, so it would be lost: resume with '
+                f"the script that made the run, or start a new run with --pretrained {checkpoint.folder}"
             )
+        print("note: without --ema, the checkpoint's moving average is not carried on")
+    for component in components:
+        if component.name not in saved:
+            print(f'note: the checkpoint has no "{component.name}", so that starts afresh')
+            if isinstance(component.module, MovingAverage):
+                component.module.restart()
+            continue
+        _load_component(checkpoint, component, saved[component.name])
+
+    if checkpoint.manifest["layout"] == layout(components, cluster):
+        process = checkpoint.read(f"process-{cluster.rank}.pt")
+        restored = [each.module for each in components if each.name in saved and each.module in components.replicas()]
+        statistics = [flat for replicas in restored for flats in replicas.statistics for flat in flats]
+        for flat, values in zip(statistics, (flat for flats in process["statistics"] for flat in flats), strict=True):
+            flat.copy_(values)
+        set_random_states(components.devices, process["random"])
+    else:
+        seed_devices(components.devices, seed + checkpoint.manifest["step"], cluster.nodes)
 
 
-def _head_matrices(learner: Learner) -> Iterator[tuple[int, dict[str, Tensor]]]:
+def on_host(state: Any, name: str) -> Any:
+    """A copy that `torch.load(weights_only=True)` will accept. Of a view, torch.save would write all the storage."""
+    if isinstance(state, Tensor):
+        return state.detach().to("cpu", copy=True)
+    if isinstance(state, Mapping):
+        return {key: on_host(value, name) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return (list if isinstance(state, list) else tuple)(on_host(value, name) for value in state)
+    if isinstance(state, np.generic):
+        return state.item()
+    if state is None or isinstance(state, int | float | str | bytes | torch.dtype):
+        return state
+    raise UserError(f'"{name}" has state of type {type(state).__name__}, which a checkpoint can\'t hold: use a tensor')
+
+
+def _load_component(checkpoint: Checkpoint, component: Component, saved: dict[str, Any]) -> None:
+    name = component.name
+    if isinstance(component, HeadComponent):
+        _load_centers(checkpoint, component)
+    same_kind = saved["kind"] == _kind(component)
+    has_weights = same_kind or not isinstance(component.module, LossScale | ShardedHead)
+    if isinstance(component.module, LossScale):
+        has_weights &= component.module.enabled
+    if not same_kind and (component.state_dict() or not isinstance(component, HeadComponent)):
+        print(f'note: "{name}" was saved with {saved["kind"]}, and now has {_kind(component)}, which starts afresh')
+    try:
+        if has_weights:
+            component.load_state_dict(checkpoint.read(OWN_FILES[name]) if name in OWN_FILES else saved["module"])
+    except RuntimeError as error:
+        cause = str(error).splitlines()[:2][-1].strip()
+        way_out = "Restore --image_size or the code" if name == "backbone" else "Restore the code"
+        raise UserError(f"{checkpoint.folder} doesn't fit the {name}: {cause} {way_out}") from None
+    if isinstance(component, HeadComponent):
+        live = _small_head_state(component)
+        for key in live.keys() & saved["optimizer"].keys() if same_kind else live.keys() & {"step"}:
+            live[key].copy_(saved["optimizer"][key])
+        for branch in component.module.am_branches if "step" in live else ():
+            component.optimizers[0].optimizer.state[branch.weight]["step"].copy_(saved["optimizer"]["step"])
+    elif same_kind:
+        for optimizer in component.optimizers:
+            optimizer.load_state_dict(saved["optimizer"])
+
+
+def _load_centers(checkpoint: Checkpoint, component: HeadComponent) -> None:
+    pieces, head = checkpoint.pieces(_stem(component)), component.module
+    rows = max((piece.stop for piece in pieces.values()), default=0)
+    for first_row, matrices in _head_matrices(component):
+        for name, piece in pieces.items():
+            start = piece.start - first_row
+            mine = slice(max(start, 0), min(piece.stop - first_row, len(matrices["weight"])))
+            if mine.start >= mine.stop:
+                continue
+            saved = checkpoint.read(name)
+            shapes = [rows, saved["weight"].shape[1]], [head.num_classes * head.sub_centers, head.feature_dim]
+            if shapes[0] != shapes[1]:
+                cause = f"its centres are {shapes[0]}, and now {shapes[1]}; restore the code"
+                raise UserError(f"{checkpoint.folder} doesn't fit the {component.name}: {cause}")
+            for key in matrices.keys() & saved.keys():
+                matrices[key][mine].copy_(saved[key][mine.start - start : mine.stop - start])
+
+
+def _kind(component: Component) -> str:
+    """State carries over only to a margin, an optimiser or a loss scale of the same kind."""
+    if isinstance(component, HeadComponent):
+        return f"the loss {type(component.module.margin).__name__}"
+    if isinstance(component.module, LossScale):
+        return "fp16" if component.module.enabled else "no loss scaling"
+    return f"the optimiser {type(component.optimizers[0].optimizer).__name__}" if component.optimizers else "none"
+
+
+def _stem(component: Component) -> str:
+    return quote(component.name, safe="")
+
+
+def _head_matrices(component: Component) -> Iterator[tuple[int, dict[str, Tensor]]]:
     """Each branch's first row in the whole head, and its weights and optimiser state [rows, D]."""
-    for branch in learner.head.am_branches:
-        state = {name: tensor for name, tensor in learner.head_optimizer.state[branch.weight].items() if name != "step"}
+    for branch in component.module.am_branches if isinstance(component, HeadComponent) else ():
+        state = {k: v for k, v in component.optimizers[0].optimizer.state[branch.weight].items() if k != "step"}
         yield branch.classes.start * branch.sub_centers, {"weight": branch.weight.detach(), **state}
 
 
-def _small_state(learner: Learner, options: Options, replica: int) -> dict[str, dict[str, Tensor]]:
-    """The live tensors that are the same for every replica and shard. A part is loaded only under the same name."""
-    head, head_state = learner.head, learner.head_optimizer.state
-
-    def optimizer_state(module: torch.nn.Module, state: Mapping[Any, dict[str, Tensor]]) -> dict[str, Tensor]:
-        named = module.named_parameters()
-        return {
-            f"{name}/{key}": tensor for name, parameter in named for key, tensor in state.get(parameter, {}).items()
-        }
-
-    branch_state = head_state[head.am_branches[min(replica, len(head.am_branches) - 1)].weight]
-    return {
-        "backbone optimiser": optimizer_state(
-            learner.replicas.backbones[replica], learner.backbone_optimizer.optimizers[replica].state
-        ),
-        "head optimiser": {key: tensor for key, tensor in branch_state.items() if key == "step"},
-        f"loss {options.loss}": head.margin.state_dict() | optimizer_state(head.margin, head_state),
-        "loss scale": learner.loss_scale.state_dict() if learner.loss_scale.enabled else {},
-    }
+def _small_head_state(component: HeadComponent) -> dict[str, Tensor]:
+    """The live tensors of the head's optimiser that are not cut into rows."""
+    head, state = component.module, component.optimizers[0].optimizer.state
+    tensors = {f"{name}/{k}": v for name, p in head.margin.named_parameters() for k, v in state.get(p, {}).items()}
+    return tensors | {key: value for key, value in state[head.am_branches[0].weight].items() if key == "step"}
 
 
-def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Always a copy: torch.save would write all of the storage behind a view."""
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-
-
-def _copy_into(live: Mapping[Any, Tensor], saved: Mapping[Any, Tensor], part: str | None) -> None:
-    for name in live.keys() & saved.keys():
-        live[name].copy_(saved[name])
-    if part and live.keys() - saved.keys():
-        print(f"note: the checkpoint has no state for the {part} as it is now, so that starts afresh")
+def _rows_on_host(rows: Tensor) -> Tensor:
+    """With a storage that holds only these rows. Rows that are on the host already are not copied."""
+    if rows.is_cuda:
+        return torch.empty(rows.shape, dtype=rows.dtype, pin_memory=True).copy_(rows)
+    return torch.frombuffer(rows.view(torch.uint8).numpy(), dtype=rows.dtype).view(rows.shape)

@@ -6,17 +6,18 @@ import json
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, fields
 from itertools import count, zip_longest
 from pathlib import Path
 from typing import Any
 
 from utils.config.options import Options
+from utils.distributed.cluster import Cluster
 from utils.errors import UserError
 from utils.files import write_durably
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -44,6 +45,21 @@ def new_run_folder() -> Path:
             raise UserError(f"{run} can't be made ({error.strerror}): name another folder by --out_dir") from None
         break
     return run
+
+
+@contextmanager
+def claim_folder(options: Options, cluster: Cluster) -> Iterator[Path]:
+    """The run's folder, which the main process holds locked."""
+
+    def claim() -> Path:
+        run = Path(options.out_dir) if options.out_dir else new_run_folder()
+        stack.enter_context(locked(run))
+        if not options.resume and checkpoint_steps(run):  # another run came and went since the flags were read
+            raise UserError(f"--out_dir {run} holds a run: choose another, or continue with --resume auto")
+        return run
+
+    with ExitStack() as stack:
+        yield cluster.on_main(claim)
 
 
 @contextmanager
@@ -84,8 +100,8 @@ def read_options(run: Path) -> dict[str, Any]:
     return known_options(record)
 
 
-def options_record(options: Options, num_images: int) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, **asdict(options), "num_images": num_images}
+def options_record(options: Options) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **asdict(options)}
 
 
 def write_options(run: Path, record: dict[str, Any]) -> None:

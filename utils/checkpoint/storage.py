@@ -2,12 +2,15 @@
 
 import io
 import json
+import os
 import shutil
+import uuid
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -16,6 +19,8 @@ from utils.errors import UserError
 from utils.files import sync_folder, write_durably
 
 from .run_folder import FORMAT_VERSION, checkpoint_path, checkpoint_steps, require_known_version
+
+WRITERS = 4  # threads
 
 
 class DamagedCheckpoint(UserError):
@@ -37,6 +42,11 @@ class Checkpoint:
         except OSError as error:
             raise UserError(f"{path} can't be read ({error.strerror}): check its permissions and its disk") from None
 
+    def pieces(self, head: str) -> dict[str, range]:
+        """The files of that head, with the rows that each holds."""
+        parts = {name: name.removesuffix(".pt").rsplit("-", 2) for name in self.manifest["files"]}
+        return {name: range(int(p[1]), int(p[2])) for name, p in parts.items() if len(p) == 3 and p[0] == head}
+
     def read(self, name: str) -> Any:
         """On the host, whichever device it was saved from."""
         path = self.folder / name
@@ -52,7 +62,7 @@ class Checkpoint:
 
 
 def write_checkpoint(run: Path, facts: dict[str, Any], files: Iterable[tuple[str, object]], cluster: Cluster) -> None:
-    """Each process writes its own `files`, one at a time. `facts` go into the manifest."""
+    """Each process writes its own `files`. `facts` go into the manifest."""
     folder = checkpoint_path(run, facts["step"])
     partial = folder.with_name("partial")
 
@@ -61,66 +71,84 @@ def write_checkpoint(run: Path, facts: dict[str, Any], files: Iterable[tuple[str
         try:
             yield
         except OSError as error:
-            shutil.rmtree(partial, ignore_errors=True)
+            _discard(partial)
             intact = "".join(f"{checkpoint_path(run, step)} is intact; " for step in checkpoint_steps(run)[-1:])
             raise UserError(f"{folder} can't be saved ({error.strerror}): {intact}make room, and resume") from None
 
     @writing()
     def start() -> None:
-        if cluster.is_main:
-            shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
-            partial.mkdir(parents=True)
+        _discard(partial)  # left by a run that was killed
+        partial.mkdir(parents=True)
 
     @writing()
     def write_mine() -> dict[str, int]:
-        checksums = {}
-        for name, content in files:
-            torch.save(content, buffer := io.BytesIO())
-            write_durably(partial / name, [buffer.getbuffer()])
-            checksums[name] = zlib.crc32(buffer.getbuffer())
-        return checksums
+        """Threads checksum, write and sync some files while the next one is copied from its GPU."""
+        checksums: dict[str, Future[int]] = {}
+        with ThreadPoolExecutor(WRITERS) as pool:
+            for name, content in files:
+                checksums[name] = pool.submit(_write_tensors, partial / name, content)
+                for earlier in list(checksums.values())[-WRITERS - 1 : -WRITERS]:
+                    earlier.result()  # which bounds the memory
+        return {name: checksum.result() for name, checksum in checksums.items()}
 
     @writing()
     def finish() -> None:
-        if cluster.is_main:
-            manifest = {"format_version": FORMAT_VERSION, **facts, "files": checksums}
-            text = json.dumps(manifest | {"checksum": _checksum_of(manifest)}, indent=1)
-            write_durably(partial / "manifest.json", [text.encode()])
-            sync_folder(partial)
-            partial.rename(folder)
-            sync_folder(folder.parent)
+        _write_manifest(partial, {"format_version": FORMAT_VERSION, **facts, "files": checksums})
+        sync_folder(partial)
+        partial.rename(folder)
+        sync_folder(folder.parent)
 
-    cluster.together(start)
-    checksums = {name: checksum for part in cluster.together(write_mine) for name, checksum in part.items()}
-    cluster.together(finish)
+    cluster.on_main(start)
+    checksums = {name: crc for part in cluster.exchange(cluster.in_unison(write_mine)) for name, crc in part.items()}
+    cluster.on_main(finish)
 
 
-def scores_by_step(run: Path, scored_on: object) -> dict[int, float]:
-    """Of the checkpoints that were validated on that set."""
-    scores = {}
-    for step in checkpoint_steps(run):
-        with suppress(DamagedCheckpoint):  # named if it is ever needed
-            manifest = Checkpoint(checkpoint_path(run, step)).manifest
-            if manifest["score"] is not None and manifest["scored_on"] == scored_on:
-                scores[step] = manifest["score"]
-    return scores
+def amend_manifest(folder: Path, facts: dict[str, Any]) -> None:
+    """For scores, which are known only after the save."""
+    try:
+        _write_manifest(folder, Checkpoint(folder).manifest | facts)
+    except OSError as error:
+        raise UserError(f"the scores of {folder} can't be saved ({error.strerror}): make room, and resume") from None
 
 
-def prune_checkpoints(run: Path, keep: int, scored_on: object) -> None:
-    """Keep the last `keep` and the best, and point the link `best` at that one."""
-    scores = scores_by_step(run, scored_on)
-    best = max(scores, key=scores.__getitem__, default=None)
-    link, new_link, spare = (run / "checkpoints" / name for name in ("best", ".best", "partial"))
-    if best is not None:
+class _ChecksummedFile:
+    """What torch.save writes to. It keeps an error of the disk, which torch.save would report as another."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.checksum = file, 0
+        self.error: OSError | None = None
+
+    def write(self, chunk: memoryview) -> None:
+        self.checksum = zlib.crc32(chunk, self.checksum)
         try:
-            new_link.unlink(missing_ok=True)
-            new_link.symlink_to(checkpoint_path(run, best).name)
-            new_link.replace(link)
+            self.file.write(chunk)
         except OSError as error:
-            print(f"note: {link} can't be made ({error.strerror}); the best is {checkpoint_path(run, best).name}")
-    for step in checkpoint_steps(run)[:-keep]:
-        if step != best:
-            shutil.rmtree(checkpoint_path(run, step).rename(spare))  # renamed first, so never seen half deleted
+            self.error = error
+
+    def flush(self) -> None:
+        pass
+
+
+def _write_tensors(path: Path, content: object) -> int:
+    with open(path, "wb") as file:
+        torch.save(content, checksummed := _ChecksummedFile(file))  # type: ignore[arg-type]
+        if checksummed.error:
+            raise checksummed.error
+        file.flush()
+        os.fsync(file.fileno())
+    return checksummed.checksum
+
+
+def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    text = json.dumps(manifest | {"checksum": _checksum_of(manifest)}, indent=1)
+    write_durably(folder / "manifest.json", [text.encode()])
+
+
+def _discard(partial: Path) -> None:
+    """On NFS a file that is open can't be deleted, so what remains of the folder gets another name."""
+    shutil.rmtree(partial, ignore_errors=True)
+    with suppress(OSError):
+        partial.rename(partial.with_name(f".deleting-{uuid.uuid4().hex}"))
 
 
 def set_aside(folder: Path) -> None:

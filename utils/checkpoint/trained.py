@@ -19,7 +19,7 @@ from .storage import Checkpoint, DamagedCheckpoint
 
 
 def read_trained(path: str | Path) -> tuple[Options, dict[str, Tensor]]:
-    """`path` is one checkpoint, or a run, which stands for its latest sound one."""
+    """`path` is one checkpoint, or a run, which stands for its latest sound one. With --ema it gives the average."""
     path = Path(path)
     folders = (
         [path] if (path / "manifest.json").exists() else [checkpoint_path(path, s) for s in checkpoint_steps(path)]
@@ -27,7 +27,8 @@ def read_trained(path: str | Path) -> tuple[Options, dict[str, Tensor]]:
     for folder in reversed(folders):
         try:
             checkpoint = Checkpoint(folder)
-            return Options(**known_options(checkpoint.manifest["options"])), checkpoint.read("backbone.pt")
+            weights = checkpoint.read("ema.pt" if "ema.pt" in checkpoint.manifest["files"] else "backbone.pt")
+            return Options(**known_options(checkpoint.manifest["options"])), weights
         except DamagedCheckpoint as error:
             if folder == folders[0]:
                 raise UserError(f"{error}: restore it, or name another checkpoint") from None

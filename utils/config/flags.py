@@ -1,24 +1,18 @@
 """From the command line to Options: defaults, then a recipe, then a resumed run's options, then flags."""
 
 import argparse
-import difflib
 import os
 import re
-import tomllib
-import types
-import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
 from utils.checkpoint.run_folder import checkpoint_steps, has_results, read_options
 from utils.errors import UserError
 
-from .options import GROUPS, Options
+from .options import DEFAULTS, FLAGS, GROUPS, Options, plain_type
+from .recipes import read_recipe, recipe_edits
 
-RECIPES = Path(__file__).resolve().parents[2] / "recipes"
-_TYPES = typing.get_type_hints(Options)
 _SHORTHANDS = {"loss": "am", "precision": "fp16"}
 _METAVARS = {
     "data_path": "DATA", "val_path": "SET", "out_dir": "RUN", "resume": "RUN", "gpus": "LIST",
@@ -46,26 +40,39 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     if run and (saved["max_steps"] or 0) <= checkpoint_steps(run)[-1]:
         saved["max_steps"] = None  # that stop has been reached
     saved.pop("profile", None)
-    recipe = _read_recipe(flags["recipe"]) if flags.get("recipe", saved.get("recipe")) != saved.get("recipe") else {}
 
-    layers = [saved, recipe, flags]
-    if not any(layer.get("data_path") for layer in layers):
-        layers.insert(0, _read_recipe("builtin"))
+    recipe = read_recipe(flags["recipe"]) if "recipe" in flags else {}
+    beneath = {} if any(layer.get("data_path") for layer in (saved, recipe, flags)) else read_recipe("builtin")
     values: dict[str, Any] = {}
-    for layer in layers:
+    for layer in (beneath, saved, recipe_edits(flags.get("recipe"), recipe, saved, beneath), flags):
         if layer.get("loss", values.get("loss")) != values.get("loss") and "loss" in values:
             values |= {"margin": None, "scale": None, "loss_args": []}  # they were meant for the other loss
+        if "warmup_steps" in layer or "warmup_epochs" in layer:
+            values |= {"warmup_steps": 0, "warmup_epochs": 0.0}  # either one replaces the other
         values |= layer
+    if "recipe" in flags:
+        values["recipe_values"] = recipe
 
     values["resume"] = run and str(run)
     if run:
         values["out_dir"] = str(run)
     elif values.get("out_dir") and flags.get("resume") != "auto" and has_results(Path(values["out_dir"])):
         raise UserError(f"--out_dir {values['out_dir']} holds a run: choose another, or continue with --resume auto")
+    if values.get("data_path"):  # a resume may start in another folder
+        values["data_path"] = os.path.abspath(values["data_path"])
+    values["val_path"] = [os.path.abspath(path) for path in values.get("val_path", [])]
     options = Options(**values)
-    options.data_path = options.data_path and os.path.abspath(options.data_path)  # a resume may start elsewhere
-    options.val_path = [os.path.abspath(path) for path in options.val_path]
+    if run:
+        _print_changes(read_options(run), options)
     return options
+
+
+def _print_changes(saved: Mapping[str, Any], options: Options) -> None:
+    for name, default in DEFAULTS.items():
+        was, now = saved.get(name, default), getattr(options, name)
+        is_only_resolved = name == "num_classes" and now <= was  # the run recorded the data's number
+        if was != now and not is_only_resolved and name not in ("resume", "out_dir"):
+            print(f"changed:    --{name} is now {now}, and was {was} in the saved run")
 
 
 def _run_to_continue(flags: dict[str, Any]) -> Path | None:
@@ -86,12 +93,6 @@ def _run_to_continue(flags: dict[str, Any]) -> Path | None:
     return Path(resume)
 
 
-def _plain_type(name: str) -> type:
-    """int for `int | None`, list for `list[str]`."""
-    hint = _TYPES[name]
-    return typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else typing.get_origin(hint) or hint
-
-
 def _parser() -> Parser:
     parser = Parser(
         "Train an embedding with a head that is sharded over GPUs.",
@@ -101,8 +102,8 @@ def _parser() -> Parser:
         formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=30),
     )
     groups = {title: parser.add_argument_group(title) for title in GROUPS}
-    for option in fields(Options):
-        name, kind, group = option.name, _plain_type(option.name), groups[option.metadata["group"]]
+    for option in FLAGS:
+        name, kind, group = option.name, plain_type(option.name), groups[option.metadata["group"]]
         help = _help(option.metadata)
         if kind is bool:
             group.add_argument(f"--{name}", action="store_true", help=help)
@@ -124,26 +125,3 @@ def _help(about: Mapping[str, Any]) -> str:
     if isinstance(default, bool):
         default = "on" if default else "off"
     return about["help"] + choices + ("" if default in (None, []) else f" (default: {default})")
-
-
-def _read_recipe(name: str) -> dict[str, Any]:
-    path = Path(name) if name.lower().endswith(".toml") else RECIPES / f"{name}.toml"
-    try:
-        recipe = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        known = ", ".join(sorted(path.stem for path in RECIPES.glob("*.toml")))
-        raise UserError(f"--recipe {name}: {error.strerror}; give a FILE.toml, or one of: {known}") from None
-    except ValueError as error:
-        raise UserError(f"--recipe {name} is not TOML in UTF-8 ({error}): write lines such as lr = 0.1") from None
-    for key, value in recipe.items():
-        if key not in _TYPES or key in ("recipe", "resume"):
-            hint = "".join(f"; is {close} meant?" for close in difflib.get_close_matches(key, _TYPES.keys() - {key}, 1))
-            raise UserError(f"--recipe {name}: a recipe can't set {key}{hint or '; remove it'}")
-        kind = _plain_type(key)
-        if (kind, type(value)) in ((float, int), (str, int)):
-            recipe[key] = kind(value)
-        elif kind is list:
-            recipe[key] = [str(item) for item in value] if isinstance(value, list) else [str(value)]
-        elif type(value) is not kind:
-            raise UserError(f"--recipe {name}: {key} = {value!r} must be of type {kind.__name__}")
-    return recipe

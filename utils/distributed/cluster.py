@@ -1,27 +1,25 @@
 """Under torchrun: joining the other processes, and agreeing with them. Alone, each call is a no-op."""
 
 import os
+import random
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from heads import Nodes
-from heads.links import move
+from heads import Nodes, ShardedHead
 from utils.config.options import Options
-from utils.errors import UserError
-from utils.training.datasets import Datasets
+from utils.errors import USER_ERRORS, UserError
 
 _Value = TypeVar("_Value")
-_MAY_DIFFER = ("data_path", "val_path", "pretrained", "recipe", "gpus", "num_workers", "worker_start")
+_MAY_DIFFER = ("data_path", "val_path", "pretrained", "recipe", "recipe_values", "gpus", "num_workers", "worker_start")
 _PATIENCE = timedelta(minutes=30)  # for a node that is still scanning its data or writing a checkpoint
 
 
@@ -32,10 +30,7 @@ class Cluster:
         self.nodes, self.hosts = nodes or Nodes(), hosts or Nodes()
         self.rank, self.count = self.nodes.rank, self.nodes.count
         self.is_main = self.rank == 0  # it logs, and writes what all have in common
-
-    def whole_batch(self, rows: Tensor, batch_size: int, device: torch.device) -> Tensor:
-        """This process's rows among every other's. Differentiable."""
-        return rows if self.count == 1 else self.nodes.gather(move(rows, device), batch_size)
+        self._shared_failure: BaseException | None = None
 
     def anyone(self, flag: bool) -> bool:
         return bool(self.hosts.sum(torch.tensor([int(flag)]))) if self.count > 1 else flag
@@ -47,24 +42,56 @@ class Cluster:
             dist.all_gather_object(values, value, group=self.hosts.group)
         return values
 
-    def together(self, work: Callable[[], _Value]) -> list[_Value]:
-        """Every process's result. If one raises a UserError, all do."""
-        result: Any
+    def in_unison(self, work: Callable[[], _Value]) -> _Value:
+        """This process's result. If one process raises, all do, so that none waits for the others in vain."""
         try:
-            result = work()
-        except UserError as error:
-            result = error
-        results = self.exchange(result)
-        for each in results:
-            if isinstance(each, UserError):
-                raise each
-        return results
+            result, failure = work(), None
+        except Exception as error:
+            failure = error
+        if not self.anyone(failure is not None):
+            return result
+        told = failure if isinstance(failure, USER_ERRORS) else failure and UserError(f"another node failed: {failure}")
+        first = next(each for each in self.exchange(told) if each)
+        self._shared_failure = failure if failure and not isinstance(failure, USER_ERRORS) else first
+        raise self._shared_failure
 
-    def require_agreement(self, options: Options, datasets: Datasets, num_devices: int) -> None:
+    def on_main(self, work: Callable[[], _Value]) -> _Value:
+        """Only the main process works. All get its result, or its error."""
+        return cast(_Value, self.exchange(self.in_unison(lambda: work() if self.is_main else None))[0])
+
+    def all_failed_with(self, error: Exception) -> bool:
+        """Only then can they still save together."""
+        return self.count == 1 or error is self._shared_failure
+
+    @contextmanager
+    def shared_randomness(self, device: torch.device, heads: Sequence[ShardedHead]) -> Iterator[None]:
+        """Every node computes the whole loss, so dropout inside it must be the same on all. Shards sample apart."""
+        if self.count == 1:
+            yield
+            return
+        seed = random.getrandbits(63)  # the trainer seeds Python's generator alike on all nodes
+        generators = {torch.device("cpu"): torch.default_generator}
+        if device.type == "cuda":
+            generators[device] = torch.cuda.default_generators[device.index]
+        private = {where: generator.clone_state() for where, generator in generators.items()}
+        branches = [branch for head in heads for branch in head.am_branches]
+        for branch in branches:
+            branch.generator = private.get(branch.device)
+        for generator in generators.values():
+            generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            for where, generator in generators.items():
+                generator.set_state(private[where].get_state())
+            for branch in branches:
+                branch.generator = None
+
+    def require_agreement(self, options: Options, data: dict[str, object], num_devices: int) -> None:
         if self.count == 1:
             return
         flags = {f"--{name}": value for name, value in asdict(options).items() if name not in _MAY_DIFFER}
-        first, *others = self.exchange(datasets.fingerprint() | flags | {"the number of --gpus": num_devices})
+        first, *others = self.exchange(data | flags | {"the number of --gpus": num_devices})
         for rank, theirs in enumerate(others, 1):
             for name, value in first.items():
                 if theirs.get(name) != value:

@@ -1,7 +1,9 @@
 """From `--gpus` to devices."""
 
 import os
+import random
 
+import numpy as np
 import torch
 
 from heads import Nodes
@@ -67,6 +69,12 @@ def seed_devices(devices: list[torch.device], seed: int, nodes: Nodes) -> None:
     for position, device in enumerate(devices):
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(first + 2 + position)
+
+
+def seed_python(seed: int, step: int) -> None:
+    """Python's and NumPy's generators start anew in each step. So they resume exactly, and agree on all nodes."""
+    random.seed(f"step {step} of seed {seed}")
+    np.random.seed([seed, step])
 
 
 def autocast(devices: list[torch.device], precision: str) -> torch.autocast:

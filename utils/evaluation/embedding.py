@@ -1,9 +1,9 @@
 """Unit-length features of a set of images, computed on all GPUs."""
 
+import zlib
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from data import Images, Workers, evaluation_batches, progress
@@ -26,17 +26,30 @@ class Embedder:
 
     def __call__(self, images: Images, batch_size: int) -> Tensor:
         """[N, D] on the host, in float32. The replicas must be in evaluation mode."""
-        mine = self.cluster.hosts.mine(len(images))
-        features, done = torch.empty(len(mine), self.options.feature_dim), 0
+        return self.with_checksum(images, batch_size)[0]
+
+    def with_checksum(self, images: Images, batch_size: int) -> tuple[Tensor, int]:
+        """Also a checksum of the images' pixels, which does not depend on how the work is divided."""
+        hosts = self.cluster.hosts
+        features, checksums = self.cluster.in_unison(lambda: self._read(images, hosts.mine(len(images)), batch_size))
+        norms = features.norm(dim=1, keepdim=True)
+        if self.cluster.anyone(not norms.isfinite().all()):
+            raise FeaturesOverflow("the backbone's features are NaN or overflow: use another checkpoint")
+        features /= norms.clamp_(min=1e-12)
+        return hosts.gather(features, len(images)), zlib.crc32(hosts.gather(checksums, len(images)).numpy().data)
+
+    def _read(self, images: Images, mine: range, batch_size: int) -> tuple[Tensor, Tensor]:
+        features, checksums = torch.empty(len(mine), self.options.feature_dim), torch.empty(len(mine), dtype=torch.long)
+        done, stride = 0, max(1, min(self.options.size) // 16)
         bar = progress(desc="embedding", total=len(mine), unit=" images", disable=not self.cluster.is_main)
         with bar, evaluation_batches(images, mine, self.options.size, batch_size, self.workers) as batches:
             for pixels in batches:
-                features[done : done + len(pixels)] = self._embed(pixels)
-                done += len(pixels)
+                rows = slice(done, done := done + len(pixels))
+                features[rows] = self._embed(pixels)
+                sparse = pixels[:, ::stride, ::stride].contiguous().numpy()
+                checksums[rows] = torch.tensor([zlib.crc32(image) for image in sparse])
                 bar.update(len(pixels))
-        if self.cluster.anyone(not features.norm(dim=1).isfinite().all()):
-            raise FeaturesOverflow("the backbone's features are NaN or overflow: use another checkpoint")
-        return self.cluster.hosts.gather(F.normalize(features, out=features), len(images))
+        return features, checksums
 
     def _embed(self, pixels: Tensor) -> Tensor:
         try:

@@ -1,14 +1,20 @@
 """Scores a validation set by the protocol of its kind."""
 
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
-from data import Labelled, Pairs, ValidationSet
+from data import Labelled, Pairs, ValidationSet, Workers
+from models import MovingAverage, Replicas
+from utils.config.options import Options
+from utils.distributed.cluster import Cluster
 from utils.errors import UserError
 
 from .embedding import Embedder, FeaturesOverflow
@@ -23,6 +29,7 @@ class Result:
     scores: dict[str, Any]
     data: ValidationSet
     features: Tensor  # [N, D]
+    checksum: str  # of the set's content: scores compare only where it is the same
 
     @property
     def headline(self) -> float:
@@ -43,7 +50,7 @@ def validate(embedder: Embedder, sets: dict[str, ValidationSet], batch_size: int
     with embedder.replicas.averaged():
         for name, data in sets.items():
             try:
-                features = embedder(data.images, batch_size)
+                features, pixels = embedder.with_checksum(data.images, batch_size)
             except FeaturesOverflow as error:  # the other sets are still read, so that a damaged image shows now
                 overflow = error
                 continue
@@ -52,10 +59,41 @@ def validate(embedder: Embedder, sets: dict[str, ValidationSet], batch_size: int
             except UserError as error:
                 raise UserError(f"validation set {name}: {error}") from None
             mirror = "with mirror images" if embedder.options.flip > 0 else "without mirror images"
-            results.append(Result(name, f"{protocol}, {mirror}", scores, data, features))
+            results.append(Result(name, f"{protocol}, {mirror}", scores, data, features, _checksum(data, pixels)))
     if overflow:
         raise overflow
     return results
+
+
+def validate_during_training(
+    replicas: Replicas,
+    ema: MovingAverage | None,
+    sets: dict[str, ValidationSet],
+    options: Options,
+    workers: Workers,
+    cluster: Cluster,
+    step: int,
+) -> list[Result]:
+    """With the moving average if there is one. Features that overflow cost this validation, and not the run."""
+    if not sets:
+        return []
+    batch_size = max(1, options.batch_size // cluster.count // replicas.micro_batches)
+    with ExitStack() as stack:
+        if ema:
+            average = {key: tensor.clone() for key, tensor in ema.state_dict().items()}
+            cluster.nodes.broadcast(list(average.values()))  # BatchNorm's statistics differ from node to node
+            stack.enter_context(ema.applied(average))
+        try:
+            return validate(Embedder(replicas, options, workers, cluster), sets, batch_size)
+        except FeaturesOverflow:
+            cause = "as in a deep backbone whose BatchNorm statistics are still untrained"
+            tqdm.write(f"step {step}: no scores, because the features are NaN or overflow, {cause}")
+            return []
+
+
+def _checksum(data: ValidationSet, pixels: int) -> str:
+    answers = [array for array in vars(data).values() if isinstance(array, np.ndarray)]
+    return f"{pixels:08x}{zlib.crc32(b''.join(array.tobytes() for array in answers)):08x}"
 
 
 def score(data: ValidationSet, features: Tensor, devices: Sequence[torch.device]) -> tuple[str, dict[str, Any]]:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import threading
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -23,6 +24,9 @@ class Board:
     def __init__(self, run: Path, first_step: int, options: Mapping[str, Any]) -> None:
         from torch.utils.tensorboard import SummaryWriter  # here, so that loader workers never import it
 
+        # If the disk fills, the writer's thread would print a traceback. Our next write raises the same error.
+        self._excepthook = hook = threading.excepthook
+        threading.excepthook = lambda failure: isinstance(failure.exc_value, OSError) or hook(failure)
         self.writer = SummaryWriter(str(run), purge_step=first_step, flush_secs=20)  # hides steps taken again
         self._options = options
         self.writer.add_custom_scalars({"devices": {"peak memory (GiB)": ["Multiline", ["memory/.*"]]}})
@@ -34,10 +38,15 @@ class Board:
             if value is not None:
                 self.writer.add_scalar(tag, value, step)
 
-    def histograms(self, step: int, vectors: Mapping[str, Tensor]) -> None:
-        for tag, vector in vectors.items():
-            if len(finite := vector[vector.isfinite()]):
-                self.writer.add_histogram(tag, finite.double(), step, bins=30)  # type: ignore[arg-type]
+    def close(self) -> None:
+        try:
+            self.writer.close()
+        finally:
+            threading.excepthook = self._excepthook
+
+    def histogram(self, step: int, tag: str, vector: Tensor) -> None:
+        if len(finite := vector[vector.isfinite()]):
+            self.writer.add_histogram(tag, finite.double(), step, bins=30)  # type: ignore[arg-type]
 
     def batch(self, step: int, images: Tensor) -> None:
         self.writer.add_image("train/batch", grid(images[:32], 8), step, dataformats="HWC")

@@ -2,11 +2,14 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from utils.files import write_durably
+
+_LONGEST_LINE = 2**16
 
 
 def drop_steps_after(run: Path, step: int) -> None:
@@ -20,7 +23,17 @@ def drop_steps_after(run: Path, step: int) -> None:
 
 
 def append_metrics(run: Path, step: int, scalars: Mapping[str, float | None]) -> None:
-    """JSON has no NaN, so what is not finite becomes null."""
+    """They join the last line if that is the same step's. JSON has no NaN, so what is not finite becomes null."""
     record = {tag: value if value is not None and math.isfinite(value) else None for tag, value in scalars.items()}
-    with open(run / "metrics.jsonl", "a") as file:
-        file.write(json.dumps({"step": step, **record}) + "\n")
+    with open(run / "metrics.jsonl", "r+b") as file:
+        end = file.seek(0, os.SEEK_END)
+        file.seek(max(0, end - _LONGEST_LINE))
+        last = b"".join(file.read().splitlines(keepends=True)[-1:])
+        if last.startswith(b'{"step": %d,' % step):
+            line = json.dumps(json.loads(last) | record).encode().ljust(len(last) - 1) + b"\n"
+            file.write(b" " * (len(line) - len(last)))  # a full disk must fail here, before the old line is touched
+            file.flush()
+            file.seek(end - len(last))
+            file.write(line)
+        else:
+            file.write(json.dumps({"step": step, **record}).encode() + b"\n")

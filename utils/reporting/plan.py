@@ -3,19 +3,20 @@
 import torch
 
 from heads.nodes import even_ranges
+from utils.config.head_memory import shard_bytes, size_text
 from utils.config.options import Options
 from utils.training.datasets import Datasets
-from utils.training.head_memory import shard_bytes, size_text
 
 
-def print_plan(options: Options, datasets: Datasets, devices: list[torch.device], shards: int) -> None:
+def print_plan(options: Options, datasets: Datasets, devices: list[torch.device], processes: int) -> None:
+    shards = (len(devices) if options.model_parallel else 1) * processes
     names = [f"{d} ({torch.cuda.get_device_name(d)})" if d.type == "cuda" else str(d) for d in devices]
     images, steps = len(datasets.train.images), datasets.sampler.steps_per_epoch
     spare = images % options.batch_size
     left_over = f"; each epoch leaves out {spare} images, chosen anew" if spare else ""
     validation = ", ".join(f"{name} ({len(each.images):,} images)" for name, each in datasets.validation.items())
-    sizes = " + ".join(f"{len(classes):,}" for classes in even_ranges(options.num_classes, shards))
-    kept, working = shard_bytes(options, shards)
+    sizes = " + ".join(f"{len(classes):,}" for classes in even_ranges(datasets.num_classes, shards))
+    kept, working = shard_bytes(options, datasets.num_classes, shards)
     lines = {
         "devices": f"{', '.join(names)}; {options.precision}",
         "data": f"{images:,} images of {len(datasets.train.class_names):,} classes, {options.data_path or 'built in'}",
@@ -27,3 +28,5 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
         "memory": f"a shard takes {size_text(kept)} for weights and optimiser, and up to {size_text(working)} more",
     }
     print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()), flush=True)
+    if options.triplet and options.images_per_identity < 2:
+        print("warning: --triplet needs two images of an identity in a batch: pass --images_per_identity 4")

@@ -1,40 +1,41 @@
 """From the options to the replicas, the head and their optimisers, with a clear error for what can't work."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from heads import HeadAdamW, HeadSGD, Margin, ShardedHead, make_margin
-from models import Replicas, load_weights, read_weights
+from heads import HeadAdamW, HeadSGD, Margin, Nodes, ShardedHead, make_margin
+from heads.links import move
+from heads.optimizers import HeadAdam
+from models import Backbone, Replicas, load_weights, read_weights
 from utils.checkpoint.trained import read_trained
+from utils.config.head_memory import require_room_for_head
 from utils.config.options import Options
-from utils.errors import UserError, is_out_of_memory
+from utils.distributed.devices import DTYPES
+from utils.errors import UserError, explained
 
-from .optimizers import ReplicaOptimizer
+from .components import Components, MakeOptimizer
 
 
-def require_batch_fits(replicas: Replicas, options: Options, processes: int) -> None:
-    most, devices = replicas.most_micro_batches(options.batch_size // processes), len(replicas.devices) * processes
-    if options.resume and 1 <= most < options.micro_batches:
-        print(f"note: on these devices the batch splits into at most {most} micro-batches")
-        replicas.micro_batches = options.micro_batches = most
-    if options.micro_batches > most:
-        pieces = f" in {options.micro_batches} --micro_batches" * (options.micro_batches > 1)
-        raise UserError(
-            f"--batch_size {options.batch_size} is too small for {devices} replicas{pieces}: each needs an image, "
-            f"and two for BatchNorm; raise it to {2 * devices * options.micro_batches}, or name fewer --gpus"
-        )
+def replicas(
+    factory: Callable[[], Backbone],
+    options: Options,
+    devices: list[torch.device],
+    nodes: Nodes,
+    all_gather: Callable[[Tensor], tuple[Tensor, slice]],
+) -> Replicas:
+    with explained("the backbone"):
+        return Replicas(factory, devices, move, nodes.all_reduce, all_gather=all_gather, freeze_bn=options.freeze_bn)
 
 
 def load_pretrained(replicas: Replicas, options: Options) -> None:
-    """Also settles `options.pretrained`. A resumed run has its weights in its checkpoint."""
+    """A resumed run has its weights in its checkpoint."""
     first = replicas.backbones[0]
-    source = options.pretrained = options.pretrained or ("imagenet" if first.imagenet else "none")
+    source = options.pretrained or first.default_weights
     if source != "none" and not options.resume:
         is_run = source != "imagenet" and os.path.isdir(source)
         weights = read_trained(Path(source))[1] if is_run else read_weights(source, first)
@@ -42,61 +43,130 @@ def load_pretrained(replicas: Replicas, options: Options) -> None:
         replicas.load_state_dict(replicas.state_dict())
 
 
+def head(options: Options, num_classes: int, devices: list[torch.device], nodes: Nodes) -> ShardedHead:
+    devices = devices if options.model_parallel else devices[:1]
+    require_room_for_head(options, num_classes, devices, len(devices) * nodes.count)
+    with explained("the head"):
+        return ShardedHead(
+            options.feature_dim,
+            num_classes,
+            devices,
+            loss=margin(options),
+            label_smoothing=options.label_smoothing,
+            sample_rate=options.sample_rate,
+            sub_centers=options.sub_centers,
+            workspace_mib=options.workspace_mib,
+            negative_filter=options.negative_filter,
+            nodes=nodes,
+        )
+
+
 def margin(options: Options) -> Margin:
-    """Also settles `options.margin` and `options.scale`."""
     settings = {name: _number_or_text(value) for name, value in (arg.split("=", 1) for arg in options.loss_args)}
     try:
-        loss = make_margin(options.loss, **{"margin": options.margin, "scale": options.scale, **settings})
+        return make_margin(options.loss, **{"margin": options.margin, "scale": options.scale, **settings})
     except (ValueError, TypeError) as error:
         raise UserError(f"--loss {options.loss}: {error}") from None
-    for name in ("margin", "scale"):
-        if isinstance(value := getattr(loss, name), float):  # not a learnt or a running one
-            setattr(options, name, value)
-    return loss
 
 
-def backbone_optimizer(replicas: Replicas, options: Options) -> ReplicaOptimizer:
-    def make(parameters: Sequence[Tensor]) -> torch.optim.Optimizer:
-        optimizer = torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.SGD
-        return optimizer(parameters, **_optimizer_settings(options), fused=True)
+def parameter_groups(module: nn.Module, lr: float, options: Options) -> list[dict[str, Any]]:
+    """By rate and decay, as --body_lr and --no_decay_norm_bias ask. A group with the rate `lr` comes first."""
+    has_body_lr = options.body_lr is not None and isinstance(module, Backbone)
+    body = set(module.pretrained_body().parameters()) if has_body_lr else set()  # type: ignore[operator]
+    groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    for parameter in module.parameters():
+        groups.setdefault((parameter in body, options.decay_norm_bias or parameter.dim() > 1), []).append(parameter)
+    return [
+        {"params": parameters, "lr": options.body_lr if in_body else lr, "weight_decay": options.weight_decay * decays}
+        for (in_body, decays), parameters in sorted(groups.items())
+    ]
 
-    return ReplicaOptimizer(replicas, make)
+
+def optimizer(groups: list[dict[str, Any]], options: Options) -> torch.optim.Optimizer:
+    """Fused, so that the GPU can skip a step without asking the host."""
+    kinds: dict[str, Any] = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+    return kinds[options.optimizer](groups, **_optimizer_settings(options), fused=True)
 
 
-def head_optimizer(head: ShardedHead, options: Options) -> HeadSGD | HeadAdamW:
-    optimizer = HeadAdamW if options.optimizer == "adamw" else HeadSGD
-    momentum_dtype = torch.bfloat16 if options.momentum_dtype == "bf16" else None
-    return optimizer(head, **_optimizer_settings(options), momentum_dtype=momentum_dtype)
+def head_optimizer(head: ShardedHead, lr: float, options: Options) -> torch.optim.Optimizer:
+    kinds: dict[str, Any] = {"sgd": HeadSGD, "adam": HeadAdam, "adamw": HeadAdamW}
+    settings = _optimizer_settings(options) | {"lr": lr, "weight_decay": options.weight_decay}
+    return kinds[options.optimizer](head, **settings, momentum_dtype=DTYPES[options.momentum_dtype])
 
 
-def compile_step(replicas: Replicas, head: ShardedHead) -> None:
+def optimizer_for(
+    module: Any,
+    lr: float | None,
+    given: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None,
+    default: Callable[[nn.Module, float], torch.optim.Optimizer],
+    options: Options,
+) -> MakeOptimizer:
+    """What `Trainer.add`'s arguments `lr` and `optimizer` amount to."""
+    if isinstance(module, ShardedHead):
+        if given:
+            raise UserError("a ShardedHead is updated tile by tile, by the run's --optimizer: leave out optimizer=")
+        rate = next(rate for rate in (lr, options.head_lr, options.lr) if rate is not None)
+        return lambda head: head_optimizer(head, rate, options)
+    if given is None:
+        return lambda copy: default(copy, options.lr if lr is None else lr)
+
+    def make(copy: nn.Module) -> torch.optim.Optimizer:
+        made = given(list(copy.parameters()))
+        for group in made.param_groups:
+            if lr is not None and group["lr"] == made.defaults["lr"]:  # a group with a rate of its own keeps it
+                group["lr"] = lr
+        return made
+
+    return make
+
+
+def finish(components: Components, options: Options, processes: int) -> None:
+    """What follows `Trainer.build`, under the step's autocast."""
+    components.closed = True
+    _set_micro_batches(components.replicas(), options, processes)
+    for each in components.heads():
+        with explained("the head"):
+            each.reserve(options.batch_size, plain=options.plain_head and each is components.by_name["head"].module)
+    if options.compile:
+        _compile(components)
+    waiting = {type(o.optimizer).__name__ for each in components for o in each.optimizers if not o.skips_on_device}
+    if waiting:
+        print(
+            f"note: {' and '.join(sorted(waiting))} can't skip a step on the GPU, so the host waits once in each "
+            "step; SGD, Adam and AdamW with fused=True avoid that"
+        )
+
+
+def _set_micro_batches(all_replicas: list[Replicas], options: Options, processes: int) -> None:
+    most = min(each.most_micro_batches(options.batch_size // processes) for each in all_replicas)
+    pieces, devices = options.micro_batches, len(all_replicas[0].devices) * processes
+    if options.resume and 1 <= most < pieces:
+        print(f"note: on these devices the batch splits into at most {most} micro-batches")
+        pieces = most
+    if pieces > most:
+        in_pieces = f" in {pieces} --micro_batches" * (pieces > 1)
+        raise UserError(
+            f"--batch_size {options.batch_size} is too small for {devices} replicas{in_pieces}: each needs an image, "
+            f"and two for BatchNorm; raise it to {2 * devices * pieces}, or name fewer --gpus"
+        )
+    for each in all_replicas:
+        each.micro_batches = pieces
+
+
+def _compile(components: Components) -> None:
     # Each GPU, and each shape of batch or tile on it, is a compilation of its own, and the limit is 8.
     limits = torch.compiler.config if hasattr(torch.compiler.config, "recompile_limit") else torch._dynamo.config
-    limits.recompile_limit = 8 * len(replicas.devices)  # type: ignore[attr-defined]
-    head.compile()
-    for backbone in replicas.backbones:  # not `body.compile()`: on torch 2.9 that does nothing to an nn.Sequential
+    limits.recompile_limit = 8 * len(components.devices)  # type: ignore[attr-defined]
+    for each in components.heads():
+        each.compile()
+    for backbone in components.replicas()[0].backbones:  # on torch 2.9, `body.compile()` leaves a Sequential alone
         backbone.body.forward = torch.compile(lambda images, forward=backbone.body.forward: forward(images))
 
 
-@contextmanager
-def explained(what: str) -> Iterator[None]:
-    """Turns a refused argument, or a lack of memory while building, into one line."""
-    try:
-        yield
-    except ValueError as error:
-        raise UserError(f"{what}: {error}") from None
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        way_out = "free the GPUs, name more --gpus, or lower --workspace_mib or --feature_dim"
-        raise UserError(f"{what} doesn't fit into a GPU's free memory: {way_out}") from None
-
-
-def _optimizer_settings(options: Options) -> dict:
-    common = {"lr": options.lr, "weight_decay": options.weight_decay}
-    if options.optimizer == "adamw":
-        return common | {"betas": (options.momentum, 0.999)}
-    return common | {"momentum": options.momentum, "nesterov": options.nesterov and options.momentum > 0}
+def _optimizer_settings(options: Options) -> dict[str, Any]:
+    if options.optimizer == "sgd":
+        return {"momentum": options.momentum, "nesterov": options.nesterov and options.momentum > 0}
+    return {"betas": (options.momentum, 0.999)}
 
 
 def _number_or_text(text: str) -> Any:

@@ -3,6 +3,8 @@
 import os
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import torch
 
 import data
 from utils.config.options import Options
+from utils.distributed.cluster import Cluster
 
 
 @dataclass
@@ -18,6 +21,18 @@ class Datasets:
     validation: dict[str, data.ValidationSet]
     sampler: data.BatchSampler
     augmentation: data.Augmentation
+    num_classes: int  # of the head: the data's, or --num_classes if that is more
+    val_paths: list[str]
+    max_damaged: float
+
+    def batches(
+        self, augmentation: data.Augmentation, steps: range, workers: data.Workers, cluster: Cluster
+    ) -> AbstractContextManager[Iterator[data.Batch]]:
+        """This process's share of each step's batch."""
+        rows = cluster.nodes.mine(self.sampler.batch_size)
+        return data.training_batches(
+            self.train, self.sampler, augmentation, steps, workers, max_damaged=self.max_damaged, rows=rows
+        )
 
     def fingerprint(self) -> dict[str, object]:
         """What nodes must agree on. Each may keep its copy of the data at a path of its own."""
@@ -33,20 +48,28 @@ class Datasets:
 
 
 def open_datasets(options: Options) -> Datasets:
-    """Also settles `options.num_classes` and `options.val_path`."""
-    if options.data_path and not options.val_path and data.has_query_and_gallery(Path(options.data_path)):
-        options.val_path = [options.data_path]
-    validation = open_validation_sets(options.val_path, options.class_depth)
+    val_paths = list(options.val_path)
+    if options.data_path and not val_paths and data.has_query_and_gallery(Path(options.data_path)):
+        val_paths = [options.data_path]
+    validation = open_validation_sets(val_paths, options.class_depth)
     if options.data_path:
         train = data.open_training_set(Path(options.data_path), options.class_depth)
         train = data.with_flipped_classes(train) if options.flipped_classes else train
     else:
         train = data.builtin_training_set(options.num_classes)
         validation = validation or {"builtin": data.builtin_validation_set()}
-    options.num_classes = max(options.num_classes, len(train.class_names))
+    num_classes = max(options.num_classes, len(train.class_names))
     sampler = data.BatchSampler(train.labels, options.batch_size, options.seed, options.images_per_identity)
     strengths = {name: getattr(options, name) for name in ("flip", "pad", "color_jitter", "erase", "affine")}
-    return Datasets(train, validation, sampler, data.Augmentation(options.size, **strengths))
+    return Datasets(
+        train,
+        validation,
+        sampler,
+        data.Augmentation(options.size, **strengths),
+        num_classes,
+        val_paths,
+        options.max_damaged,
+    )
 
 
 def open_validation_sets(paths: list[str], class_depth: int) -> dict[str, data.ValidationSet]:

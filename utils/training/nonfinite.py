@@ -1,78 +1,106 @@
 """A step that saw NaN or inf anywhere is skipped everywhere. The GPU decides, so the host never waits."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from heads.links import move
+from heads import LossScale
 from utils.errors import UserError
 
-from .learner import Learner
+from .components import Components
+from .optimizers import Verdict
 
 MOST_SKIPS_IN_A_ROW = 50  # fp16 can need 24 to find its loss scale
 
 
-class RunningState:
-    """What a forward pass moves: BatchNorm's statistics and the margin's buffers."""
+class Snapshot:
+    """The buffers of every component, as they were before the step."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
-        self._saved = [tensor.clone() for tensor in self._tensors()]
+    def __init__(self, components: Components) -> None:
+        self._components = components
+        self._saved: list[Tensor] = []
+        self.save()
 
     def save(self) -> None:
-        for saved, tensor in zip(self._saved, self._tensors(), strict=True):
-            saved.copy_(tensor)
+        buffers = self._buffers()
+        if _layout(buffers) != _layout(self._saved):
+            self._saved = [torch.empty_like(buffer) for buffer in buffers]
+        _copy(self._saved, buffers)
 
     def restore(self) -> None:
-        for saved, tensor in zip(self._saved, self._tensors(), strict=True):
-            tensor.copy_(saved)
+        _copy(self._matching_buffers(), self._saved)
 
-    def restore_if(self, condition: Tensor) -> None:
-        conditions = {device: move(condition, device) for device in {saved.device for saved in self._saved}}
-        for saved, tensor in zip(self._saved, self._tensors(), strict=True):
-            torch.where(conditions[tensor.device], saved, tensor, out=tensor)
+    @torch.no_grad()
+    def restore_if_skipped(self, verdict: Verdict) -> None:
+        skipped = {device: verdict.on(device)[0].bool() for device in {saved.device for saved in self._saved}}
+        for saved, buffer in zip(self._saved, self._matching_buffers(), strict=True):
+            torch.where(skipped[buffer.device], saved, buffer, out=buffer)
 
-    def _tensors(self) -> list[Tensor]:
-        """Looked up each time, because a margin may replace a buffer instead of changing it."""
-        replicas = self._learner.replicas
-        statistics = [] if replicas.freeze_bn else [flat for flats in replicas.statistics for flat in flats]
-        return [*statistics, *self._learner.head.margin.buffers()]
+    def _buffers(self) -> list[Tensor]:
+        """The loss scale is left out, because it must fall when a step is skipped."""
+        moving = (component for component in self._components if not isinstance(component.module, LossScale))
+        return [buffer for component in moving for buffer in component.buffers()]
+
+    def _matching_buffers(self) -> list[Tensor]:
+        buffers = self._buffers()
+        if _layout(buffers) != _layout(self._saved):
+            raise UserError(
+                "a buffer changed its shape or dtype during the step, or a BatchNorm its mode, so the step could not "
+                "be undone: give buffers their full size in build(), and switch modes before train_step()"
+            )
+        return buffers
+
+
+def _layout(tensors: Sequence[Tensor]) -> list[tuple]:
+    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+
+
+@torch.no_grad()
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In one launch for each device and dtype."""
+    groups = defaultdict(list)
+    for target, source in zip(targets, sources, strict=True):
+        groups[target.device, target.dtype].append((target, source))
+    for pairs in groups.values():
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+
+class Skips(NamedTuple):
+    in_all: int
+    in_a_row: int
+    hopeless: bool  # the latest is not one that a lower loss scale would have prevented
 
 
 class SkipGuard:
-    def __init__(self, learner: Learner, running_state: RunningState, clip_grad_norm: float) -> None:
-        self._learner, self._running_state, self._clip = learner, running_state, clip_grad_norm
-        self._counts = torch.zeros(2, dtype=torch.long, device=learner.replicas.devices[0])  # in all, in a row
-        self.grad_norm = torch.zeros(())
+    def __init__(self, device: torch.device, clip_grad_norm: float) -> None:
+        self._clip = clip_grad_norm
+        self._counts = torch.zeros(2, dtype=torch.long, device=device)  # in all, in a row
+        self._latest: tuple[Tensor, LossScale] | None = None
 
-    @contextmanager
-    def judging(self, loss: Tensor, gradient: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Gives `found_inf` for the optimisers, and what to divide the backbone's gradient by to unscale and clip it.
+    def judge(self, loss: Tensor, norms: Mapping[str, Tensor | None], loss_scale: LossScale) -> Verdict:
+        """`norms` are those of each component's scaled gradient."""
+        scale, backbone_norm = loss_scale.scale, norms["backbone"]
+        assert backbone_norm is not None
+        grad_norm = backbone_norm / scale if loss_scale.enabled else backbone_norm
+        total = sum((norm for norm in norms.values() if norm is not None), loss.view(()))
+        found_inf = (total * 0).ne_(0)  # zero times inf or NaN is NaN
+        clipped_scale = scale * (grad_norm / self._clip).clamp(min=1) if self._clip else scale
+        skipped = found_inf.long()
+        self._counts += skipped
+        self._counts[1].mul_(skipped)
+        self._latest = loss, loss_scale
+        return Verdict(torch.stack([found_inf.float(), scale, clipped_scale]), grad_norm)
 
-        All shards' troubles reach the loss or the features' gradient, and all replicas' reach their summed `gradient`.
-        """
-        loss_scale = self._learner.loss_scale
-        self.grad_norm = torch.linalg.vector_norm(gradient) / loss_scale.scale
-        margin_gradients = [p.grad.sum() for p in self._learner.head.margin.parameters() if p.grad is not None]
-        skip = ~sum(margin_gradients, self.grad_norm + loss.detach()).abs().lt(torch.inf)
-        divisor = loss_scale.scale * (self.grad_norm / self._clip).clamp(min=1) if self._clip else loss_scale.scale
-        yield skip.float(), divisor
-        self._running_state.restore_if(skip)
-        loss_scale.update(skip)
-        self._counts += skip
-        self._counts[1].mul_(skip)
+    def counts(self) -> Skips:
+        """This waits for the GPU."""
+        in_all, in_a_row = self._counts.tolist()
+        if not in_a_row or self._latest is None:
+            return Skips(in_all, in_a_row, False)
+        loss, loss_scale = self._latest
+        return Skips(in_all, in_a_row, not (loss_scale.enabled and loss.isfinite() and loss_scale.scale >= 2**-4))
 
-    def skipped(self) -> list[int]:
-        """Steps skipped in all, and in a row. This waits for the GPU, and ends a run that only skips."""
-        counts = self._counts.tolist()
-        if counts[1] >= MOST_SKIPS_IN_A_ROW:
-            raise UserError(
-                f"the last {counts[1]} steps all gave NaN or inf, and were skipped; the last checkpoint is sound: "
-                "resume it with a lower --lr, with --clip_grad_norm or with --precision bf16"
-            )
-        return counts
-
-    def resume(self, counts: list[int]) -> None:
-        self._counts.copy_(torch.tensor([counts[0], 0]))
+    def resume(self, in_all: int) -> None:
+        self._counts.copy_(torch.tensor([in_all, 0]))

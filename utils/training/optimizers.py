@@ -1,40 +1,157 @@
-"""One fused PyTorch optimiser for each replica, stepped together."""
+"""Any torch optimiser, made to follow the schedule, to skip a step whole, and to resume exactly."""
 
-from collections.abc import Callable, Sequence
+import copy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from heads import HeadAdamW, HeadSGD
 from heads.links import move
-from models import Replicas
+from utils.errors import UserError
 
 
-class ReplicaOptimizer:
-    """Its `step` takes what HeadSGD's takes. `make` builds a fused SGD or AdamW for one replica's parameters."""
+@dataclass
+class Verdict:
+    """What the first GPU has decided about a step."""
 
-    def __init__(self, replicas: Replicas, make: Callable[[Sequence[Tensor]], torch.optim.Optimizer]) -> None:
-        self.devices = replicas.devices
-        self.optimizers = [make(gradient.parameters) for gradient in replicas.gradients]
-        # The state exists before step 1: no update may run out of memory, and fused SGD leaves its
-        # momentum uninitialised if its first step is skipped.
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    optimizer.state[parameter] = _zero_state(parameter, group)
+    flags: Tensor  # [3]: found_inf; the loss scale; the loss scale times the factor by which the backbone is clipped
+    grad_norm: Tensor  # the backbone's, unscaled
+    _copies: dict[torch.device, Tensor] = field(default_factory=dict)
 
     @property
-    def param_groups(self) -> list[dict]:
-        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+    def found_inf(self) -> Tensor:
+        return self.flags[0]
 
-    def step(self, grad_scale: Tensor, found_inf: Tensor) -> None:
-        both = torch.stack([grad_scale, found_inf])
-        for optimizer, flags in zip(self.optimizers, [move(both, device) for device in self.devices], strict=True):
-            optimizer.grad_scale, optimizer.found_inf = flags  # type: ignore[attr-defined]  # as GradScaler does
-            optimizer.step()
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._copies:
+            self._copies[device] = move(self.flags, device)
+        return self._copies[device]
+
+    @cached_property
+    def skipped(self) -> bool:
+        """This waits for the GPU."""
+        return bool(self.found_inf)
 
 
-def _zero_state(parameter: Tensor, group: dict) -> dict[str, Tensor]:
+class ManagedOptimizer:
+    def __init__(self, name: str, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise UserError(f'"{name}": LBFGS evaluates the loss several times in a step; choose another optimiser')
+        self.name, self.optimizer = name, optimizer
+        self._names = {parameter: key for key, parameter in module.named_parameters()}
+        if any(parameter not in self._names for parameter in self._parameters()):
+            raise UserError(f'the optimiser of "{name}" has parameters of another module: give it only those passed in')
+        self.device = next(iter(self._names)).device
+        self._left_out = self._names.keys() - set(self._parameters())
+        self._as_built = [copy.deepcopy(_settings(group)) for group in optimizer.param_groups]
+        self._factor, self._scheduled = 1.0, dict[int, Any]()
+        self._is_head = isinstance(optimizer, HeadSGD | HeadAdamW)
+        self.skips_on_device = self._is_head or _is_fused(optimizer)
+        self._allocate_state()
+
+    @property
+    def lr(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"] or 0)
+
+    def set_lr_factor(self, factor: float) -> None:
+        """Each group's rate becomes that share of its own peak."""
+        for index, group in enumerate(self.optimizer.param_groups):
+            if group["lr"] is None:  # the optimiser chooses its own
+                continue
+            if index in self._scheduled and group["lr"] != self._scheduled[index] and self._factor:
+                group["initial_lr"] = group["lr"] / self._factor  # other code has set it, and the schedule goes on
+            peak = group.setdefault("initial_lr", float(group["lr"]))
+            group["lr"] = self._scheduled[index] = factor * peak
+        self._factor = factor
+
+    def step(self, verdict: Verdict, clipped: bool) -> None:
+        self._require_all_gradients_are_used()
+        flags = verdict.on(self.device)
+        found_inf, grad_scale = flags[0], flags[2 if clipped else 1]
+        if isinstance(self.optimizer, HeadSGD | HeadAdamW):
+            self.optimizer.step(grad_scale=grad_scale, found_inf=found_inf)
+        elif self.skips_on_device:
+            self._allocate_state()  # for parameters that have just been unfrozen
+            self.optimizer.grad_scale, self.optimizer.found_inf = grad_scale, found_inf  # type: ignore[attr-defined]
+            self.optimizer.step()
+        elif not verdict.skipped:
+            if gradients := [p.grad for p in self._parameters() if p.grad is not None]:
+                torch._foreach_div_(gradients, grad_scale)
+            self.optimizer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimiser's, by parameter name. Of the groups it keeps what has changed, since flags set the rest."""
+        saved, names = dict(self.optimizer.state_dict()), [self._names[p] for p in self._parameters()]
+        saved["state"] = {names[key] if isinstance(key, int) else key: state for key, state in saved["state"].items()}
+        as_built = self._as_built + [{}] * len(saved["param_groups"])
+        saved["param_groups"] = [
+            {key: value for key, value in _settings(group).items() if _differs(value, first.get(key, _settings))}
+            for group, first in zip(self.optimizer.param_groups, as_built, strict=False)
+        ]
+        return saved
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """State that the checkpoint lacks stays as it is."""
+        saved, present = copy.deepcopy(saved), self.optimizer.state_dict()
+        positions = {self._names[parameter]: position for position, parameter in enumerate(self._parameters())}
+        if lost := sorted(saved["state"].keys() & set(self._names.values()) - positions.keys()):
+            raise UserError(
+                f'the checkpoint has optimiser state for {lost[0]} of "{self.name}", which its optimiser lacks: '
+                "give the optimiser all parameters from the start, and freeze some by requires_grad"
+            )
+        state = {positions.get(key, key): value for key, value in saved["state"].items()}
+        groups, changes = present["param_groups"], saved["param_groups"]
+        if len(changes) == len(groups):
+            groups = [group | changed for group, changed in zip(groups, changes, strict=True)]
+        self.optimizer.load_state_dict(present | saved | {"state": present["state"] | state, "param_groups": groups})
+        for position, parameter in enumerate(self._parameters()):  # PyTorch casts all state to its parameter's dtype
+            for key, value in state.get(position, {}).items():
+                if isinstance(value, Tensor) and key != "step" and value.dtype != parameter.dtype:
+                    self.optimizer.state[parameter][key] = value.to(parameter.device)
+
+    def _parameters(self) -> list[nn.Parameter]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def _require_all_gradients_are_used(self) -> None:
+        if any(parameter.grad is not None for parameter in self._left_out):
+            self._left_out -= set(self._parameters())  # a group may have been added since
+            if unused := sorted(self._names[p] for p in self._left_out if p.grad is not None):
+                raise UserError(
+                    f'{unused[0]} of "{self.name}" has a gradient, but is in no group of its optimiser: '
+                    "put it into one, or freeze it by requires_grad_(False)"
+                )
+
+    def _allocate_state(self) -> None:
+        """No update may run out of memory, and fused SGD leaves its momentum uninitialised if it skips step 1."""
+        if self._is_head or not self.skips_on_device:
+            return
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.requires_grad and not self.optimizer.state.get(parameter):
+                    self.optimizer.state[parameter] = _zero_state(parameter, group)
+
+
+def _is_fused(optimizer: torch.optim.Optimizer) -> bool:
+    """These read `found_inf` on the device. With dampening, SGD's first step differs from one with zero momentum."""
+    is_known = type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+    return is_known and all(group["fused"] and not group.get("dampening") for group in optimizer.param_groups)
+
+
+def _zero_state(parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
     if "betas" not in group:
         return {"momentum_buffer": torch.zeros_like(parameter)} if group["momentum"] else {}
-    step = torch.zeros((), device=parameter.device)
-    return {"step": step, "exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
+    moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
+    return {"step": torch.zeros((), device=parameter.device)} | {key: torch.zeros_like(parameter) for key in moments}
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    """Without the present rate, which the schedule sets."""
+    rest = {key: value for key, value in group.items() if key not in ("params", "param_names", "lr")}
+    return rest if group["lr"] is None else {"initial_lr": float(group["lr"])} | rest
+
+
+def _differs(value: Any, other: Any) -> bool:
+    return isinstance(value, Tensor) or value != other

@@ -1,18 +1,37 @@
-"""The learning rate of a step, as a share of its peak."""
+"""What happens at which step: the learning rate, and when to log, save and validate."""
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from utils.config.options import Options
 
 SCHEDULES: dict[str, Callable[[float], float]] = {  # of the progress after the warm-up, from 0 to 1
     "constant": lambda progress: 1.0,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
     "poly": lambda progress: (1 - progress) ** 2,
     "step": lambda progress: 0.1 ** ((progress >= 1 / 3) + (progress >= 7 / 12)),
 }
 
 
-def lr_factor(schedule: str, step: int, warmup_steps: int, total_steps: int) -> float:
-    """`step` counts from 1."""
-    if step <= warmup_steps:
-        return step / warmup_steps
-    return SCHEDULES[schedule]((step - 1 - warmup_steps) / (total_steps - warmup_steps))
+class Schedule:
+    """Steps count from 1."""
+
+    def __init__(self, options: "Options", steps_per_epoch: int) -> None:
+        self._shape, self.steps_per_epoch = SCHEDULES[options.schedule], steps_per_epoch
+        self.warmup_steps = options.warmup_steps or round(options.warmup_epochs * steps_per_epoch)
+        self.total_steps = options.num_epochs * steps_per_epoch
+        self.last_step = self.total_steps if options.max_steps is None else min(options.max_steps, self.total_steps)
+
+    def lr_factor(self, step: int) -> float:
+        """The step's learning rate, as a share of the peak."""
+        step = min(step, self.total_steps)
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        return self._shape((step - 1 - self.warmup_steps) / (self.total_steps - self.warmup_steps))
+
+    def is_due(self, step: int, every: int) -> bool:
+        """Every so many steps, or each epoch for 0; and at the last step."""
+        return step % (every or self.steps_per_epoch) == 0 or step == self.last_step

@@ -1,25 +1,68 @@
-"""SIGTERM and Ctrl-C only set a flag, so that the run stops between two steps, saved."""
+"""A signal to stop only sets a flag, so that the run stops between two steps, saved."""
 
+import os
 import signal
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from data import STOP_SIGNALS
+from utils.distributed.cluster import Cluster
 
 
-@contextmanager
-def caught_stop_signals() -> Iterator[list[int]]:
-    """The list of those received. A second Ctrl-C stops at once."""
-    received: list[int] = []
+class StopSignals(ExitStack):
+    """A context manager. Inside it, output that can't be written is dropped, so that it can't prevent a save."""
 
-    def remember(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__()
+        self._cluster, self._numbers = cluster, list[int]()
+
+    def __enter__(self) -> "StopSignals":
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means to go on
+                self.callback(signal.signal, number, signal.signal(number, self._remember))
+        self.enter_context(redirect_stdout(_Unbreakable(sys.stdout)))  # type: ignore[type-var]
+        self.enter_context(redirect_stderr(_Unbreakable(sys.stderr)))  # type: ignore[type-var]
+        return self
+
+    def received(self) -> bool:
+        """By any node."""
+        return self._cluster.anyone(bool(self._numbers))
+
+    def exit(self, step: int, run: Path) -> None:
+        """With the status that a shell gives for the signal."""
+        print(f"\nstopped and saved at step {step}; continue with --resume {run}", file=sys.stderr)
+        sys.stdout.flush()
+        sys.exit(128 + next(iter(self._numbers), signal.SIGTERM))
+
+    def _remember(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and number in self._numbers:  # a second Ctrl-C stops at once
             raise KeyboardInterrupt
-        received.append(number)
+        self._numbers.append(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: signal.signal(number, remember) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+
+class _Unbreakable:
+    """A stream whose pipe or terminal may close, or whose disk may fill."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._try(lambda: self._stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def _try(self, output: Callable[[], object]) -> None:
+        try:
+            output()
+        except OSError:
+            with suppress(OSError), open(os.devnull, "w") as nowhere:  # or Python's last flush changes the exit status
+                os.dup2(nowhere.fileno(), self._stream.fileno())

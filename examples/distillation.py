@@ -1,0 +1,39 @@
+"""Distillation from a frozen teacher, which is another run's backbone. It also shows a flag of your own.
+
+python -m examples.distillation --teacher runs/large --gpus 0,1,2,3
+"""
+
+import argparse
+
+import torch
+from torch import Tensor, nn
+
+from data import Batch
+from train import Trainer, main
+from utils.checkpoint.trained import load_backbone, read_trained
+
+
+class Distillation(Trainer):
+    teacher_run: str  # it must have been trained at this run's --image_size
+
+    def build(self) -> None:
+        super().build()
+        teacher = self.replicate(lambda: load_backbone(self.teacher_run)[0])  # one copy on each GPU
+        self.teacher = self.add("teacher", teacher.requires_grad_(False).eval())
+        teacher_dim = read_trained(self.teacher_run)[0].feature_dim
+        self.projection = self.add("projection", nn.Linear(self.options.feature_dim, teacher_dim))
+
+    def compute_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            targets = self.teacher(batch.images)  # [B, teacher_dim]
+        distance = 1 - torch.cosine_similarity(self.projection(features), targets).mean()
+        self.scalars["train/distillation"] = distance
+        return super().compute_loss(features, batch) + 10 * distance
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--teacher", required=True, metavar="RUN", help="all other flags are train.py's")
+    args, flags = parser.parse_known_args()
+    Distillation.teacher_run = args.teacher
+    main(flags, trainer=Distillation)

@@ -1,0 +1,72 @@
+"""Every script in examples/ learns, resumes exactly, and is untouched by a skipped step."""
+
+import pytest
+import torch
+from helpers import ROOT, assert_identical, assert_same_change, part, python, run_example, saved, series
+
+from heads import LossScale
+
+EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/[a-z]*.py"))
+# What each adds: a term that must fall, and state that must be in the checkpoint and move.
+TERMS = {"center_loss": "train/center", "part_heads": "train/part1", "distillation": "train/distillation"}
+STATE = {
+    "center_loss": "training/centers/module/weight",
+    "part_heads": "part1/weight",
+    "distillation": "training/projection/module/weight",
+    "camera_adversary": "training/adversary/module/weight",
+    "new_backbone": "backbone/body.6.weight",
+}
+
+
+@pytest.fixture
+def example(name, flags, market, frozen):
+    own = {"distillation": ["--teacher", frozen[2]], "center_loss": ["--optimizer", "adam", "--lr", 1e-3]}.get(name, [])
+    own += {"part_heads": ["--backbone", "stripes"], "new_backbone": ["--backbone", "mine"]}.get(name, [])
+    own += ["--loss", "quadratic"] * (name == "new_margin")
+    return lambda *more: run_example(name, *flags, "--data_path", market, *own, *more)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_it_learns_and_resumes_to_the_same_losses(name, example, tmp_path):
+    whole, run, longer = tmp_path / "whole", tmp_path / "run", ["--num_epochs", 5, "--schedule", "cosine"]
+    example(*longer, "--out_dir", whole)
+    example(*longer, "--max_steps", 35)
+    halfway = saved(run)
+    example(*longer, "--resume", "auto")
+    for tag in {"train/loss", TERMS.get(name, "train/loss")}:
+        assert sum(series(run, tag)[-8:]) < 0.9 * sum(series(run, tag)[:8]) and series(run, tag) == series(whole, tag)
+    assert_identical(saved(run), saved(whole))
+    key = STATE.get(name, "head/weight")
+    assert not torch.equal(saved(run)[key], halfway[key])
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_skipped_fp16_step_changes_nothing_but_the_loss_scale(name, example, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    monkeypatch.setattr("train.LossScale", lambda enabled: LossScale(enabled, initial=1.0))
+    example("--fp16", "--max_steps", 2)
+    before = saved(run)
+    monkeypatch.setattr(LossScale, "forward", lambda _, loss: loss * 2.0**40)
+    example("--fp16", "--max_steps", 3, "--resume", "auto")
+    after = saved(run)
+    assert series(run, "train/skipped_steps") == [0, 0, 1] and after["training/loss_scale/module/scale"] == 0.5
+    assert_identical(*({key: v for key, v in each.items() if "loss_scale" not in key} for each in (before, after)))
+
+
+@pytest.mark.parametrize("name", ["center_loss", "part_heads", "distillation"])
+def test_two_nodes_and_micro_batches_give_one_process_s_result(name, flags, frozen, nodes, tmp_path):
+    command = [name, *flags, *frozen, "--max_steps", 4, *["--teacher", frozen[2]] * (name == "distillation")]
+    run_example(*command, "--out_dir", tmp_path / "start", "--max_steps", 0)
+    run_example(*command, "--out_dir", tmp_path / "one")
+    nodes(*[[run_example, *command, "--micro_batches", 2, "--max_steps", 2]] * 2)
+    nodes(*[[run_example, *command, "--resume", "auto", "--gpus", "cpu"]] * 2)
+    for tag in ("train/loss", TERMS[name]):
+        assert series(tmp_path / "run", tag) == pytest.approx(series(tmp_path / "one", tag), rel=1e-4)
+    assert_same_change(*(saved(tmp_path / each) for each in ("run", "one", "start")), 2e-3)
+    if name == "distillation":
+        assert_identical(part(saved(tmp_path / "run"), "training/teacher/module/"), part(saved(frozen[2]), "backbone/"))
+
+
+def test_an_example_s_error_is_one_line(flags):
+    output = python("-m", "examples.camera_adversary", *flags, status=1)
+    assert "Traceback" not in output and output.splitlines()[-1].startswith("error: --data_path names no cameras")

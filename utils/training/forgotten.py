@@ -1,0 +1,89 @@
+"""A parameter that the loss reaches but `Trainer.add` never got would stay untrained and unsaved. It is refused."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from models import Replicas
+from utils.errors import UserError
+
+
+def require_added(loss: Tensor, trainer: Any) -> None:
+    """Walks the loss's autograd graph on every step, since a term may be switched on late. No GPU is involved."""
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+        raise UserError("compute_loss must return one number, as a tensor that has a gradient: take the mean of it")
+    components = trainer.components
+    for leaf in _leaves(loss):
+        # The features are a leaf that stands for the replicas' parameters, and a head has such leaves too.
+        for tensor in getattr(leaf, "stands_for", [leaf]):
+            if tensor not in components.owners and (isinstance(tensor, nn.Parameter) or _holder(tensor, trainer)):
+                raise _forgotten("the loss reaches a parameter", tensor, trainer)
+
+
+@contextmanager
+def naming_forgotten_modules(trainer: Any) -> Iterator[None]:
+    """On GPUs, a module that was never added is still on the host, and fails before any loss exists."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "device" in str(error) or "should be the same" in str(error):
+            for tensor in (tensor for _, value in _attributes(trainer) for tensor in _parameters(value)):
+                if tensor not in trainer.components.owners and tensor.device.type != trainer.devices[0].type:
+                    cause = f"compute_loss failed ({str(error).splitlines()[0]}), and the host holds a parameter"
+                    raise _forgotten(cause, tensor, trainer) from None
+        raise
+
+
+def note_unsaved_modules(trainer: Any) -> None:
+    """Buffers get no gradient, so only this would reveal that a module's are never saved."""
+    added = [component.module for component in trainer.components]
+    saved = {layer for module in added if isinstance(module, nn.Module) for layer in module.modules()}
+    saved |= {layer for each in trainer.components.replicas() for copy in each.backbones for layer in copy.modules()}
+    for name, value in _attributes(trainer):
+        if isinstance(value, nn.Module) and value not in saved and list(value.buffers()):
+            print(f"note: self.{name} has buffers, which are neither saved nor rolled back unless it is given to add")
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+def _attributes(trainer: Any) -> Iterator[tuple[str, Any]]:
+    for name, value in vars(trainer).items():
+        if isinstance(value, list | tuple | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{name}[{key!r}]", item) for key, item in items if name not in ("scalars", "histograms"))
+        else:
+            yield name, value
+
+
+def _parameters(value: Any) -> list[Any]:
+    if isinstance(value, nn.Module | Replicas):
+        return list(value.parameters())
+    return [value] if isinstance(value, Tensor) and value.requires_grad and value.is_leaf else []
+
+
+def _holder(tensor: Tensor, trainer: Any) -> tuple[str, Any] | None:
+    return next((each for each in _attributes(trainer) if any(p is tensor for p in _parameters(each[1]))), None)
+
+
+def _forgotten(cause: str, tensor: Tensor, trainer: Any) -> UserError:
+    attribute, value = _holder(tensor, trainer) or ("", None)
+    name = "".join(letter for letter in attribute.replace("[", "_") if letter not in "]'")
+    if isinstance(value, Tensor):
+        line = f'self.{attribute} = self.add("{name}", nn.ParameterList([self.{attribute}]))[0]'
+    else:
+        line = f'self.add("{name}", self.{attribute})' if attribute else 'self.add("NAME", MODULE)'
+    return UserError(
+        f"{cause} of shape {list(tensor.shape)} that was never added, so nothing would train or save it: "
+        f"in build(), write {line}; or freeze it with requires_grad_(False)"
+    )
