@@ -28,10 +28,11 @@ from utils.checkpoint.series import Checkpoints
 from utils.config.flags import parse_options
 from utils.config.options import Options
 from utils.distributed.cluster import Cluster, join_cluster
-from utils.distributed.devices import autocast, parse_devices, prepare_devices, seed_devices, seed_python
+from utils.distributed.devices import DTYPES, autocast, parse_devices, prepare_devices, seed_devices, seed_python
 from utils.distributed.link_check import check_links
 from utils.errors import report_errors_in_one_line
 from utils.evaluation.validation import validate_during_training
+from utils.graphs.cache import CudaGraphs
 from utils.reporting.logger import Logger
 from utils.reporting.plan import print_plan
 from utils.training import build
@@ -62,7 +63,8 @@ class Trainer:
         self.histograms: dict[str, Tensor] = {}
         self.scores: dict[str, float | None] = {}  # of the last validation
         self.autocast = autocast(devices, options.precision)
-        self.components = Components(devices, cluster.nodes)  # all that is trained and saved
+        graphs = CudaGraphs(options.cuda_graphs and devices[0].type == "cuda")
+        self.components = Components(devices, cluster.nodes, graphs)  # all that is trained and saved
         self.memory = MemoryGuard(self.components, cluster, options.batch_size)
 
         torch.manual_seed(options.seed)
@@ -138,7 +140,8 @@ class Trainer:
         loss = self.memory.retrying(lambda: self.forward_and_backward(batch), undo=self.snapshot.restore)
 
         with record_function("sum gradients"):
-            norms = {component.name: component.sum_gradients() for component in self.components}
+            dtype = DTYPES[self.options.gradient_dtype]
+            norms = {component.name: component.sum_gradients(dtype) for component in self.components}
 
         # The GPU decides whether anything was NaN or inf, and how far to clip, so the host does not wait.
         verdict = self.skips.judge(loss, norms, self.loss_scale)
@@ -169,7 +172,8 @@ class Trainer:
             loss = self.compute_loss(features, batch._replace(labels=labels, indices=indices, cameras=cameras))
         require_added(loss, self)
 
-        with record_function("head backward"):
+        # On one thread, so that the GPUs' gradients add up, and the nodes exchange theirs, in a fixed order.
+        with torch.autograd.set_multithreading_enabled(False), record_function("head backward"):
             self.loss_scale(loss).backward()  # as far as the features
         self.memory.exchanges_are_over()
         with record_function("backbone backward"):
@@ -238,6 +242,8 @@ class Trainer:
         self.logger.restart_clock()
 
     def validate(self) -> None:
+        if self.datasets.validation:
+            self.components.drop_graphs()  # validation needs their memory
         results = validate_during_training(
             self.replicas, self.ema, self.datasets.validation, self.options, self.workers, self.cluster, self.step
         )

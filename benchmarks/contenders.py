@@ -57,14 +57,16 @@ def cosface(features: Tensor, weights: Tensor, labels: Tensor) -> Tensor:
     return margin_cross_entropy(F.linear(F.normalize(features), F.normalize(weights)), labels)
 
 
-def ours(problem: Problem, compiled: bool = False) -> Step:
+def ours(problem: Problem, compiled: bool = False, stored: torch.dtype = torch.float32) -> Step:
+    """`stored` is the type of the centres and their momentum."""
     head = ShardedHead(
         problem.feature_dim, problem.classes, problem.devices,
-        loss=problem.loss, sample_rate=problem.sample_rate, workspace_mib=problem.workspace_mib,
+        loss=problem.loss, sample_rate=problem.sample_rate, workspace_mib=problem.workspace_mib, center_dtype=stored,
     )  # fmt: skip
     if compiled:
         head.compile()
-    return problem.step(lambda features, labels: head(features, labels).loss, HeadSGD(head, LR, MOMENTUM, DECAY))
+    optimizer = HeadSGD(head, LR, MOMENTUM, DECAY, momentum_dtype=stored)
+    return problem.step(lambda features, labels: head(features, labels).loss, optimizer)
 
 
 def sampled_rows(problem: Problem, labels: Tensor) -> Tensor:
@@ -145,6 +147,7 @@ def bare_products(problem: Problem) -> Step:
 CONTENDERS: dict[str, tuple[list[Callable[[Problem], Step]], float]] = {
     "shardhead": ([ours], 2.2),
     "shardhead-compiled": ([partial(ours, compiled=True)], 2.2),
+    "shardhead-compiled-bf16": ([partial(ours, compiled=True, stored=torch.bfloat16)], 1.2),
     "bare-products": ([bare_products], 1),
     "plain": ([plain], 8),
     "plain-compiled": ([partial(plain, compiled=True)], 7),

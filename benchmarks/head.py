@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+from heads import HeadSGD, ShardedHead
 from utils.distributed.devices import DTYPES, parse_devices
 
 from .contenders import CONTENDERS, Problem
@@ -23,7 +24,16 @@ def measure_alone(build: Callable[[Problem], Step], problem: Problem, repeats: i
     torch.backends.cuda.matmul.allow_tf32 = True
     torch.optim.SGD([torch.zeros(1)]).step()  # the first optimiser imports 200 MiB of modules
     before = peak_mib(problem.devices)
-    return measure(build(problem), problem.devices, repeats) | {"peak MiB": peak_mib(problem.devices) - before}
+    result = measure(build(problem), problem.devices, repeats) | {"peak MiB": peak_mib(problem.devices) - before}
+    if "MiB read and written" in result:
+        result["bytes a weight"] = 2**20 * result.pop("MiB read and written") / (problem.classes * problem.feature_dim)
+    return result
+
+
+def bytes_of_a_class(feature_dim: int, dtype: torch.dtype) -> int:
+    head = ShardedHead(feature_dim, 1, ["cpu"], center_dtype=dtype)
+    weight, optimizer = head.am_branches[0].weight, HeadSGD(head, 0.1, 0.9, momentum_dtype=dtype)
+    return weight.nbytes + sum(state.nbytes for state in optimizer.state[weight].values())
 
 
 def obstacle(name: str, problem: Problem) -> str | None:
@@ -67,6 +77,8 @@ def compare(names: list[str], problem: Problem, repeats: int, rounds: int) -> li
         row = {"classes": problem.classes, "head": name} | fastest_variant(name, problem, repeats)
         print(markdown([row]).splitlines()[-1], flush=True)
         best[name] = min(row, best.get(name, row), key=milliseconds)
+    if floor := best.get("bare-products", {}).get("ms"):
+        return [row | {"over the products": row["ms"] / floor} if "ms" in row else row for row in best.values()]
     return list(best.values())
 
 
@@ -113,6 +125,8 @@ def main() -> None:
         rows += compare(names, problem, args.repeats, args.rounds)
     title = f"B {args.batch_size}, D {args.feature_dim}, {args.precision}, {hardware(devices)}"
     print(f"\n{title}\n\n{markdown(rows)}")
+    sizes = (f"{bytes_of_a_class(args.feature_dim, DTYPES[name]) / 1024:g} KiB in {name}" for name in ("fp32", "bf16"))
+    print(f"\nOur centre and its momentum take {', and '.join(sizes)}.")
     if args.plot:
         plot(rows, title, args.plot)
 

@@ -23,9 +23,10 @@ def hardware(devices: Sequence[torch.device]) -> str:
     return f"{name}, torch {torch.__version__}" + (" (simulated)" if VIRTUAL else "")
 
 
-def measure(step: Step, devices: Sequence[torch.device], repeats: int) -> dict[str, float]:
+def measure(step: Step, devices: Sequence[torch.device], repeats: int, warm_ups: int = 1) -> dict[str, float]:
     """The fastest of the repeats, since other work on the machine only ever adds time."""
-    step()  # allocates, compiles and tunes
+    for _ in range(warm_ups):  # these allocate, compile, tune and capture
+        step()
     if VIRTUAL and devices[0].type == "cuda":
         counts = start_counting(devices)
         step()
@@ -53,11 +54,11 @@ def start_counting(devices: Sequence[torch.device]) -> Callable[[], dict[str, fl
     """A function that gives the virtual GPUs' counts since now. tests/vgpu/README.md defines them."""
     counters = importlib.import_module("sitecustomize")
     start = counters.clock[counters.HOST] = max(counters.clock.values())
-    live = counters.launches, counters.busy, counters.traffic, counters.syncs
+    live = counters.launches, counters.busy, counters.traffic, counters.syncs, counters.touched
     before = [counter.copy() for counter in live]
 
     def counts() -> dict[str, float]:
-        launches, busy, traffic, waits = (now - then for now, then in zip(live, before, strict=True))
+        launches, busy, traffic, waits, touched = (now - then for now, then in zip(live, before, strict=True))
         modelled = max(counters.clock.values()) - start
         return {
             "modelled ms": 1e3 * modelled,
@@ -66,6 +67,7 @@ def start_counting(devices: Sequence[torch.device]) -> Callable[[], dict[str, fl
             "most on one GPU": max(launches.values()),
             "waits": waits.total(),
             "MiB between GPUs": traffic["gpu_to_gpu"] / 2**20,
+            "MiB read and written": touched.total() / 2**20,
             "overlap": busy.total() / len(set(devices)) / modelled,
         }
 

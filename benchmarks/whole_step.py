@@ -1,12 +1,16 @@
-"""A whole training step, backbone included, beside the two usual ways to use several GPUs from one process."""
+"""A whole training step, backbone included, beside the usual ways to use several GPUs."""
 
 import argparse
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
+from functools import partial
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,10 +20,11 @@ from models import Backbone, build_backbone
 from train import Trainer
 from utils.config.flags import parse_options
 from utils.distributed.cluster import Cluster
-from utils.distributed.devices import autocast, parse_devices, prepare_devices
+from utils.distributed.devices import DTYPES, autocast, parse_devices, prepare_devices
 
 from .contenders import margin_cross_entropy, sgd
-from .measure import Step, hardware, markdown, measure, peak_mib
+from .measure import VIRTUAL, Step, hardware, markdown, measure, peak_mib
+from .process_per_gpu import one_process
 
 FEATURE_DIM = 512
 
@@ -33,12 +38,11 @@ def batch(args: argparse.Namespace) -> tuple[Tensor, Tensor]:
     return images.pin_memory(), torch.randint(args.classes, (args.batch_size,)).pin_memory()
 
 
-def shardhead(args: argparse.Namespace, devices: list[torch.device]) -> Step:
+def shardhead(args: argparse.Namespace, devices: list[torch.device], more: str = "") -> Step:
     """train.py's own step."""
-    flags = f"--backbone {args.backbone} --image_size {args.image_size} --feature_dim {FEATURE_DIM} --loss cosface"
-    flags += (
-        f" --num_classes {args.classes} --batch_size {args.batch_size} --precision {args.precision} --optimizer sgd"
-    )
+    flags = f"--backbone {args.backbone} --image_size {args.image_size} --feature_dim {FEATURE_DIM} --pretrained none"
+    flags += f" --num_classes {args.classes} --batch_size {args.batch_size} --precision {args.precision}"
+    flags += f" --loss {args.loss} --optimizer sgd --schedule cosine {more}"
     with redirect_stdout(None):
         trainer = Trainer(parse_options(flags.split()), devices, Cluster())
     images, labels = batch(args)
@@ -92,35 +96,76 @@ def usual_step(
     return step
 
 
-WAYS = {"shardhead": shardhead, "DataParallel, dense head": data_parallel, "shards, logits joined": joined_logits}
+def process_per_gpu(args: argparse.Namespace, devices: list[torch.device]) -> Step:
+    device, dtype = devices[dist.get_rank()], DTYPES[args.precision]
+    torch.cuda.set_device(device)
+    return one_process(backbone(args), *batch(args), args.classes, len(devices), device, dtype)
 
 
-def measure_alone(name: str, args: argparse.Namespace, devices: list[torch.device]) -> dict:
+STEPS: dict[str, Callable[[argparse.Namespace, list[torch.device]], Step]] = {
+    "shardhead": shardhead,
+    "shardhead-eager": partial(shardhead, more="--no_cuda_graphs"),
+    "shardhead-compiled": partial(shardhead, more="--compile"),
+    "process-per-gpu": process_per_gpu,
+    "data-parallel": data_parallel,
+    "logits-joined": joined_logits,
+}
+
+
+def measure_alone(name: str, args: argparse.Namespace, devices: list[torch.device], group: dict[str, Any]) -> dict:
     prepare_devices(devices, args.precision)
+    used = devices
+    if name == "process-per-gpu":
+        dist.init_process_group("gloo" if VIRTUAL else "nccl", **group)
+        used = [devices[group["rank"]]]
     try:
-        return measure(WAYS[name](args, devices), devices, repeats=5) | {"peak MiB": peak_mib(devices)}
+        result = measure(STEPS[name](args, devices), used, repeats=5, warm_ups=2)
+        return result | {
+            "peak MiB": peak_mib(used),
+            "reserved MiB": max(map(torch.cuda.max_memory_reserved, used)) / 2**20,
+        }
     except torch.OutOfMemoryError:
         return {"note": "does not fit"}
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def measure_in_processes(name: str, args: argparse.Namespace, devices: list[torch.device]) -> dict:
+    """Where NCCL can't join a process for each GPU, one of them is counted by itself."""
+    can_join = not VIRTUAL and len(set(devices)) == len(devices)
+    count = len(devices) if name == "process-per-gpu" and can_join else 1
+    with TemporaryDirectory() as folder, ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
+        groups = [{"init_method": f"file://{folder}/store", "rank": rank, "world_size": count} for rank in range(count)]
+        jobs = [pool.submit(measure_alone, name, args, devices, group) for group in groups]
+        result = [job.result() for job in jobs][0]  # noqa: RUF015  (every process's error must show)
+    is_alone = name == "process-per-gpu" and count < len(devices)
+    return result | ({"note": f"one of {len(devices)} processes, without their exchanges"} if is_alone else {})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--gpus", help="as in train.py; real or virtual ones")
+    parser.add_argument("--steps", nargs="+", choices=STEPS, help="contenders; None is all but the compiled one")
     parser.add_argument("--classes", type=int, default=100_000, help="C")
     parser.add_argument("--batch_size", type=int, default=128, help="B, over all GPUs")
     parser.add_argument("--backbone", default="resnet18", help="as in train.py")
     parser.add_argument("--image_size", type=int, default=112, help="a side")
-    # Not bf16: DataParallel's threads would fall back to fp16 all the same.
-    parser.add_argument("--precision", choices=("fp32", "fp16"), default="fp16", help="autocast's dtype")
-    parser.add_argument("--ours_only", action="store_true", help="leave out the other two")
+    parser.add_argument("--loss", default="cosface", help="for our step; the others compute CosFace")
+    parser.add_argument(
+        "--precision", choices=DTYPES, default="fp16", help="DataParallel's threads turn bf16 into fp16"
+    )
+    parser.add_argument(
+        "--ours_only", action="store_const", dest="steps", const=["shardhead"], help="--steps shardhead"
+    )
     args = parser.parse_args()
     devices, rows = parse_devices(args.gpus), []
     if devices[0].type != "cuda":
         parser.error("this needs GPUs: without any, run it under tests/vgpu/vgpu")
-    for name in ["shardhead"] if args.ours_only else WAYS:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            rows.append({"step": name} | pool.submit(measure_alone, name, args, devices).result())
-    print(f"{args.backbone}, B {args.batch_size}, {args.classes:,} classes, {hardware(devices)}\n\n{markdown(rows)}")
+    for name in args.steps or [name for name in STEPS if name != "shardhead-compiled"]:
+        rows.append({"step": name} | measure_in_processes(name, args, devices))
+        print(rows[-1], flush=True)
+    print(f"\n{args.backbone}, B {args.batch_size}, {args.classes:,} classes, {hardware(devices)}\n\n{markdown(rows)}")
 
 
 if __name__ == "__main__":

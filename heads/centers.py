@@ -8,9 +8,9 @@ from torch import Tensor
 _BLOCK_ROWS = 4096
 
 
-def initial_centers(rows: range, feature_dim: int, seed: int, device: torch.device) -> Tensor:
+def initial_centers(rows: range, feature_dim: int, seed: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Those rows of the whole head, as N(0, 0.01^2). Each block of rows has a generator of its own."""
-    centers = torch.empty(len(rows), feature_dim, device=device)
+    centers = torch.empty(len(rows), feature_dim, device=device, dtype=dtype)
 
     def fill(first: int) -> None:
         generator = torch.Generator().manual_seed(seed + first // _BLOCK_ROWS)

@@ -20,9 +20,10 @@ from .reduction import (
     parallel_cross_entropy,
     sum_shards,
 )
-from .tiled.negatives import Adjust, adjustment_on
+from .tiled.fused import Fused
+from .tiled.negatives import NegativeLogits
 from .tiled.sampling import sample_size
-from .tiled.tile_math import TINY_NORM, tile_terms
+from .tiled.tile_math import TINY_NORM
 from .tiled.tiles import in_rounds
 
 
@@ -40,8 +41,8 @@ class _Batch(NamedTuple):
     """A batch that has reached the branches and has its target logits."""
 
     scaled_features: list[Tensor]  # [B, D] on each branch's device
-    labels: list[Tensor]  # [B] likewise
-    adjustments: list[Adjust | None]
+    target_index: list[Tensor]  # [B] likewise: the labels, counted from the branch's first class
+    adjustments: list[NegativeLogits | None]
     targets: Targets  # this and the rest are on the first device
     scale: Tensor | float
     target_logit: Tensor  # [B], with the margin
@@ -64,6 +65,7 @@ class ShardedHead(nn.Module):
         sub_centers: int = 1,
         workspace_mib: float = 512,
         negative_filter: float | None = None,
+        center_dtype: torch.dtype | None = None,
         nodes: Nodes | None = None,
     ) -> None:
         super().__init__()
@@ -78,6 +80,7 @@ class ShardedHead(nn.Module):
             (0 <= label_smoothing < 1, f"label_smoothing must be in [0, 1), not {label_smoothing}"),
             (0 < sample_rate <= 1, f"sample_rate must be in (0, 1], not {sample_rate}"),
             (min(feature_dim, sub_centers) >= 1, "feature_dim and sub_centers must be at least 1"),
+            (center_dtype != torch.float16, "center_dtype can be torch.bfloat16, but float16 has too small a range"),
             (workspace_mib > 0, f"workspace_mib must be positive, not {workspace_mib}"),
             (negative_filter is None or self.margin.normalize, "negative_filter needs a loss on cosines, such as am"),
         ]:
@@ -96,6 +99,7 @@ class ShardedHead(nn.Module):
                 adjusts=self.margin.changes_negatives or negative_filter is not None,
                 smoothing=label_smoothing > 0,
                 workspace_bytes=int(workspace_mib * 2**20),
+                dtype=center_dtype or torch.get_default_dtype(),
             )
             for shard, device in zip(self.nodes.mine(shards), devices, strict=True)
         )  # fmt: skip
@@ -109,13 +113,11 @@ class ShardedHead(nn.Module):
         with torch.autocast(first.device.type, enabled=False):
             batch = self._target_logits(features, labels, tiled=True)
             sweeps = [
-                branch.sweep(batch.scaled_features[i], batch.labels[i], batch.adjustments[i], rate, dtype)
+                branch.sweep(batch.scaled_features[i], batch.target_index[i], batch.adjustments[i], rate, dtype)
                 for i, branch in enumerate(self.am_branches)
             ]
-            in_rounds(sweep.forward() for sweep in sweeps)
-            summaries = [
-                branch(batch.scaled_features[i], sweeps[i]) for i, branch in enumerate(self.am_branches)
-            ]  # [3, B]
+            in_rounds(sweep.forward() for sweep in sweeps)  # each branch goes through its classes, on its own GPU
+            summaries = [branch(batch.scaled_features[i], sweeps[i]) for i, branch in enumerate(self.am_branches)]
             negatives, total, hardest = merge_shards(summaries, first.device, self.nodes)
             losses = cross_entropy(batch.target_logit, negatives)
 
@@ -185,20 +187,21 @@ class ShardedHead(nn.Module):
 
     def compile(self, **options: Any) -> None:  # type: ignore[override]
         """Fuse each tile's elementwise work, a margin's `negatives` included, with `torch.compile`."""
+        fused = Fused(**options)
         for branch in self.am_branches:
-            branch.tile_terms = torch.compile(tile_terms, **options)
+            branch.fused = fused
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         for branch in self.am_branches:
-            branch.pending.clear()
+            branch.drop_pending()
 
     def _scatter_features(self, features: Tensor) -> tuple[list[Tensor], Tensor, Tensor | float]:
         """Scaled unit features on every branch's device; then the features' norms [B], and the scale."""
         if features.dim() != 2 or features.shape[1] != self.feature_dim:
             raise ValueError(f"features must be [batch, {self.feature_dim}], not {list(features.shape)}")
         first = self.am_branches[0]
-        features = move(features, first.device).to(first.weight.dtype)
+        features = move(features, first.device).to(first.compute_dtype)
         norm = torch.linalg.vector_norm(features, dim=1)
         divisor = norm.masked_fill(norm < TINY_NORM, 1)  # a tiny divisor would overflow fp16 gradients
         scale = divisor if self.margin.scale is None else self.margin.scale
@@ -206,7 +209,7 @@ class ShardedHead(nn.Module):
             scale = scale.expand_as(norm).clone()  # `update` may change a running scale in place
         factor = scale / divisor if self.margin.normalize else torch.ones_like(norm) * scale
         scaled_features = self.nodes.share(features * factor[:, None])
-        return [move(scaled_features, branch.device) for branch in self.am_branches], norm, scale
+        return [move(scaled_features, branch.device) for branch in self.am_branches], norm, scale  # .cuda(i)
 
     def _target_logits(self, features: Tensor, labels: Tensor, tiled: bool) -> _Batch:
         if labels.shape != features.shape[:1] or labels.is_floating_point():
@@ -214,19 +217,29 @@ class ShardedHead(nn.Module):
         self._warn_of_low_rate(len(labels) if tiled else 0)
         # All copies first, then all compute, then all gathers: or the GPUs would take turns.
         scaled_features, norm, scale = self._scatter_features(features)
-        shard_labels = [move(labels.long(), branch.device) for branch in self.am_branches]
-        by_shard = [
-            b.target_logits(q, y, tiled)
-            for b, q, y in zip(self.am_branches, scaled_features, shard_labels, strict=True)
-        ]
+        shard_labels = [move(labels.long(), branch.device) for branch in self.am_branches]  # labels.cuda(i)
+        target_index, by_shard = [], []
+        for i, branch in enumerate(self.am_branches):
+            target_index.append(shard_labels[i] - branch.classes.start)
+            by_shard.append(branch.target_logits(scaled_features[i], target_index[i], tiled))
         targets = Targets(sum_shards(by_shard, norm.device, self.nodes) / scale, norm, shard_labels[0])
         if self.training:
-            with torch.no_grad():
-                self.margin.update(Targets(*(vector.detach() for vector in targets)))
-        adjustments = [
-            adjustment_on(b.device, self.margin, targets, scale, self.negative_filter) for b in self.am_branches
-        ]
-        return _Batch(scaled_features, shard_labels, adjustments, targets, scale, scale * self.margin.target(targets))
+            self._update_margin(Targets(*(vector.detach() for vector in targets)))
+        adjustments: list[NegativeLogits | None] = [None] * len(self.am_branches)
+        if self.margin.changes_negatives or self.negative_filter is not None:
+            adjust = NegativeLogits(self.margin, targets, scale, self.negative_filter)
+            adjustments = [adjust.copy_on(branch.device) for branch in self.am_branches]
+        return _Batch(scaled_features, target_index, adjustments, targets, scale, scale * self.margin.target(targets))
+
+    @torch.no_grad()
+    def _update_margin(self, batch: Targets) -> None:
+        """A batch with NaN or inf leaves the margin's running state as it was, or that would be NaN for good."""
+        before = {name: buffer.clone() for name, buffer in self.margin.named_buffers()}
+        self.margin.update(batch)
+        is_finite = (batch.cos @ batch.norm).mul_(0) == 0 if before else None
+        for name, buffer in self.margin.named_buffers():
+            if is_finite is not None and name in before:
+                torch.where(is_finite, buffer, before[name], out=buffer)
 
     def _plain_logits(self, features: Tensor, labels: Tensor) -> tuple[ShardLogits, _Batch, list[Tensor]]:
         """The logits, the batch, and each shard's largest negative product [B]."""
@@ -236,8 +249,7 @@ class ShardedHead(nn.Module):
         logits, hardest = ShardLogits(), []
         for i, branch in enumerate(self.am_branches):
             products, adjust = branch.products(batch.scaled_features[i]), batch.adjustments[i]  # [classes, B]
-            classes = torch.arange(branch.classes.start, branch.classes.stop, device=branch.device)
-            is_target = classes[:, None] == batch.labels[i]
+            is_target = torch.arange(len(branch.classes), device=branch.device)[:, None] == batch.target_index[i]
             logits.append(torch.where(is_target, target_logits[i], adjust(products) if adjust else products).T)
             hardest.append(products.detach().masked_fill(is_target, -torch.inf).amax(0))
         first_class, penalty = self.am_branches[0].classes.start, self.margin.penalty(batch.targets)
@@ -248,9 +260,9 @@ class ShardedHead(nn.Module):
         return self.sample_rate if self.training else 1.0
 
     def _product_dtype(self) -> torch.dtype:
-        weight = self.am_branches[0].weight
-        autocast = torch.is_autocast_enabled(weight.device.type) and weight.dtype == torch.float32
-        return torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
+        first = self.am_branches[0]
+        autocast = torch.is_autocast_enabled(first.device.type) and first.compute_dtype == torch.float32
+        return torch.get_autocast_dtype(first.device.type) if autocast else first.compute_dtype
 
     def _warn_of_low_rate(self, batch_size: int) -> None:
         classes, rate = len(self._all_shards[0]), self._rate()

@@ -7,16 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
-from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
+from .branch import Branch
 from .head import ShardedHead
 from .links import move
-from .tiled.tiles import in_rounds
+from .tiled.gradients import PendingGradient, TargetGradients
+from .tiled.rounding import round_stochastically, rounding_noise
+from .tiled.tiles import in_rounds, walk
+from .tiled.weight_gradient import WeightGradient
+
+_SETTINGS = ("momentum", "nesterov", "betas", "eps", "weight_decay")
 
 
 class _TiledOptimizer(torch.optim.Optimizer):
-    """The walk over the tiles. A subclass names its state and calls PyTorch's fused update."""
+    """The walk over the tiles. A subclass names its state, and gives its update in two forms.
+
+    `_update` calls PyTorch's own fused kernel. `_rule` is the same as plain arithmetic, which `head.compile()`
+    fuses with the rest of the tile's work.
+    """
+
+    _rule: Any
 
     def __init__(self, head: ShardedHead, defaults: dict[str, Any], momentum_dtype: torch.dtype | None) -> None:
         if min(defaults["lr"], defaults["weight_decay"]) < 0:
@@ -40,12 +51,9 @@ class _TiledOptimizer(torch.optim.Optimizer):
         """Divide the gradient by `grad_scale`, and change nothing if `found_inf`. Neither costs a wait."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        given = {"grad_scale": grad_scale, "found_inf": found_inf}
+        on_first = torch.stack([_as_flag(found_inf, 0.0, self.head), _as_flag(grad_scale, 1.0, self.head)])
         devices = {parameter.device for group in self.param_groups for parameter in group["params"]}
-        flags = {
-            device: {name: move(flag.float().view(()), device) for name, flag in given.items() if flag is not None}
-            for device in devices
-        }
+        flags = {device: move(on_first, device) for device in devices}
         in_rounds(self._step_one(p, group, flags[p.device]) for group in self.param_groups for p in group["params"])
         return loss
 
@@ -59,23 +67,64 @@ class _TiledOptimizer(torch.optim.Optimizer):
             for name in state.keys() & self._state_names(self.param_groups[0]):
                 state[name] = state[name].to(self._state_dtype(parameter, name))
 
-    def _step_one(self, parameter: Tensor, group: dict[str, Any], flags: dict[str, Tensor]) -> Iterator[None]:
+    def _step_one(self, parameter: Tensor, group: dict[str, Any], flags: Tensor) -> Iterator[None]:
+        """`flags` are found_inf and the loss scale. It yields after each tile."""
         states, count = self._state_of(parameter, group), self.state[parameter].get("step")
-        branch, updated = self._branches.get(id(parameter)), False
-        if branch is not None:
-            for tile, weights, gradient in branch.tile_gradients():
-                tile_states = [tile.read(state, f"state{i}") for i, state in enumerate(states)]
-                self._update(weights, gradient, tile_states, count, group, flags)
-                for whole, rows in zip([parameter, *states], [weights, *tile_states], strict=True):
-                    tile.write(whole, rows)
-                updated = True
-                yield
-            branch.pending.clear()
-        elif parameter.grad is not None:  # one of the margin's own
-            self._update(parameter, parameter.grad, states, count, group, flags)
-            updated = True
-        if updated and count is not None:
-            count += (flags["found_inf"] == 0) if "found_inf" in flags else 1
+        settings = {name: group[name] for name in self.defaults if name in _SETTINGS}
+        branch = self._branches.get(id(parameter))
+        if parameter.grad is None and (branch is None or not branch.pending.sweeps):
+            if branch is not None:
+                branch.drop_pending()
+            return
+
+        def apply(pending: PendingGradient, flags: Tensor, lr: Any) -> Iterator[None]:
+            assert branch is not None
+            is_one_batch = len(pending.sweeps) == len(pending.targets) == 1 and parameter.grad is None
+            tiles = self._fused_tiles if is_one_batch and pending.sweeps[0][0].fused else self._eager_tiles
+            yield from tiles(branch, pending, states, count, flags, lr, settings)
+            _count_step(count, flags)
+
+        if branch is None:  # one of the margin's own
+            self._update(parameter, parameter.grad, states, count, flags, group["lr"], settings)
+            _count_step(count, flags)
+            return
+        frozen = settings, [tensor.data_ptr() for tensor in (*states, count) if tensor is not None]
+        if not (branch.graphed and branch.graphed.update(apply, flags, group["lr"], frozen)):
+            yield from apply(branch.pending, flags, group["lr"])
+        branch.drop_pending()
+
+    def _eager_tiles(
+        self, branch: Branch, pending: PendingGradient, states: list[Tensor], count: Any, *arguments: Any
+    ) -> Iterator[None]:
+        for tile, weights, gradient in branch.tile_gradients(pending):
+            tile_states = [tile.read(state, f"state{i}") for i, state in enumerate(states)]
+            self._update(weights, gradient, tile_states, count, *arguments)
+            if branch.weight.dtype == torch.bfloat16:
+                noise = rounding_noise(len(weights), weights.shape[1], weights.device)
+                weights.copy_(round_stochastically(weights, noise))
+            for whole, rows in zip([branch.weight, *states], [weights, *tile_states], strict=True):
+                tile.write(whole, rows)
+            yield
+
+    def _fused_tiles(
+        self, branch: Branch, pending: PendingGradient, states: list[Tensor], count: Any, *arguments: Any
+    ) -> Iterator[None]:
+        (sweep, grad_output), (flags, lr, settings) = pending.sweeps[0], arguments
+        gradient, targets = WeightGradient(sweep, grad_output), TargetGradients(*pending.targets[0])
+        lr = lr if isinstance(lr, Tensor) else grad_output.new_full((), lr)  # a number would be compiled in
+        wholes = dict(zip(["weight", "state0", "state1"], [branch.weight, *states], strict=False))
+        assert sweep.fused is not None
+        for tile in walk(sweep.classes, sweep.workspace):
+            matrices = [tile.read(whole, buffer, widen=False) for buffer, whole in wholes.items()]
+            rows, columns = matrices[0].shape
+            noise = rounding_noise(rows, columns, branch.device) if branch.weight.dtype == torch.bfloat16 else None
+            terms, slots = gradient.terms(tile, matrices[0]), targets.slots(tile)
+            sweep.fused.update_tile(
+                matrices, terms, targets.table, slots, noise, flags, self._rule, count, lr, settings
+            )
+            for whole, matrix in zip(wholes.values(), matrices, strict=True):
+                tile.write(whole, matrix)
+            yield
 
     def _state_of(self, parameter: Tensor, group: dict[str, Any]) -> list[Tensor]:
         state, names = self.state[parameter], self._state_names(group)
@@ -86,16 +135,28 @@ class _TiledOptimizer(torch.optim.Optimizer):
 
     def _state_dtype(self, parameter: Tensor, name: str) -> torch.dtype:
         # AdamW's second moment moves by 0.1% a step, which bf16 would round away.
-        may_narrow = id(parameter) in self._branches and name != "exp_avg_sq"
-        return self.momentum_dtype if self.momentum_dtype and may_narrow else parameter.dtype
+        if id(parameter) not in self._branches:
+            return parameter.dtype
+        narrow = self.momentum_dtype if name != "exp_avg_sq" else None
+        return narrow or self._branches[id(parameter)].compute_dtype
 
     def _state_names(self, group: dict[str, Any]) -> list[str]:
         raise NotImplementedError
 
     def _update(
-        self, weights: Tensor, gradient: Tensor, states: list[Any], count: Any, group: dict[str, Any], flags: Any
+        self, weights: Tensor, gradient: Any, states: Any, count: Any, flags: Tensor, lr: Any, settings: Any
     ) -> None:
         raise NotImplementedError
+
+
+def _as_flag(flag: Tensor | None, default: float, head: ShardedHead) -> Tensor:
+    device = head.am_branches[0].device
+    return torch.full((), default, device=device) if flag is None else move(flag.float().view(()), device)
+
+
+def _count_step(count: Tensor | None, flags: Tensor) -> None:
+    if count is not None:
+        count += flags[0] == 0
 
 
 class HeadSGD(_TiledOptimizer):
@@ -120,10 +181,21 @@ class HeadSGD(_TiledOptimizer):
         return ["momentum_buffer"] if group["momentum"] else []
 
     def _update(
-        self, weights: Tensor, gradient: Tensor, states: list[Any], count: Any, group: dict[str, Any], flags: Any
+        self, weights: Tensor, gradient: Any, states: Any, count: Any, flags: Tensor, lr: Any, settings: Any
     ) -> None:
-        settings = {name: group[name] for name in ("lr", "momentum", "weight_decay", "nesterov")}
-        sgd([weights], [gradient], states or [None], fused=True, dampening=0.0, maximize=False, **settings, **flags)
+        sgd(
+            [weights], [gradient], states or [None], lr=lr, found_inf=flags[0], grad_scale=flags[1],
+            fused=True, dampening=0.0, maximize=False, **settings,
+        )  # fmt: skip
+
+    @staticmethod
+    def _rule(weights: Tensor, gradient: Tensor, states: Any, count: Any, lr: Tensor, settings: Any) -> list[Tensor]:
+        gradient = gradient + settings["weight_decay"] * weights
+        if not states:
+            return [weights - lr * gradient]
+        momentum = settings["momentum"] * states[0] + gradient
+        direction = gradient + settings["momentum"] * momentum if settings["nesterov"] else momentum
+        return [weights - lr * direction, momentum]
 
 
 class HeadAdamW(_TiledOptimizer):
@@ -150,15 +222,28 @@ class HeadAdamW(_TiledOptimizer):
         return ["exp_avg", "exp_avg_sq"]
 
     def _update(
-        self, weights: Tensor, gradient: Tensor, states: list[Any], count: Any, group: dict[str, Any], flags: Any
+        self, weights: Tensor, gradient: Any, states: Any, count: Any, flags: Tensor, lr: Any, settings: Any
     ) -> None:
-        settings = {name: group[name] for name in ("lr", "eps", "weight_decay")}
-        settings["beta1"], settings["beta2"] = group["betas"]
-        steps = [count.clone()]  # adamw advances what it is given, and every tile must see the same step
-        (adamw if self.decoupled_weight_decay else adam)(
-            [weights], [gradient], states[:1], states[1:], [], steps,
-            fused=True, amsgrad=False, maximize=False, **settings, **flags,
+        steps = [count.clone()]  # adam advances what it is given, and every tile must see the same step
+        adam(
+            [weights], [gradient], states[:1], states[1:], [], steps, lr=lr, found_inf=flags[0], grad_scale=flags[1],
+            beta1=settings["betas"][0], beta2=settings["betas"][1], eps=settings["eps"],
+            weight_decay=settings["weight_decay"], decoupled_weight_decay=self.decoupled_weight_decay,
+            fused=True, amsgrad=False, maximize=False,
         )  # fmt: skip
+
+    @classmethod
+    def _rule(
+        cls, weights: Tensor, gradient: Tensor, states: Any, count: Any, lr: Tensor, settings: Any
+    ) -> list[Tensor]:
+        (beta1, beta2), step = settings["betas"], count.to(weights.dtype) + 1
+        if cls.decoupled_weight_decay:
+            weights = weights * (1 - lr * settings["weight_decay"])
+        else:
+            gradient = gradient + settings["weight_decay"] * weights
+        mean, mean_square = beta1 * states[0] + (1 - beta1) * gradient, beta2 * states[1] + (1 - beta2) * gradient**2
+        spread = (mean_square / (1 - beta2**step)).sqrt() + settings["eps"]
+        return [weights - lr / (1 - beta1**step) * mean / spread, mean, mean_square]
 
 
 class HeadAdam(HeadAdamW):

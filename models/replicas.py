@@ -1,14 +1,16 @@
 """One copy of the backbone pinned to each GPU, all fed by this one process."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .backbone import Backbone, BackboneError
-from .flat import FlatGradient, flatten_statistics
+from .flat import FlatGradient, all_reduce_in_16_bits, flatten_statistics
+from .graphed import capture_replica
 from .replay import Replay
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -23,6 +25,7 @@ class _Pass:
     outputs: list[list[tuple[Tensor, ...]]]  # [replica][micro-batch][stage]
     replay: Replay | None  # with micro-batches
     trains: bool
+    backward_graphs: list[Any]  # [replica], or none if it ran eagerly
     leaves: dict[int, Tensor] = field(default_factory=dict)  # [stage] the whole batch's, as the loss gets them
 
 
@@ -56,6 +59,8 @@ class Replicas:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
                 self.backbones.append(factory())
+        self.graphs: Any = None  # the trainer's CudaGraphs
+        self.compiled = False
         self.gradients: list[FlatGradient] = []
         self._passes: list[_Pass] = []
         self._my_rows = slice(None)
@@ -80,14 +85,20 @@ class Replicas:
         if not self._passes:
             self._follow_requires_grad()
         trains = torch.is_grad_enabled() and bool(self.gradients[0].parameters)
-        pieces = [pixels.tensor_split(self.micro_batches) for pixels in self._scatter(images)]
+        slices = images.tensor_split(len(self.devices))
+        graphs = [] if self._passes else self._capture(slices, trains)
         replay = None
         if trains and self.micro_batches > 1:  # keep no activations now, and compute each piece again in backward
             replay = Replay(self.devices, [flat for flats in self.statistics for flat in flats])
-        with torch.set_grad_enabled(trains and replay is None):
-            by_piece = [self._forward(piece) for piece in zip(*pieces, strict=True)]
-        outputs = [list(by_replica) for by_replica in zip(*by_piece, strict=True)]
-        this_pass = _Pass(pieces, outputs, replay, trains)
+        if graphs:
+            pieces: list[tuple[Tensor, ...]] = [(pixels,) for pixels in slices]
+            outputs = [[forward(pixels)] for (forward, *_), pixels in zip(graphs, slices, strict=True)]
+        else:
+            pieces = [pixels.tensor_split(self.micro_batches) for pixels in self._scatter(images)]
+            with torch.set_grad_enabled(trains and replay is None):
+                by_piece = [self._forward(piece) for piece in zip(*pieces, strict=True)]
+            outputs = [list(by_replica) for by_replica in zip(*by_piece, strict=True)]
+        this_pass = _Pass(pieces, outputs, replay, trains, [stages[1] for stages in graphs if trains])
         if trains or not self._passes:
             self._passes.append(this_pass)
         return self._leaf(this_pass, _FEATURES)
@@ -100,20 +111,22 @@ class Replicas:
 
     def backward(self) -> None:
         """Carry the features' gradient on through every replica, and into its flat gradient."""
-        for each_pass in self._passes:
-            self._backward(each_pass)
+        replayed = [self._backward(each_pass) for each_pass in self._passes]
         for gradient, parameters in zip(self.gradients, self._parameters, strict=True):
-            gradient.collect()
+            gradient.collect(add=any(replayed))
             if len(gradient.parameters) < len(parameters):  # one that was unfrozen during this step waits for the next
                 summed = set(gradient.parameters)
                 for parameter in parameters:
                     parameter.grad = parameter.grad if parameter in summed else None
 
-    def sum_gradients(self) -> Tensor:
+    def sum_gradients(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Give every replica the sum of all gradients, and return it, flat, on the first device."""
-        if self.gradients[0].parameters:
-            self.all_reduce([gradient.flat for gradient in self.gradients])
-        return self.gradients[0].flat
+        flats = [gradient.flat for gradient in self.gradients]
+        if len(flats[0]) and dtype.itemsize == 2:
+            all_reduce_in_16_bits(flats, dtype, self.all_reduce)
+        elif len(flats[0]):
+            self.all_reduce(flats)
+        return flats[0]
 
     def zero_grad(self) -> None:
         """Drop the last batch, its autograd graph and its gradients."""
@@ -129,6 +142,13 @@ class Replicas:
         for backbone in self.backbones:
             backbone.requires_grad_(requires_grad)
         return self
+
+    def compile(self) -> None:
+        """For training. Validation stays eager, because its other batch sizes would each be compiled too."""
+        self.compiled = True
+        for backbone in self.backbones:  # not `body.compile()`: on torch 2.9 that does nothing to an nn.Sequential
+            forward = backbone.body.forward
+            backbone.body.forward = torch.compile(lambda images, forward=forward: forward(images), dynamic=False)
 
     def freeze_body(self, frozen: bool) -> None:
         """A frozen pretrained body gets no gradient, and runs in evaluation mode. Thawed, it is as it was before."""
@@ -161,7 +181,8 @@ class Replicas:
         for backbone, pixels in zip(self.backbones, self._scatter(images), strict=True):
             if len(pixels):
                 views = [pixels, pixels.flip(2)] if mirror else [pixels]
-                features.append(torch.stack([backbone(backbone.normalize(view)) for view in views]).sum(0))
+                with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():
+                    features.append(torch.stack([backbone(backbone.normalize(view)) for view in views]).sum(0))
         return torch.cat([self.move(rows, torch.device("cpu")) for rows in features])
 
     @contextmanager
@@ -216,6 +237,16 @@ class Replicas:
         slices = images.tensor_split(len(self.devices))
         return [self.move(pixels, device) for pixels, device in zip(slices, self.devices, strict=True)]
 
+    def _capture(self, slices: Sequence[Tensor], trains: bool) -> list[list[Any]]:
+        """Each replica's CUDA graphs, or none at all."""
+        if self.graphs is None or not self.graphs.enabled:
+            return []
+        graphs = [
+            capture_replica(self.graphs, *replica, self.micro_batches, trains)
+            for replica in zip(self.backbones, self.gradients, slices, strict=True)
+        ]
+        return graphs if all(graphs) else []  # type: ignore[return-value]
+
     def _forward(self, piece: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
         return [backbone.forward_pixels(pixels) for backbone, pixels in zip(self.backbones, piece, strict=True)]
 
@@ -228,11 +259,12 @@ class Replicas:
             rows.stands_for = self.gradients[0].parameters[:1]  # type: ignore[attr-defined]  # see require_added
         return of.leaves[stage]
 
-    def _backward(self, of: _Pass) -> None:
+    def _backward(self, of: _Pass) -> bool:
+        """Returns whether graphs did it, which write the flat gradients and not each `.grad`."""
         sizes = [sum(map(len, pieces)) for pieces in of.pieces]
         gradients = {
             stage: [
-                self.move(rows, device).tensor_split(self.micro_batches)
+                self.move(rows, device).tensor_split(len(of.pieces[0]))
                 for rows, device in zip(leaf.grad[self._my_rows].split(sizes), self.devices, strict=True)
             ]
             for stage, leaf in sorted(of.leaves.items())
@@ -246,14 +278,25 @@ class Replicas:
                 for replica, output in enumerate(outputs)
                 if output[stage].requires_grad  # before the neck of a frozen body, it doesn't
             ]
-            if roots:  # in one call, so that each GPU's autograd thread runs its replica at the same time
-                torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
+            # In one call, each GPU's autograd thread runs its replica at the same time. But a compiled
+            # backward pass is compiled by the thread that first runs it, and the compiler is not thread-safe.
+            for device in dict.fromkeys(self.devices) if self.compiled else [None]:
+                if chosen := [pair for pair in roots if device in (None, pair[0].device)]:
+                    torch.autograd.backward([root for root, _ in chosen], [gradient for _, gradient in chosen])
 
+        if of.backward_graphs and gradients:
+            with of.replay.rewound() if of.replay else nullcontext():
+                for replica, graph in enumerate(of.backward_graphs):
+                    graph(*(gradients[s][replica][0] if s in gradients else 0.0 for s in range(len(graph.inputs))))
+            return True
+        if not gradients:
+            return False
         if of.replay is None:
             through([by_piece[0] for by_piece in of.outputs], 0)
-        elif gradients:
+        else:
             with of.replay.rewound():
                 for piece, pixels in enumerate(zip(*of.pieces, strict=True)):
                     with of.replay.autocast:
                         outputs = self._forward(pixels)
                     through(outputs, piece)
+        return False

@@ -46,3 +46,5 @@ def test_visible_devices_are_respected_and_a_v100_refuses_bf16(flags, monkeypatc
     monkeypatch.setenv("PYTHONWARNINGS", "ignore::UserWarning")  # torch's own, that it was not built for a V100
     output = python("train.py", *flags, "--gpus", "0,1", "--precision", "bf16", prefix=vgpu("--major", 7), status=1)
     assert output == "error: --precision bf16: Virtual GPU has no bf16; use --precision fp16\n"
+    output = python("train.py", *flags, "--gpus", "0,1", prefix=vgpu("--major", 7), status=1)
+    assert "has no kernels for the Virtual GPU, of compute capability 7.0" in output and "cu126" in output

@@ -19,10 +19,30 @@ class UserError(Exception):
 USER_ERRORS = (UserError, DataError, BackboneError)
 
 
+# Only PyTorch's allocator has an exception for it. These are the words of the libraries that allocate for themselves.
+_OUT_OF_MEMORY = (
+    "CUDA error: out of memory",  # the runtime, for example when it loads a kernel
+    "CUDA driver error: out of memory",
+    "[CUDA]: out of memory",  # Triton
+    "ran out of memory outside PyTorch's allocator",
+    "_ALLOC_FAILED",  # cuBLAS, cuSOLVER, cuSPARSE, cuFFT and cuDNN 8
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",  # cuDNN 9
+    "Failed to CUDA calloc",  # NCCL
+    "Failed to CUDA malloc",
+    "Cuda failure 2 'out of memory'",
+    "Cuda failure 'out of memory'",
+)
+# PyTorch says these when no cuDNN plan could run. A workspace may not have fitted, or the layer may be unsupported.
+_MAYBE_OUT_OF_MEMORY = ("unable to find an engine", "Unable to find a valid cuDNN algorithm")
+
+
 def is_out_of_memory(error: RuntimeError) -> bool:
-    """Only PyTorch's allocator has an exception for it. cuDNN says that it finds no engine, for one."""
-    in_other_words = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED", "unable to find an engine")
-    return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in in_other_words)
+    return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def may_be_out_of_memory(error: RuntimeError) -> bool:
+    """Such an error is worth a try with less memory, but a message must not blame memory alone."""
+    return is_out_of_memory(error) or any(words in str(error) for words in _MAYBE_OUT_OF_MEMORY)
 
 
 @contextmanager

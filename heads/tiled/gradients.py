@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .sweep import Sweep
 from .tiles import Tile, walk
+from .weight_gradient import WeightGradient
 from .workspace import Workspace
 
 _Source = TypeVar("_Source")
@@ -54,7 +55,7 @@ class PendingGradient:
         self, weight: Tensor, classes: int | Tensor, workspace: Workspace
     ) -> Iterator[tuple[Tile, Tensor, Tensor]]:
         """Each tile with its weights and their gradient [T * K, D], which the next one overwrites."""
-        parts = [sweep.weight_gradient(grad_output) for sweep, grad_output in self.sweeps]
+        parts = [WeightGradient(sweep, grad_output) for sweep, grad_output in self.sweeps]
         for tile in walk(classes, workspace):
             weights = tile.read(weight, "weight")
             if len(parts) == 1:
@@ -70,6 +71,23 @@ class PendingGradient:
             yield tile, weights, gradient
 
 
+class TargetGradients:
+    """For the fused update: the target centres' gradients as a table, in which each centre looks up its row."""
+
+    def __init__(self, target_index: Tensor, gradient: Tensor) -> None:  # [B], [B, K, D]
+        self._target_index, self._no_target = target_index, len(target_index)
+        self._first_of_class = (target_index[:, None] == target_index).byte().argmax(1)  # its row takes the class's sum
+        table = gradient.new_zeros(len(gradient) + 1, *gradient.shape[1:])
+        self.table = table.index_add_(0, self._first_of_class, gradient).flatten(0, 1).detach()
+
+    def slots(self, tile: Tile) -> Tensor:  # [T * K]
+        position, is_here = tile.find(self._target_index)
+        classes, k = tile.stop - tile.start, tile.workspace.job.sub_centers
+        slots = position.new_full((classes + 1,), self._no_target)  # the last takes the classes of other tiles
+        slots = slots.scatter_(0, position.masked_fill(~is_here, classes), self._first_of_class)[:-1]
+        return (slots if k == 1 else (k * slots[:, None] + torch.arange(k, device=slots.device)).flatten()).detach()
+
+
 class SweepFunction(torch.autograd.Function):
     """Joins a finished sweep to autograd. One for each branch, so that they run on separate autograd threads."""
 
@@ -78,7 +96,8 @@ class SweepFunction(torch.autograd.Function):
         """`sink` takes the weights' gradient: it is the weights, or if `deferred` a `collect` leaf."""
         ctx.sweep, ctx.deferred = sweep, deferred
         ctx.save_for_backward(sink)
-        return sweep.summary()
+        assert sweep.summary is not None
+        return sweep.summary.detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable

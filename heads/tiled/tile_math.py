@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .negatives import Adjust
+from .negatives import NegativeLogits
 
 TINY_NORM = 1e-12
 FP16_HEADROOM = 7.0  # exponentials then reach e^7 and not 1, and fp16 keeps those 1,000 times smaller
@@ -37,25 +37,26 @@ class TileTerms(NamedTuple):
     dtotal_dproduct: Tensor | None  # [T * K, B] its derivative by each product; None: all ones
 
 
+def raised_max(running_max: Tensor, largest: Tensor, out: Tensor | None) -> Tensor:
+    is_fp16 = out is not None and out.dtype == torch.half
+    return torch.maximum(running_max, largest - FP16_HEADROOM if is_fp16 else largest)
+
+
 def tile_terms(
     products: Tensor,  # [T * K, B], which this may overwrite
-    target_row: Tensor,  # [1, B]
-    target_mask: Tensor,  # [1, B] -inf where that row is the sample's target class, else 0
+    target_row: Tensor,  # [B]
+    is_here: Tensor,  # [B] whether that row is the sample's target class
     running_max: Tensor,  # [B]
     out: Tensor | None,  # [T * K, B] where `dexp_dproduct` is to be rounded into
     sub_centers: int,
-    adjust: Adjust | None,
+    adjust: NegativeLogits | None,
     smoothing: bool,
 ) -> TileTerms:
-    def raised_max(largest: Tensor) -> Tensor:
-        return torch.maximum(
-            running_max, largest - FP16_HEADROOM if out is not None and out.dtype == torch.half else largest
-        )
-
+    target_row, target_mask = target_row[None], torch.zeros_like(running_max).masked_fill_(is_here, -torch.inf)[None]
     if sub_centers == 1 and adjust is None:  # the products are the logits, and all can work in place
         total, dtotal_dproduct = products.sum(0) if smoothing else None, None
         hardest = products.scatter_add_(0, target_row, target_mask).amax(0)
-        running_max = raised_max(hardest)
+        running_max = raised_max(running_max, hardest, out)
         exps = dexp_dproduct = products.sub_(running_max).exp_()
     else:
 
@@ -66,7 +67,7 @@ def tile_terms(
         logits, vjp, best = torch.func.vjp(logits_of, products, has_aux=True)  # type: ignore[misc]
         hardest = best.scatter_add(0, target_row, target_mask).amax(0)
         negatives = logits.scatter_add(0, target_row, target_mask)
-        running_max = raised_max(negatives.amax(0))
+        running_max = raised_max(running_max, negatives.amax(0), out)
         exps = negatives.sub_(running_max).exp_()
         (dexp_dproduct,) = vjp(exps)
         total, dtotal_dproduct = (logits.sum(0), vjp(torch.ones_like(logits))[0]) if smoothing else (None, None)

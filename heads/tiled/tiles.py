@@ -40,15 +40,15 @@ class Tile:
         position = offset % (self.stop - self.start)  # a clamp would aim all absent ones at one row
         return position, position == offset
 
-    def read(self, matrix: Tensor, buffer: str) -> Tensor:
-        """Its rows of the weights or of an optimiser's state, in the weights' dtype. A view if possible."""
-        wide = self.workspace.job.weight_dtype
-        if self.sampled is None and matrix.dtype == wide:
-            return matrix[self.rows]
-        rows = self.take(buffer, matrix.shape[1], wide)
+    def read(self, matrix: Tensor, buffer: str, widen: bool = True) -> Tensor:
+        """Its rows of the weights or of an optimiser's state, as a view if possible. `widen` takes bf16 to float32."""
+        dtype = self.workspace.job.compute_dtype if widen else matrix.dtype
+        if self.sampled is None and matrix.dtype == dtype:
+            return matrix[self.rows].detach()
+        rows = self.take(buffer, matrix.shape[1], dtype)
         if self.sampled is None:
             return rows.copy_(matrix[self.rows])
-        if matrix.dtype == wide:
+        if matrix.dtype == dtype:
             torch.index_select(self._by_class(matrix), 0, self.sampled, out=self._by_class(rows))
             return rows
         return rows.copy_(self._by_class(matrix).index_select(0, self.sampled).view_as(rows))

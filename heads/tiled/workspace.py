@@ -22,21 +22,22 @@ class Job:
     sub_centers: int
     batch_size: int
     feature_dim: int
-    weight_dtype: torch.dtype
+    compute_dtype: torch.dtype  # float32, also for centres in bf16
     product_dtype: torch.dtype  # of the products' operands
     budget: int  # bytes
-    copies_rows: bool  # the update works on copies: of sampled rows, or of narrow optimiser state
+    copies_rows: bool  # the update works on copies: of sampled rows, or of rows in bf16
     uses_autograd: bool  # for the derivatives of sub-centres, or of changed negatives
     can_keep: bool
+    fused: bool
 
 
 class Workspace:
     def __init__(self, job: Job) -> None:
         self.job = job
-        wide, batch, dim = job.weight_dtype.itemsize, job.batch_size, job.feature_dim
+        wide, batch, dim = job.compute_dtype.itemsize, job.batch_size, job.feature_dim
         # Bytes for each row of a tile: first in buffers, then in tensors that come and go.
         widths = {"products": max(batch, dim) * wide, "rows": dim * wide, "sum": dim * wide}
-        if job.product_dtype != job.weight_dtype:
+        if job.product_dtype != job.compute_dtype or job.fused:
             widths["rounded"] = batch * job.product_dtype.itemsize
         if job.copies_rows:
             widths |= dict.fromkeys(["weight", "state0", "state1"], dim * wide)
@@ -62,4 +63,4 @@ class Workspace:
 
     def take(self, name: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         """The start of a buffer as a matrix. It holds whatever its last user left."""
-        return self._buffers[name][: rows * columns * dtype.itemsize].view(dtype).view(rows, columns)
+        return self._buffers[name][: rows * columns * dtype.itemsize].view(dtype).view(rows, columns).detach()

@@ -1,5 +1,7 @@
 """Waits, traffic, launches, overlap and memory, by the virtual GPUs' counters."""
 
+import gc
+
 import pytest
 import torch
 from helpers import after_each_step, run_train
@@ -45,6 +47,53 @@ def test_resnet18_never_waits_and_keeps_the_gpus_busy_and_even(count_a_step, fac
         *resnet, "--data_path", "", "--batch_size", 128, "--num_classes", 4000, "--precision", precision
     )
     assert counts["waits"] == 0 and counts["overlap"] >= 0.85 and max(peaks()) <= 1.05 * min(peaks())
+
+
+def test_graphs_cut_the_launches_and_add_little_memory(count_a_step, four_gpus):
+    more = [
+        "--backbone",
+        "resnet18",
+        "--pretrained",
+        "none",
+        "--image_size",
+        64,
+        "--loss",
+        "adaface",
+        "--precision",
+        "bf16",
+    ]
+    eager, eager_peaks = count_a_step(*more, "--schedule", "cosine", "--no_cuda_graphs"), peaks()
+    gc.collect()
+    for index in range(4):
+        torch.cuda.reset_peak_memory_stats(index)
+    graphed = count_a_step(*more, "--schedule", "cosine")
+    assert graphed["launches"] <= 300 and eager["launches"] > 1000 and graphed["waits"] == eager["waits"] == 0
+    assert max(peaks()) <= 1.1 * max(eager_peaks)
+
+
+def test_an_eager_step_has_no_more_launches_than_the_first_release_s(count_a_step):
+    assert count_a_step("--loss", "softmax", "--no_cuda_graphs")["launches"] <= 574
+
+
+def test_sums_in_16_bits_halve_the_gradient_s_traffic(count_a_step):
+    full, half = (count_a_step("--gradient_dtype", dtype) for dtype in ("fp32", "fp16"))
+    assert half["MiB between GPUs"] < 0.51 * full["MiB between GPUs"] and half["waits"] == 0
+
+
+@pytest.mark.parametrize(("stored", "most"), [(torch.float32, 2.2), (torch.bfloat16, 1.9)], ids=str)
+def test_the_fused_head_at_100_000_classes_a_gpu(gpus, stored, most):
+    torch._dynamo.reset()
+    problem = Problem(100_000, 512, 512, gpus[:1], torch.bfloat16, "arcface", 1.0, 512)
+    counts = measure(ours(problem, compiled=True, stored=stored), gpus[:1], 1)
+    assert counts["waits"] == 0 and counts["modelled ms"] <= most
+
+
+def test_1_6_million_classes_train_on_four_gpus_of_1_gib(count_a_step, capsys):
+    for index in range(4):
+        torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info(index)[1], index)
+    more = ["--num_classes", 1_600_000, "--feature_dim", 512, "--workspace_mib", 64, "--batch_size", 8]
+    counts = count_a_step(*more, "--center_dtype", "bf16", "--momentum_dtype", "bf16")
+    assert counts["waits"] == 0 and min(peaks()) > 400_000 * 2 / 1024 and "CUDA graphs" not in capsys.readouterr().err
 
 
 def test_the_bytes_between_gpus_do_not_depend_on_the_classes(count_a_step):

@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -54,7 +55,9 @@ def flags(flags, monkeypatch):
             nn.AdaptiveAvgPool2d(2),
             nn.Flatten(),
         ]
-        return Backbone(nn.Sequential(*convolution, Trap(), nn.Linear(16, feature_dim)), nn.BatchNorm1d(feature_dim))
+        return Backbone(
+            nn.Sequential(*convolution, Trap(), nn.Linear(16, feature_dim, bias=False)), nn.BatchNorm1d(feature_dim)
+        )
 
     monkeypatch.setitem(BACKBONES, "trapped", trapped)
     return [*flags, "--backbone", "trapped", "--loss", "adaface"]
@@ -90,11 +93,11 @@ def test_a_step_that_runs_out_is_undone_whole(flags, gpus, tmp_path, monkeypatch
 
     monkeypatch.setattr(Trap, "spring", spring)
     run_train(*flags)
-    # Not in every bit, because the GPUs' threads add up the features' gradient in any order.
+    # Real GPUs' kernels add in any order, so not in every bit.
     assert_same_change(saved(tmp_path / "run"), saved(tmp_path / "in_pieces"), saved(tmp_path / "start"), 1e-3)
 
 
-def test_cudnn_s_words_for_a_lack_of_memory_count_too(flags, monkeypatch, capsys):
+def test_cudnn_s_failure_is_retried_but_not_blamed_on_memory_alone(flags, monkeypatch, capsys):
     def spring(x, backward):
         if len(x) > 2:
             raise RuntimeError("FIND was unable to find an engine to execute this computation")
@@ -102,7 +105,36 @@ def test_cudnn_s_words_for_a_lack_of_memory_count_too(flags, monkeypatch, capsys
 
     monkeypatch.setattr(Trap, "spring", spring)
     run_train(*flags, "--max_steps", 1)
-    assert "going on with --micro_batches 2" in capsys.readouterr().err
+    assert "cuDNN failed (FIND was unable to find an engine" in capsys.readouterr().err
+    monkeypatch.setattr(Trap, "spring", lambda x, backward: spring(x.repeat(3, 1), backward))
+    with refused("may not support a layer"):
+        run_train(*flags, "--resume", "auto")
+
+
+def test_nccl_meets_the_whole_gradient_before_the_head_is_allocated(four_gpus, flags, monkeypatch):
+    events, all_reduce, init = [], torch.cuda.nccl.all_reduce, Branch.__init__
+    monkeypatch.setattr(torch.cuda.nccl, "all_reduce", lambda parts: events.append(len(parts[0])) or all_reduce(parts))
+    monkeypatch.setattr(Branch, "__init__", lambda *args, **settings: events.append("head") or init(*args, **settings))
+    run_train(*flags, "--max_steps", 0)
+    assert 3 * 4 * 9 + 2 * 4 + 16 * 16 + 2 * 16 in events[: events.index("head")]
+
+
+def test_compiled_replicas_never_run_backward_at_the_same_time(four_gpus, flags, monkeypatch):
+    """The first backward pass compiles, which two threads must not do at once."""
+    inside, most = [], []
+
+    def spring(x, backward):
+        if backward:
+            inside.append(x)
+            time.sleep(0.1)
+            most.append(len(inside))
+            inside.pop()
+        return x
+
+    monkeypatch.setattr(Trap, "spring", spring)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    run_train(*flags, "--max_steps", 1, "--compile", "--no_cuda_graphs")
+    assert most == [1] * 4
 
 
 def test_other_errors_are_not_retried_and_a_hopeless_step_is_explained(flags, monkeypatch):
@@ -123,7 +155,7 @@ def test_other_errors_are_not_retried_and_a_hopeless_step_is_explained(flags, mo
 
 def test_a_head_that_cannot_fit_is_refused_before_allocation(four_gpus, flags):
     limit_memory(900)
-    with refused(r"would fit with 5 GPUs, or --momentum_dtype bf16, or --feature_dim 4\d\d"):
+    with refused(r"would fit with 5 GPUs, or --momentum_dtype bf16, or --center_dtype bf16, or --feature_dim 4\d\d"):
         run_train(*flags, "--num_classes", 1_000_000, "--feature_dim", 512, "--workspace_mib", 64)
     assert torch.cuda.max_memory_allocated(0) < 2**24
 
@@ -146,7 +178,9 @@ def test_nan_in_one_place_skips_the_step_everywhere(flags, gpus, tmp_path, monke
     monkeypatch.setattr(*((Branch, "forward", poisoned) if where == "shard" else (Trap, "spring", spring)))
     run_train("--resume", run, "--max_steps", 2)
     after = saved(run)
-    assert series(run, "train/skipped_steps") == [0, 1] and after.pop("training/loss_scale/module/scale", 0.5) == 0.5
+    assert series(run, "train/skipped_steps") == [0, 1] and after["training/loss_scale/module/scale"] == (
+        0.5 if precision == "fp16" else 1
+    )
     assert_identical(*({key: state[key] for key in after if "loss_scale" not in key} for state in (before, after)))
 
 

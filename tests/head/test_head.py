@@ -140,9 +140,9 @@ def test_branches_take_turns_tile_by_tile(monkeypatch):
     """Or the host would block on one GPU's full queue while the others had no work."""
     head, order, read = make_head(classes=90, workspace_mib=0.004), [], Tile.read
 
-    def noted(tile, matrix, buffer):
+    def noted(tile, matrix, buffer, **settings):
         order.append([branch.workspace for branch in head.am_branches].index(tile.workspace))
-        return read(tile, matrix, buffer)
+        return read(tile, matrix, buffer, **settings)
 
     monkeypatch.setattr(Tile, "read", noted)
     optimizer = HeadSGD(head, 0.1)
@@ -433,12 +433,6 @@ def test_half_precision_error_is_no_worse_than_plain_autocast_s(dtype, near):
     assert error(ours, feature_gradient) <= 1.5 * error(plain_features.grad / 1024, feature_gradient)
     ours = whole(head, lambda weight: weight.grad)
     assert error(ours, dense.weight.grad) <= 1.5 * error(weight.grad / 1024, dense.weight.grad)
-
-
-def test_compiled_tiles_meet_the_contract():
-    head = make_head(60, 2, loss="curricularface")
-    head.compile(fullgraph=True)
-    check_contract(head, "curricularface", "tiled")
 
 
 @pytest.mark.parametrize("path", ["tiled", "plain"])

@@ -8,8 +8,12 @@ import pytest
 import torch
 from helpers import after_each_step, assert_identical, metrics, python, refused, run_train, saved, series
 
+from heads.links import all_reduce
 from models import BACKBONES
+from models.flat import all_reduce_in_16_bits
 from utils.config.flags import parse_options
+from utils.distributed.devices import parse_devices
+from utils.errors import is_out_of_memory, may_be_out_of_memory
 from utils.training.schedule import Schedule
 
 
@@ -227,16 +231,75 @@ def test_schedules_equal_pytorch_s():
             scheduler.step()
 
 
-def test_compile_reaches_the_backbone_and_the_tiles(flags, tmp_path, monkeypatch):
-    """With a backend that only counts: test_head.py runs the real compiler."""
+def test_compile_reaches_the_backbone_and_the_tiles_but_not_validation(flags, faces, tmp_path, monkeypatch):
+    """With a backend that only counts: test_fused.py runs the real compiler."""
     graphs, compile = [], torch.compile
 
     def backend(graph, _):
         graphs.append(graph.code)
         return graph
 
-    monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend=backend))
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
     run_train(*flags, "--max_steps", 3)
-    run_train(*flags, "--max_steps", 3, "--compile", "--out_dir", tmp_path / "compiled")
-    assert any("conv2d" in code for code in graphs) and any("exp_" in code for code in graphs)
+    torch._dynamo.reset()
+    run_train(*flags, "--max_steps", 3, "--compile", "--val_path", faces / "val", "--out_dir", tmp_path / "compiled")
+    assert sum("conv2d" in code for code in graphs) == 1 and any(".exp()" in code for code in graphs)
     assert series(tmp_path / "compiled") == pytest.approx(series(tmp_path / "run"), rel=1e-4)
+
+
+def test_bf16_centres_resume_exactly_and_in_the_other_type(flags, tmp_path):
+    flags += ["--center_dtype", "bf16", "--momentum_dtype", "bf16", "--max_steps", 4]
+    run, resume = tmp_path / "run", ["--resume", tmp_path / "run", "--max_steps"]
+    run_train(*flags, "--out_dir", tmp_path / "whole")
+    run_train(*flags, "--max_steps", 2)
+    run_train(*resume, 4)
+    assert_identical(saved(run), saved(tmp_path / "whole"))
+    run_train(*resume, 5, "--center_dtype", "fp32", "--head_lr", 0)
+    run_train(*resume, 6, "--center_dtype", "bf16")
+    centers = [saved(run, step)["head/weight"] for step in (4, 5, 6)]
+    assert_identical(centers[1:], [centers[0].float(), centers[0]])
+
+
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_sums_in_16_bits_neither_overflow_nor_vanish(dtype, size):
+    flats = [size * (1 + torch.rand(1000)) for _ in range(8)]
+    expected = torch.stack(flats).double().sum(0)
+    all_reduce_in_16_bits(flats, dtype, all_reduce)
+    assert all(torch.equal(flat, flats[0]) for flat in flats)
+    torch.testing.assert_close(flats[0].double(), expected, rtol=4 * torch.finfo(dtype).eps, atol=0)
+    flats[3][7] = torch.inf
+    all_reduce_in_16_bits(flats, dtype, all_reduce)
+    assert not flats[0].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("complaint", "message"),
+    [
+        ("The NVIDIA driver on your system is too old (found version 12020). Please", "too old .*12020.*whl/cu126"),
+        ("Unexpected error from cudaGetDeviceCount(). Error 804: forward compatibility", "can't start .*Error 804"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_not_replaced_by_the_cpu(monkeypatch, complaint, message):
+    def init():
+        raise RuntimeError(complaint)
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    for gpus in ("0,1", None):
+        with refused(message):
+            parse_devices(gpus, cpu_stands_in=True)
+    assert parse_devices("cpu") == [torch.device("cpu")]
+
+
+def test_the_words_for_a_lack_of_memory():
+    for words in [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "CUDA driver error: out of memory",
+        "NCCL Error 1: unhandled cuda error. Last error: Cuda failure 2 'out of memory'",
+    ]:
+        assert is_out_of_memory(RuntimeError(words))
+    for words in ["NCCL Error 1: unhandled cuda error", "CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED"]:
+        assert not may_be_out_of_memory(RuntimeError(words))

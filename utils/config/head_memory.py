@@ -22,7 +22,7 @@ def shard_bytes(options: Options, num_classes: int, shards: int) -> tuple[int, i
     state = momentum + 4 if options.optimizer != "sgd" else momentum * (options.momentum > 0)
     workspace = min(int(options.workspace_mib * 2**20), rows * 4 * (13 * options.batch_size + 7 * options.feature_dim))
     plain_path = rows * 4 * (6 * options.batch_size + 3 * options.feature_dim) * options.plain_head
-    return rows * options.feature_dim * (4 + state), workspace + plain_path
+    return rows * options.feature_dim * ((2 if options.center_dtype == "bf16" else 4) + state), workspace + plain_path
 
 
 def free_bytes(device: torch.device) -> int:
@@ -53,6 +53,10 @@ def _what_would_fit(options: Options, num_classes: int, shards: int, room: int, 
         ways.append(f"{enough} GPUs" + " and --model_parallel" * (not options.model_parallel))
     if fits(shards, momentum_dtype="bf16"):
         ways.append("--momentum_dtype bf16")
+    if fits(shards, center_dtype="bf16"):
+        ways.append("--center_dtype bf16")
+    if not any("bf16" in way for way in ways) and fits(shards, center_dtype="bf16", momentum_dtype="bf16"):
+        ways.append("--center_dtype bf16 --momentum_dtype bf16")
     if fits(shards, plain_head=False):
         ways.append("--no_plain_head")
     if fits(shards, workspace_mib=32):

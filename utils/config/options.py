@@ -99,6 +99,7 @@ class Options:
         HEAD, None, "count negatives above this cosine as 0 (default: none)", UP_TO_ONE
     )
     workspace_mib: float = flag(HEAD, 512.0, "scratch memory of each shard", POSITIVE)
+    center_dtype: str = flag(HEAD, "fp32", "type in which the centres are stored", choices=("fp32", "bf16"))
     plain_head: bool = flag(HEAD, False, "build all the logits at once, and not tile by tile")
     triplet: float = flag(
         HEAD, 0.0, "weight of a batch-hard triplet loss on the features before the neck", NOT_NEGATIVE
@@ -132,6 +133,10 @@ class Options:
     gpus: str | None = flag(DEVICES, None, "one replica and shard on each: 0,1,2,3 or 0,0 or cpu,cpu (default: all)")
     model_parallel: bool = flag(DEVICES, True, "shard the head; --no_model_parallel keeps it on the first GPU")
     precision: str = flag(DEVICES, "fp32", "type of convolutions and products (fp32 uses TF32 on GPUs)", choices=DTYPES)
+    gradient_dtype: str = flag(
+        DEVICES, "fp32", "type in which GPUs and nodes sum the backbone's gradient", choices=DTYPES
+    )
+    cuda_graphs: bool = flag(DEVICES, True, "replay each GPU's work as CUDA graphs; --no_cuda_graphs runs it eagerly")
     compile: bool = flag(DEVICES, False, "torch.compile the backbone and the head's elementwise work")
 
     recipe_values: dict[str, Any] | None = field(default=None)  # no flag: what the recipe held when it was last read

@@ -1,7 +1,10 @@
 """From `--gpus` to devices."""
 
+import gc
 import os
 import random
+import re
+import warnings
 
 import numpy as np
 import torch
@@ -10,6 +13,7 @@ from heads import Nodes
 from utils.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_OLDER_BUILD = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
 
 
 def default_gpus() -> str:
@@ -17,18 +21,40 @@ def default_gpus() -> str:
 
 
 def _visible_gpus() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    """A GPU that this build of PyTorch can't use is an error: the run must not go to the CPU in its place."""
+    with warnings.catch_warnings(action="ignore"):  # the message below says more
+        if torch.cuda.is_available():
+            return torch.cuda.device_count()
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return 0
+    if torch.version.cuda is None and torch.version.hip is None:
+        if os.path.exists("/proc/driver/nvidia/version"):
+            raise UserError(f"this machine has an NVIDIA driver, but torch {torch.__version__} has no CUDA: "
+                            "install a CUDA build from pytorch.org, or pass --gpus cpu")  # fmt: skip
+        return 0
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = str(error).split(". ")[0]
+        if "too old" in cause:
+            raise UserError(
+                f"{cause} for torch {torch.__version__}, which is built for CUDA {torch.version.cuda}: "
+                f"update the driver, or install a build for CUDA 12: {_OLDER_BUILD}"
+            ) from None
+        if not any(words in cause for words in ("no NVIDIA driver", "No CUDA GPUs", "No HIP GPUs")):
+            raise UserError(f"CUDA can't start ({error}): see nvidia-smi, or pass --gpus cpu") from None
+    return 0
 
 
 def parse_devices(gpus: str | None, cpu_stands_in: bool = False) -> list[torch.device]:
     """With `cpu_stands_in`, a machine that has no GPU at all runs the same shards on its CPU."""
-    visible, gpus = _visible_gpus(), gpus or default_gpus()
+    gpus = gpus or default_gpus()
     names = [name.strip() for name in gpus.split(",")]
     if set(names) == {"cpu"}:
         return [torch.device("cpu")] * len(_this_process_share(names, gpus))
     if not all(name.isdecimal() for name in names):
         raise UserError(f"--gpus {gpus}: give GPU indices, such as 0,1,2,3, or only CPUs, such as cpu,cpu")
-    on_cpu = ",".join(["cpu"] * len(names))
+    visible, on_cpu = _visible_gpus(), ",".join(["cpu"] * len(names))
     if visible == 0 and cpu_stands_in:
         banner = f"NO GPU FOUND: the {len(names)} shards of --gpus {gpus} run on the CPU, as with --gpus {on_cpu}"
         print("=" * len(banner), banner, "=" * len(banner), sep="\n")
@@ -54,12 +80,31 @@ def _this_process_share(names: list[str], gpus: str) -> list[str]:
 def prepare_devices(devices: list[torch.device], precision: str) -> None:
     if devices[0].type != "cuda":
         return
+    gc.collect()  # an earlier trainer of this process may still hold memory, as in a sweep over options
+    torch.cuda.empty_cache()
     torch.cuda.set_device(devices[0])  # or pinned memory, for one, would open a context on GPU 0
     torch.backends.cudnn.benchmark = True
     torch.backends.cuda.matmul.allow_tf32 = True  # code that reads this flag raises if only fp32_precision is set
     for device in devices:
         if precision == "bf16" and torch.cuda.get_device_capability(device)[0] < 8:
             raise UserError(f"--precision bf16: {torch.cuda.get_device_name(device)} has no bf16; use --precision fp16")
+        _require_kernels(device)
+
+
+def _require_kernels(device: torch.device) -> None:
+    """Kernels serve GPUs of their own major version that are no older, and PTX code any newer GPU."""
+    have = torch.cuda.get_device_capability(device)
+    built = [
+        (kind, divmod(int(n), 10))
+        for kind, n in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    ]
+    if built and not any(version <= have and (kind == "compute" or version[0] == have[0]) for kind, version in built):
+        is_older = have < min(version for _, version in built)
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, of compute "
+            f"capability {have[0]}.{have[1]}: "
+            + (_OLDER_BUILD if is_older else "install a newer build from pytorch.org")
+        )
 
 
 def seed_devices(devices: list[torch.device], seed: int, nodes: Nodes) -> None:

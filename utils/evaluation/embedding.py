@@ -10,7 +10,7 @@ from data import Images, Workers, evaluation_batches, progress
 from models import Replicas
 from utils.config.options import Options
 from utils.distributed.cluster import Cluster
-from utils.errors import UserError, is_out_of_memory
+from utils.errors import UserError, may_be_out_of_memory
 
 
 class FeaturesOverflow(UserError):
@@ -55,8 +55,8 @@ class Embedder:
         try:
             return self.replicas.embed(pixels, mirror=self.options.flip > 0)
         except RuntimeError as error:
-            if not is_out_of_memory(error):
+            if not may_be_out_of_memory(error):
                 raise
             if len(pixels) <= len(self.replicas.devices):
-                raise UserError(f"one image runs a GPU out of memory ({error}): free some of it") from None
+                raise UserError(f"even one image fails on a GPU ({error}): free its memory, or check cuDNN") from None
         return torch.cat([self._embed(half) for half in pixels.chunk(2)])  # here, the failed tensors are free

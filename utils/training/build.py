@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from heads import HeadAdamW, HeadSGD, Margin, Nodes, ShardedHead, make_margin
 from heads.links import move
 from heads.optimizers import HeadAdam
+from heads.tiled.fused import allow_compilations
 from models import Backbone, Replicas, load_weights, read_weights
 from utils.checkpoint.trained import read_trained
 from utils.config.head_memory import require_room_for_head
@@ -29,7 +30,11 @@ def replicas(
     all_gather: Callable[[Tensor], tuple[Tensor, slice]],
 ) -> Replicas:
     with explained("the backbone"):
-        return Replicas(factory, devices, move, nodes.all_reduce, all_gather=all_gather, freeze_bn=options.freeze_bn)
+        made = Replicas(factory, devices, move, nodes.all_reduce, all_gather=all_gather, freeze_bn=options.freeze_bn)
+        # NCCL allocates outside PyTorch's allocator when it first meets a large message. It must do so now,
+        # before the head fills the GPUs.
+        made.sum_gradients(DTYPES[options.gradient_dtype])
+    return made
 
 
 def load_pretrained(replicas: Replicas, options: Options) -> None:
@@ -57,6 +62,7 @@ def head(options: Options, num_classes: int, devices: list[torch.device], nodes:
             sub_centers=options.sub_centers,
             workspace_mib=options.workspace_mib,
             negative_filter=options.negative_filter,
+            center_dtype=DTYPES[options.center_dtype],
             nodes=nodes,
         )
 
@@ -124,11 +130,14 @@ def finish(components: Components, options: Options, processes: int) -> None:
     """What follows `Trainer.build`, under the step's autocast."""
     components.closed = True
     _set_micro_batches(components.replicas(), options, processes)
+    if options.compile:
+        allow_compilations(8 * len(components.devices))
+        components.replicas()[0].compile()
+        for each in components.heads():
+            each.compile()
     for each in components.heads():
         with explained("the head"):
             each.reserve(options.batch_size, plain=options.plain_head and each is components.by_name["head"].module)
-    if options.compile:
-        _compile(components)
     waiting = {type(o.optimizer).__name__ for each in components for o in each.optimizers if not o.skips_on_device}
     if waiting:
         print(
@@ -151,16 +160,6 @@ def _set_micro_batches(all_replicas: list[Replicas], options: Options, processes
         )
     for each in all_replicas:
         each.micro_batches = pieces
-
-
-def _compile(components: Components) -> None:
-    # Each GPU, and each shape of batch or tile on it, is a compilation of its own, and the limit is 8.
-    limits = torch.compiler.config if hasattr(torch.compiler.config, "recompile_limit") else torch._dynamo.config
-    limits.recompile_limit = 8 * len(components.devices)  # type: ignore[attr-defined]
-    for each in components.heads():
-        each.compile()
-    for backbone in components.replicas()[0].backbones:  # on torch 2.9, `body.compile()` leaves a Sequential alone
-        backbone.body.forward = torch.compile(lambda images, forward=backbone.body.forward: forward(images))
 
 
 def _optimizer_settings(options: Options) -> dict[str, Any]:

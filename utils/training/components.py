@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from heads import Nodes, ShardedHead
+from heads.tiled.graphed import GraphedBranch
 from models import MovingAverage, Replicas
 from models.replicas import BATCH_NORMS
 from utils.errors import UserError, explained
+from utils.graphs.cache import CudaGraphs
 
 from .optimizers import ManagedOptimizer, Verdict
 
@@ -20,8 +22,8 @@ BUILT_IN = ("backbone", "head", "loss_scale")  # `build` may replace these
 class Component:
     """An ordinary module on the first GPU. Under torchrun, every node computes the same gradient for it."""
 
-    def __init__(self, name: str, module: Any, make_optimizer: MakeOptimizer, nodes: Nodes) -> None:
-        self.name, self.module, self.nodes = name, module, nodes
+    def __init__(self, name: str, module: Any, make_optimizer: MakeOptimizer, nodes: Nodes, graphs: CudaGraphs) -> None:
+        self.name, self.module, self.nodes, self.graphs = name, module, nodes, graphs
         self._make_optimizer = make_optimizer
         self.optimizers: list[ManagedOptimizer] = []
 
@@ -39,7 +41,9 @@ class Component:
                 )
         self._make_copies_equal()
         trained = [copy for copy in self.copies() if list(copy.parameters())]
-        self.optimizers = [ManagedOptimizer(self.name, copy, self._make_optimizer(copy)) for copy in trained]
+        self.optimizers = [
+            ManagedOptimizer(self.name, copy, self._make_optimizer(copy), self.graphs) for copy in trained
+        ]
 
     def buffers(self) -> list[Tensor]:
         """What a forward pass may change. Looked up each time, because a module may replace a buffer."""
@@ -52,7 +56,7 @@ class Component:
     def backward(self) -> None:
         """Whatever `loss.backward()` has left to do."""
 
-    def sum_gradients(self) -> Tensor | None:
+    def sum_gradients(self, dtype: torch.dtype) -> Tensor | None:
         """Returns the gradient's norm. Node 0's gradient serves all nodes, since GPUs differ in rounding."""
         parameters = [parameter for parameter in self.module.parameters() if parameter.grad is not None]
         for parameter in parameters:
@@ -66,14 +70,17 @@ class Component:
     def step(self, verdict: Verdict) -> None:
         for optimizer in self.optimizers:
             verdict.on(optimizer.device)  # all copies between GPUs come first, or the GPUs would take turns
-        for optimizer in self.optimizers:
-            optimizer.step(verdict, clipped=self.name == "backbone")
+        for position, optimizer in enumerate(self.optimizers):
+            optimizer.step(verdict, self.name == "backbone", self._flat_gradient(position))
 
     def state_dict(self) -> Mapping[str, Any]:
         return self.module.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.module.load_state_dict(state)
+
+    def _flat_gradient(self, position: int) -> Tensor | None:
+        return None
 
     def _make_copies_equal(self) -> None:
         if not isinstance(self.module, MovingAverage):
@@ -84,6 +91,10 @@ class ReplicasComponent(Component):
     """A network with a replica on every GPU."""
 
     module: Replicas
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.module.graphs = self.graphs
 
     def copies(self) -> list[nn.Module]:
         return list(self.module.backbones)
@@ -98,12 +109,15 @@ class ReplicasComponent(Component):
                     parameter.grad /= self.nodes.count
         self.module.backward()
 
-    def sum_gradients(self) -> Tensor | None:
-        return torch.linalg.vector_norm(self.module.sum_gradients())
+    def sum_gradients(self, dtype: torch.dtype) -> Tensor | None:
+        return torch.linalg.vector_norm(self.module.sum_gradients(dtype))
 
     def state_dict(self) -> Mapping[str, Any]:
         with self.module.averaged():
             return self.module.state_dict()
+
+    def _flat_gradient(self, position: int) -> Tensor | None:
+        return self.module.gradients[position].flat
 
     def _make_copies_equal(self) -> None:
         first = self.module.backbones[0]
@@ -118,10 +132,15 @@ class HeadComponent(Component):
 
     module: ShardedHead
 
+    def prepare(self) -> None:
+        super().prepare()
+        for branch in self.module.am_branches if self.graphs.enabled else ():
+            branch.graphed = GraphedBranch(branch, self.graphs)
+
     def buffers(self) -> list[Tensor]:
         return list(self.module.margin.buffers())
 
-    def sum_gradients(self) -> Tensor | None:
+    def sum_gradients(self, dtype: torch.dtype) -> Tensor | None:
         """The centres need no sum. Any NaN among their gradients also reaches the loss or the features' gradient."""
         gradients = [p.grad for p in self.module.margin.parameters() if p.grad is not None]
         return nn.utils.get_total_norm(gradients) if gradients else None
@@ -140,8 +159,8 @@ class HeadComponent(Component):
 class Components:
     """In the order in which they were added."""
 
-    def __init__(self, devices: list[torch.device], nodes: Nodes) -> None:
-        self.devices, self._nodes = devices, nodes
+    def __init__(self, devices: list[torch.device], nodes: Nodes, graphs: CudaGraphs) -> None:
+        self.devices, self._nodes, self.graphs = devices, nodes, graphs
         self.by_name: dict[str, Component] = {}
         self.owners: dict[nn.Parameter, str] = {}
         self.closed = False
@@ -153,9 +172,9 @@ class Components:
         self._require_addable(name, module)
         if isinstance(module, Replicas | ShardedHead):
             kind = ReplicasComponent if isinstance(module, Replicas) else HeadComponent
-            self.by_name[name] = kind(name, module, make_optimizer, self._nodes)
+            self.by_name[name] = kind(name, module, make_optimizer, self._nodes, self.graphs)
         else:
-            self.by_name[name] = Component(name, module.to(self.devices[0]), make_optimizer, self._nodes)
+            self.by_name[name] = Component(name, module.to(self.devices[0]), make_optimizer, self._nodes, self.graphs)
 
     def prepare(self) -> None:
         for component in self:
@@ -164,6 +183,12 @@ class Components:
             for parameter in component.module.parameters():
                 if (owner := self.owners.setdefault(parameter, component.name)) != component.name:
                     raise UserError(f'"{owner}" and "{component.name}" share a parameter: add it only once')
+
+    def drop_graphs(self) -> None:
+        """And the last step's tensors, which would keep the graphs' memory alive."""
+        for component in self:
+            component.zero_grad()
+        self.graphs.drop()
 
     def replicas(self) -> list[Replicas]:
         """The backbone's come first."""

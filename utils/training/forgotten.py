@@ -37,13 +37,25 @@ def naming_forgotten_modules(trainer: Any) -> Iterator[None]:
 
 
 def note_unsaved_modules(trainer: Any) -> None:
-    """Buffers get no gradient, so only this would reveal that a module's are never saved."""
-    added = [component.module for component in trainer.components]
-    saved = {layer for module in added if isinstance(module, nn.Module) for layer in module.modules()}
-    saved |= {layer for each in trainer.components.replicas() for copy in each.backbones for layer in copy.modules()}
+    """State that gets no gradient would never reveal that it is not saved."""
+    saved: dict[nn.Module, str] = {}
+    for component in trainer.components:
+        saved |= {layer: component.name for copy in component.copies() for layer in copy.modules()}
+    lost = []
     for name, value in _attributes(trainer):
         if isinstance(value, nn.Module) and value not in saved and list(value.buffers()):
-            print(f"note: self.{name} has buffers, which are neither saved nor rolled back unless it is given to add")
+            lost.append(f"the buffers of self.{name}")
+        elif isinstance(value, Tensor) and not value.requires_grad:
+            lost.append(f"self.{name}")
+    for layer, owner in saved.items():
+        lost += [
+            f'{name} of "{owner}"'
+            for name, value in vars(layer).items()
+            if isinstance(value, Tensor) and name[0] != "_"
+        ]
+    if lost:
+        way_out = "whatever changes during the run must be a buffer of an added module"
+        print(f"note: no checkpoint will hold {', '.join(dict.fromkeys(lost))}; {way_out}")
 
 
 def _leaves(loss: Tensor) -> Iterator[Tensor]:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from heads import HeadAdamW, HeadSGD
 from heads.links import move
 from utils.errors import UserError
+from utils.graphs.cache import CudaGraphs
 
 
 @dataclass
@@ -37,24 +39,29 @@ class Verdict:
 
 
 class ManagedOptimizer:
-    def __init__(self, name: str, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, name: str, module: nn.Module, optimizer: torch.optim.Optimizer, graphs: CudaGraphs) -> None:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise UserError(f'"{name}": LBFGS evaluates the loss several times in a step; choose another optimiser')
-        self.name, self.optimizer = name, optimizer
+        self.name, self.optimizer, self._graphs = name, optimizer, graphs
         self._names = {parameter: key for key, parameter in module.named_parameters()}
         if any(parameter not in self._names for parameter in self._parameters()):
             raise UserError(f'the optimiser of "{name}" has parameters of another module: give it only those passed in')
         self.device = next(iter(self._names)).device
         self._left_out = self._names.keys() - set(self._parameters())
-        self._as_built = [copy.deepcopy(_settings(group)) for group in optimizer.param_groups]
-        self._factor, self._scheduled = 1.0, dict[int, Any]()
         self._is_head = isinstance(optimizer, HeadSGD | HeadAdamW)
         self.skips_on_device = self._is_head or _is_fused(optimizer)
+        if self.skips_on_device and self.device.type == "cuda":
+            for group in (group for group in optimizer.param_groups if "capturable" in group):
+                group["capturable"] = True  # which changes nothing for fused Adam, but a capture demands it
+            optimizer._warned_capturable_if_run_uncaptured = True
+        self._as_built = [copy.deepcopy(_settings(group)) for group in optimizer.param_groups]
+        self._flat_gradient: Tensor | None = None
+        self._factor, self._scheduled = 1.0, dict[int, Any]()
         self._allocate_state()
 
     @property
     def lr(self) -> float:
-        return float(self.optimizer.param_groups[0]["lr"] or 0)
+        return self._factor * self.optimizer.param_groups[0].get("initial_lr", 0.0)
 
     def set_lr_factor(self, factor: float) -> None:
         """Each group's rate becomes that share of its own peak."""
@@ -64,19 +71,20 @@ class ManagedOptimizer:
             if index in self._scheduled and group["lr"] != self._scheduled[index] and self._factor:
                 group["initial_lr"] = group["lr"] / self._factor  # other code has set it, and the schedule goes on
             peak = group.setdefault("initial_lr", float(group["lr"]))
-            group["lr"] = self._scheduled[index] = factor * peak
+            # A CUDA graph reads the rate from a float32 tensor, and eager steps must equal its replays.
+            lr = float(np.float32(factor * peak)) if self.device.type == "cuda" else factor * peak
+            group["lr"] = self._scheduled[index] = lr
         self._factor = factor
 
-    def step(self, verdict: Verdict, clipped: bool) -> None:
+    def step(self, verdict: Verdict, clipped: bool, flat_gradient: Tensor | None) -> None:
+        """With all gradients in `flat_gradient`, they keep their addresses, and so a CUDA graph can take the step."""
         self._require_all_gradients_are_used()
         flags = verdict.on(self.device)
         found_inf, grad_scale = flags[0], flags[2 if clipped else 1]
         if isinstance(self.optimizer, HeadSGD | HeadAdamW):
             self.optimizer.step(grad_scale=grad_scale, found_inf=found_inf)
         elif self.skips_on_device:
-            self._allocate_state()  # for parameters that have just been unfrozen
-            self.optimizer.grad_scale, self.optimizer.found_inf = grad_scale, found_inf  # type: ignore[attr-defined]
-            self.optimizer.step()
+            self._step_fused(flags, clipped, flat_gradient)
         elif not verdict.skipped:
             if gradients := [p.grad for p in self._parameters() if p.grad is not None]:
                 torch._foreach_div_(gradients, grad_scale)
@@ -111,6 +119,35 @@ class ManagedOptimizer:
             for key, value in state.get(position, {}).items():
                 if isinstance(value, Tensor) and key != "step" and value.dtype != parameter.dtype:
                     self.optimizer.state[parameter][key] = value.to(parameter.device)
+
+    def _step_fused(self, flags: Tensor, clipped: bool, flat_gradient: Tensor | None) -> None:
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        rates = [group["lr"] for group in groups]
+
+        def step(flags: Tensor, *given_rates: Tensor | float) -> tuple[()]:
+            optimizer.found_inf, optimizer.grad_scale = flags[0], flags[2 if clipped else 1]  # type: ignore[attr-defined]
+            try:
+                for group, lr in zip(groups, given_rates, strict=True):
+                    group["lr"] = lr
+                optimizer.step()
+            finally:
+                for group, lr in zip(groups, rates, strict=True):
+                    group["lr"] = lr
+            return ()
+
+        def changed() -> list[Tensor]:  # fused optimisers also unscale the gradient in place
+            states = [tensor for state in optimizer.state.values() for tensor in state.values()]
+            return [*self._parameters(), *states, *([] if flat_gradient is None else [flat_gradient])]
+
+        graphs = None
+        if flat_gradient is None or flat_gradient is not self._flat_gradient:
+            self._allocate_state()  # for parameters that have just been unfrozen
+        self._flat_gradient = flat_gradient
+        if flat_gradient is not None and len(flat_gradient) and self._graphs.enabled:
+            signature = list(map(Tensor.data_ptr, changed())), [_settings(g) | {"initial_lr": 0} for g in groups]
+            stages = [(step, lambda: [torch.cat([flags[:1] * 0, flags[1:]]), *rates])]  # check a step that is taken
+            graphs = self._graphs.capture(self, "the optimiser", self.device, stages, signature, state=changed)
+        (graphs[0] if graphs else step)(flags, *rates)
 
     def _parameters(self) -> list[nn.Parameter]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from models.replay import Rewind
 from utils.distributed.cluster import Cluster
-from utils.errors import UserError, is_out_of_memory
+from utils.errors import UserError, is_out_of_memory, may_be_out_of_memory
 
 from .components import Components
 
@@ -28,7 +28,7 @@ class MemoryGuard:
     def __init__(self, components: Components, cluster: Cluster, batch_size: int) -> None:
         self._components, self._cluster, self._batch_size = components, cluster, batch_size
         self._exchanging = False
-        self._complaint = "on another node"
+        self._complaint, self._is_certain = "on another node", True
 
     def retrying(self, forward_and_backward: Callable[[], Tensor], undo: Callable[[], None]) -> Tensor:
         all_replicas = self._components.replicas()
@@ -39,6 +39,11 @@ class MemoryGuard:
             undo()
             rewind()
             most = min(each.most_micro_batches(self._batch_size // self._cluster.count) for each in all_replicas)
+            if pieces >= most and not self._is_certain:
+                raise UserError(
+                    f"cuDNN fails even in {most} micro-batches ({self._complaint}): it may not support a layer in "
+                    "this --precision, its installation may be broken, or other programs may fill the GPU"
+                )
             if pieces >= most:
                 raise UserError(
                     f"a step runs out of GPU memory even in {most} micro-batches ({self._complaint}): "
@@ -48,7 +53,8 @@ class MemoryGuard:
             for replicas in all_replicas:
                 replicas.micro_batches = pieces
         if pieces != pieces_at_first and self._cluster.is_main:
-            message = f"a GPU ran out of memory; going on with --micro_batches {pieces}"
+            cause = "a GPU ran out of memory" if self._is_certain else f"cuDNN failed ({self._complaint})"
+            message = f"{cause}; going on with --micro_batches {pieces}"
             tqdm.write(f"warning: {message}, and the same global batch", file=sys.stderr)
         return result
 
@@ -70,9 +76,9 @@ class MemoryGuard:
             result = forward_and_backward()
             self._agree_that_all_fits()
         except RuntimeError as error:
-            if not is_out_of_memory(error):
+            if not may_be_out_of_memory(error):
                 raise
-            self._complaint = str(error).split(". ")[0]
+            self._complaint, self._is_certain = str(error).split(". ")[0], is_out_of_memory(error)
             if self._exchanging:
                 raise UserError("the loss ran out of GPU memory: resume with more --micro_batches") from None
             self._cluster.anyone(True)
@@ -95,7 +101,6 @@ class MemoryGuard:
         gc.collect()  # an error that crossed threads holds its frames in a cycle
         for device in set(self._components.devices):  # other GPUs' autograd threads may still be writing gradients
             (torch.zeros((), device=device, requires_grad=True) * 1).backward()
-        for component in self._components:
-            component.zero_grad()
+        self._components.drop_graphs()
         gc.collect()
         torch.cuda.empty_cache()  # blocks cut for the large pieces would fragment the small ones

@@ -1,0 +1,73 @@
+"""The usual rival: a process for each GPU, DistributedDataParallel for the backbone, and a sharded dense head."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models import Backbone
+
+from .contenders import DECAY, LR, MARGIN, MOMENTUM, SCALE
+from .measure import Step
+
+
+class GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        parts = [torch.empty_like(rows) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, rows.contiguous())
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        dist.all_reduce(total := gradients[0].clone())
+        return total.chunk(dist.get_world_size())[dist.get_rank()] * dist.get_world_size()  # DDP takes the mean
+
+
+class ShardedCrossEntropy(torch.autograd.Function):
+    """Of this process's logits [B, classes], where `column` [B, 1] is the target's if `is_here`."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, column: Tensor, is_here: Tensor) -> Tensor:
+        dist.all_reduce(maximum := logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+        probabilities = (logits - maximum).exp_()
+        dist.all_reduce(total := probabilities.sum(1, keepdim=True))
+        probabilities /= total
+        dist.all_reduce(of_target := probabilities.gather(1, column) * is_here)
+        ctx.save_for_backward(probabilities, column, is_here)
+        return -of_target.clamp(min=1e-30).log().mean()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        probabilities, column, is_here = ctx.saved_tensors
+        return probabilities.scatter_add_(1, column, -is_here).mul_(gradients[0] / len(column)), None, None
+
+
+def one_process(
+    body: Backbone, images: Tensor, labels: Tensor, classes: int, gpus: int, device: torch.device, dtype: torch.dtype
+) -> Step:
+    """`images` and `labels` are the whole batch. A process that stands alone for several repeats its own rows."""
+    rank, copies, shard = dist.get_rank(), gpus // dist.get_world_size(), classes // gpus
+    body = body.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = nn.parallel.DistributedDataParallel(body, [device], broadcast_buffers=False, gradient_as_bucket_view=True)
+    weight = torch.empty(shard, 512, device=device).normal_(0, 0.01).requires_grad_()
+    optimizer = torch.optim.SGD([*body.parameters(), weight], LR, MOMENTUM, weight_decay=DECAY, fused=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        pixels, mine = (each.chunk(gpus)[rank].to(device, non_blocking=True) for each in (images, labels))
+        with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+            features, column = GatherRows.apply(model(body.normalize(pixels)).float()), GatherRows.apply(mine)
+            if copies > 1:
+                features, column = features.repeat(copies, 1), column.repeat(copies)
+            cos = F.linear(F.normalize(features), F.normalize(weight)).float()
+        column = column[:, None] - rank * shard
+        is_here, column = (column % shard == column).float(), column % shard
+        ShardedCrossEntropy.apply(
+            cos.scatter_add_(1, column, -MARGIN * is_here).mul_(SCALE), column, is_here
+        ).backward()
+        optimizer.step()
+
+    return step

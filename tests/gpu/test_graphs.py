@@ -1,0 +1,222 @@
+"""CUDA graphs change no result. On virtual GPUs that means no bit; real kernels add in any order."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from helpers import assert_identical, run_train, saved, series
+from torch import nn
+
+from benchmarks.measure import VIRTUAL
+from examples.center_loss import CenterLoss
+from heads import MARGINS, ShardedHead
+from models import BACKBONES, Backbone
+from train import Trainer
+from utils.graphs.graph import Graph
+
+
+def small(feature_dim, *middle):
+    layers = [nn.Conv2d(3, 4, 3, 2, bias=False), nn.BatchNorm2d(4), *middle, nn.Dropout(0.1), nn.AdaptiveAvgPool2d(2)]
+    return Backbone(
+        nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, feature_dim, bias=False)), nn.BatchNorm1d(feature_dim)
+    )
+
+
+@pytest.fixture
+def compare(flags, gpus, tmp_path, monkeypatch, capsys):
+    """Trains with graphs, up to each of `stops`, and once without. Gives the replays of each step, and the notes."""
+
+    def compare(*more, trainer=Trainer, layer=nn.Identity, stops=(4,), same=True):
+        monkeypatch.setitem(BACKBONES, "small", lambda feature_dim, _: small(feature_dim, layer()))
+        command = [
+            *flags,
+            "--backbone",
+            "small",
+            "--gpus",
+            f"{gpus[1].index},{gpus[2].index}",
+            "--schedule",
+            "cosine",
+            *more,
+        ]
+        run_train(
+            *command, "--max_steps", stops[-1], "--no_cuda_graphs", "--out_dir", tmp_path / "eager", trainer=trainer
+        )
+        calls, replays, call = [], [], Graph.__call__
+        monkeypatch.setattr(Graph, "__call__", lambda *arguments: calls.append(1) or call(*arguments))
+
+        class Counting(trainer):
+            def train_step(self, batch):
+                calls.clear()
+                super().train_step(batch)
+                replays.append(len(calls))
+
+        for stop in stops:
+            run_train(*command, "--max_steps", stop, "--resume", "auto", trainer=Counting)
+        if VIRTUAL and same:
+            assert series(tmp_path / "run") == series(tmp_path / "eager")
+            assert_identical(saved(tmp_path / "run"), saved(tmp_path / "eager"))
+        assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "eager"), rel=1e-5 if VIRTUAL else 2e-2)
+        return replays, [line for line in capsys.readouterr().err.splitlines() if "without CUDA graphs" in line]
+
+    return compare
+
+
+ALL = 2 * 7  # on each GPU: the replica's forward, backward and update, and the branch's four
+
+
+@pytest.mark.parametrize("loss", MARGINS)
+def test_every_loss(compare, loss):
+    assert compare("--loss", loss, stops=(3,)) == ([ALL] * 3, [])
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        ["--fp16", "--optimizer", "adamw", "--clip_grad_norm", 1, "--gradient_dtype", "fp16"],
+        ["--sample_rate", 0.5, "--num_classes", 200, "--workspace_mib", 0.02, "--loss", "curricularface"],
+        ["--micro_batches", 2, "--triplet", 1, "--images_per_identity", 2, "--precision", "bf16"],
+        ["--center_dtype", "bf16", "--sub_centers", 2, "--label_smoothing", 0.1, "--negative_filter", 0.5],
+        ["--freeze_body_steps", 3, "--body_lr", 1e-3, "--optimizer", "adam", "--ema", 0.5],
+    ],
+    ids=["skips", "sampling", "micro-batches", "bf16-centres", "unfreezing"],
+)
+def test_options_with_validation_and_resuming(compare, faces, tmp_path, more):
+    assert compare(*more, "--val_path", faces / "val", "--eval_every", 5, stops=(2, 7)) == ([ALL] * 7, [])
+    assert series(tmp_path / "run", "val/map")[-1] == pytest.approx(series(tmp_path / "eager", "val/map")[-1], abs=0.02)
+    assert 0 < series(tmp_path / "run", "train/skipped_steps")[-1] < 7 or "--fp16" not in more
+
+
+def test_added_modules_heads_and_teachers(compare):
+    class Everything(CenterLoss):
+        def build(self):
+            super().build()
+            self.second = self.add("second", ShardedHead(16, 12, self.devices))
+            self.teacher = self.add("teacher", self.replicate(lambda: small(16)).requires_grad_(False).eval())
+
+        def compute_loss(self, features, batch):
+            distance = (features - self.teacher(batch.images)).square().mean()
+            return super().compute_loss(features, batch) + self.second(features, batch.labels).loss + distance
+
+    assert compare(trainer=Everything) == ([ALL + 2 * 5] * 4, [])
+
+
+def test_a_second_batch_in_a_step_runs_eagerly(compare):
+    class TwoViews(Trainer):
+        def compute_loss(self, features, batch):
+            decay = sum(p.square().sum() for p in self.replicas.backbones[0].parameters())
+            mirrored = self.replicas(batch.images.flip(2).pin_memory())
+            return super().compute_loss(features, batch) + super().compute_loss(mirrored, batch) + decay
+
+    assert compare("--lr", 1e-4, trainer=TwoViews, same=False) == ([ALL - 2] * 4, [])
+
+
+def test_settings_that_change_are_captured_again(compare):
+    class Changing(Trainer):
+        def train_step(self, batch):
+            self.head.margin.margin = 0.1 if self.step < 2 else 0.5
+            for backbone in self.replicas.backbones:
+                backbone.body[3].p = 0.1 if self.step < 3 else 0.5
+            for component in self.components:
+                for each in component.optimizers:
+                    each.optimizer.param_groups[0]["weight_decay"] = 0 if self.step < 4 else 1
+            super().train_step(batch)
+
+    assert compare("--loss", "circle", trainer=Changing, stops=(5,)) == ([ALL] * 5, [])
+
+
+class Applies(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.calls = function, 0
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def count(layer, x):
+    layer.calls += 1
+    return x.roll(layer.calls // 3, 1)
+
+
+def hooked():
+    layer = nn.Identity()
+    layer.register_forward_hook(lambda *_: None)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        (lambda: Applies(lambda _, x: x.flip(1) if random.random() < 0.3 else x), "draws random numbers"),
+        (lambda: Applies(lambda _, x: x.flip(1) if torch.rand(()) < 0.3 else x), "draws random numbers"),
+        (lambda: Applies(count), "changes an attribute"),
+        (lambda: Applies(lambda _, x: x.flip(1) if x.sum() > 0 else x), "can't be captured" if VIRTUAL else "wait"),
+        (hooked, "has hooks"),
+    ],
+    ids=["random.random", "torch.rand", "counter", "wait", "hook"],
+)
+def test_a_backbone_that_a_graph_would_freeze_is_caught_and_trains_correctly(compare, layer, reason):
+    replays, notes = compare(layer=layer)
+    assert replays == [0] * 4 and len(notes) == 1 and reason in notes[0]
+
+
+def test_state_that_no_attribute_shows_is_caught_by_the_comparison(flags, monkeypatch, capsys):
+    counter = itertools.count()
+    monkeypatch.setitem(BACKBONES, "x", lambda dim, _: small(dim, Applies(lambda _, x: x.roll(next(counter), 1))))
+    run_train(*flags, "--backbone", "x", "--max_steps", 1)
+    assert "gives another result each time" in capsys.readouterr().err
+
+
+def test_a_replay_that_differs_is_never_used(compare, monkeypatch):
+    replay = Graph.replay
+    monkeypatch.setattr(Graph, "replay", lambda graph: tuple(output * 1.01 for output in replay(graph)))
+    replays, (note,) = compare()
+    assert replays == [0] * 4 and "another result as a graph" in note
+
+
+def test_a_layer_that_sets_itself_up_on_its_first_call(compare):
+    def once(layer, x):
+        layer.calls = 1
+        return x
+
+    replays, notes = compare(layer=lambda: Applies(once))
+    assert replays == [ALL - 4, ALL, ALL, ALL] and not notes
+
+
+def test_a_setting_that_changes_in_every_step_ends_the_graphs(compare):
+    class Restless(Trainer):
+        def train_step(self, batch):
+            for backbone in self.replicas.backbones:
+                backbone.body[3].p = self.step / 10
+            super().train_step(batch)
+
+    replays, (note,) = compare(trainer=Restless, stops=(6,))
+    assert replays[-1] == 0 and "every few steps" in note
+
+
+def test_running_out_of_memory_drops_the_graphs_and_captures_them_again(compare):
+    class Hungry(Trainer):
+        def compute_loss(self, features, batch):
+            loss = super().compute_loss(features, batch)
+            if self.step == 2 and self.replicas.micro_batches == 1:
+                torch.empty(2**42, device=features.device)
+            return loss
+
+    assert compare(trainer=Hungry) == ([ALL, ALL + 2 * 3, ALL, ALL], [])
+
+
+def test_compiled_code_in_graphs(compare, faces):
+    torch._dynamo.reset()
+    more = [
+        "--compile",
+        "--center_dtype",
+        "bf16",
+        "--precision",
+        "bf16",
+        "--val_path",
+        faces / "val",
+        "--eval_every",
+        2,
+    ]
+    assert compare(*more) == ([ALL] * 4, [])
