@@ -78,7 +78,9 @@ def update_tile(
     count: Tensor | None,
     lr: Tensor,
     settings: dict[str, Any],
-) -> None:
+) -> Tensor | None:
+    """It returns the gradient's part along each centre only because Inductor's CPU backend fails otherwise."""
+    along = None
     weights, *states = (matrix.to(terms.factor.dtype) for matrix in matrices)
     gradient = terms.unscaled * terms.factor
     if terms.smoothing is not None:
@@ -92,6 +94,7 @@ def update_tile(
         weights = round_stochastically(weights, noise)
     for matrix, values in zip(matrices, [weights, *states], strict=True):
         matrix.copy_(torch.where(flags[0] != 0, matrix, values))
+    return along
 
 
 class Fused:

@@ -120,6 +120,8 @@ class Sweep:
             out = tile.take("rounded", batch_size, centers.dtype)
         elif keep_in is not None and centers.dtype == products.dtype and in_place and not job.uses_autograd:
             products, out = keep_in, None  # worked on in place, so it needs no copy
+        if self.fused and out is not None and not out.is_cuda:  # a CPU reduces fast only along contiguous memory
+            products, out = (matrix.view(batch_size, -1).T.detach() for matrix in (products, out))
         product(centers, self.rounded_features.T, products)  # [T * K, B]
         target_row, is_here = tile.find(self.target_index)
         terms = self.fused.tile_terms if self.fused else tile_terms

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 CPU_TILE_ROWS = 4096  # stays in the cache
+FUSED_CPU_TILE_ROWS = 8192  # fused kernels make fewer passes, and cost more to call
 GPU_TILE_ROWS = 65536  # launches cost more than cache misses
 
 
@@ -46,7 +47,7 @@ class Workspace:
         class_bytes = job.sub_centers * (sum(widths.values()) + passing)
         kept_class_bytes = job.sub_centers * (batch * job.product_dtype.itemsize + wide)  # probabilities, norm
         for_tiles = max(job.budget - job.can_keep * job.classes * kept_class_bytes, job.budget // 2)
-        most_rows = GPU_TILE_ROWS if job.device.type == "cuda" else CPU_TILE_ROWS
+        most_rows = GPU_TILE_ROWS if job.device.type == "cuda" else FUSED_CPU_TILE_ROWS if job.fused else CPU_TILE_ROWS
         most_classes = max(1, min(most_rows // job.sub_centers, for_tiles // class_bytes))
         self.tile_classes = math.ceil(job.classes / math.ceil(job.classes / most_classes))
 
