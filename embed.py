@@ -1,6 +1,5 @@
 """Embed every image under a folder with a trained run."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 from data import find_images
 from utils.checkpoint.trained import embedding_parser, load_embedder
 from utils.errors import run_script
-from utils.files import require_writable, write_output
+from utils.files import output_file, require_writable
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,8 +20,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     images = find_images(args.data_path)
     embeddings = load_embedder(args.checkpoint, args.gpus, args.num_workers)(images, args.batch_size)  # [N, D]
-    np.savez(archive := io.BytesIO(), paths=np.array(list(images.paths)), embeddings=embeddings.numpy())
-    write_output(args.out, archive.getbuffer())
+    paths = np.fromiter(images.paths, f"U{max(map(len, images.paths))}", len(images))
+    with output_file(args.out) as file:
+        np.savez(file, paths=paths, embeddings=embeddings.numpy())
     print(f"wrote {len(images):,} embeddings of {embeddings.shape[1]} features to {args.out}")
 
 

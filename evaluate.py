@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from data import builtin_validation_set
+from data import builtin_validation_set, rebuilding_indices
 from utils.checkpoint.trained import embedding_parser, load_embedder
 from utils.errors import UserError, run_script
 from utils.evaluation.validation import validate
@@ -19,13 +19,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--class_depth", type=int, metavar="N", help="levels of folders to a class (default: the run's)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the scores here; several sets go by name")
+    parser.add_argument("--rebuild_index", action="store_true", help="scan the sets anew, and not from the cache")
     args = parser.parse_args(argv)
     if args.json:
         require_writable(args.json)
 
     embedder = load_embedder(args.checkpoint, args.gpus, args.num_workers)
     options = embedder.options
-    sets = open_validation_sets(args.val_path or options.val_path, max(1, args.class_depth or options.class_depth))
+    with rebuilding_indices(args.rebuild_index):
+        sets = open_validation_sets(args.val_path or options.val_path, max(1, args.class_depth or options.class_depth))
     if not sets and options.data_path:
         raise UserError(f"{args.checkpoint} was trained without a validation set: name one with --val_path")
     results = validate(embedder, sets or {"builtin": builtin_validation_set()}, args.batch_size)

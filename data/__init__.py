@@ -3,6 +3,7 @@
 from .builtin import builtin_training_set, builtin_validation_set
 from .flipped import with_flipped_classes
 from .formats.folders import find_images
+from .formats.index_cache import rebuilding_indices
 from .formats.recognize import has_query_and_gallery, open_training_set, open_validation_set
 from .loader import Batch, evaluation_batches, training_batches
 from .messages import DataError, progress, redraw_seconds
@@ -32,6 +33,7 @@ __all__ = [
     "open_training_set",
     "open_validation_set",
     "progress",
+    "rebuilding_indices",
     "redraw_seconds",
     "training_batches",
     "with_flipped_classes",

@@ -7,6 +7,8 @@ import numpy as np
 
 from .messages import DataError
 
+_CHUNK = 2**20  # images
+
 
 @dataclass
 class BatchSampler:
@@ -37,23 +39,41 @@ class BatchSampler:
         for step in steps:
             step_epoch, batch = divmod(step - 1, self.steps_per_epoch)
             if step_epoch != epoch:
+                order = self.labels[:0]  # frees the last epoch's before the next is made
                 epoch, draw = step_epoch, np.random.default_rng([self.seed, step_epoch])
-                order = self._by_identity(draw) if self.images_per_identity else draw.permutation(len(self.labels))
+                order = self._by_identity(draw) if self.images_per_identity else self._shuffled(draw)
             start = batch * self.batch_size
-            yield epoch, start, order[start : start + self.batch_size]
+            yield epoch, start, order[start : start + self.batch_size].astype(np.int64)
+
+    def _shuffled(self, draw: np.random.Generator) -> np.ndarray:
+        images = np.arange(len(self.labels), dtype=np.int32 if len(self.labels) < 2**31 else np.int64)
+        draw.shuffle(images)
+        return images
 
     def _by_identity(self, draw: np.random.Generator) -> np.ndarray:
         """Rounds over all identities in turn. Each visit takes an identity's next K images, wrapping around."""
-        per_batch, counts = self.batch_size // self.images_per_identity, np.bincount(self.labels)
-        shuffled = draw.permutation(len(self.labels))
-        by_identity = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
-        firsts, used = np.cumsum(counts) - counts, np.zeros_like(counts)
-        rounds, missing = [], self.steps_per_epoch * per_batch
-        while missing:
+        k, counts = self.images_per_identity, np.bincount(self.labels)
+        per_batch, firsts, used = self.batch_size // k, np.cumsum(counts) - counts, np.zeros_like(counts)
+        by_identity = self._grouped(self._shuffled(draw), firsts)
+        visits, done = np.empty((self.steps_per_epoch * per_batch, k), by_identity.dtype), 0
+        while done < len(visits):
             whole_batches = len(counts) - len(counts) % per_batch  # so that no batch spans two rounds
-            identities = draw.permutation(len(counts))[: min(missing, whole_batches), None]
-            turns = (used[identities] + np.arange(self.images_per_identity)) % counts[identities]
-            rounds.append(by_identity[firsts[identities] + turns].ravel())
-            used[identities] += self.images_per_identity
-            missing -= len(identities)
-        return np.concatenate(rounds)
+            identities = draw.permutation(len(counts))[: min(len(visits) - done, whole_batches), None]
+            turns = (used[identities] + np.arange(k)) % counts[identities]
+            visits[done : done + len(identities)] = by_identity[firsts[identities] + turns]
+            used[identities] += k
+            done += len(identities)
+        return visits.ravel()
+
+    def _grouped(self, images: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+        """A stable sort by label, a chunk at a time, because `argsort` needs several copies of the whole."""
+        grouped, next_place = np.empty_like(images), firsts.copy()
+        for start in range(0, len(images), _CHUNK):
+            chunk = images[start : start + _CHUNK]
+            places = np.arange(len(chunk))
+            keys = np.sort(self.labels[chunk].astype(np.int64) << 32 | places)
+            labels = keys >> 32
+            counts = np.bincount(labels, minlength=len(firsts))
+            next_place += counts
+            grouped[(next_place - np.cumsum(counts))[labels] + places] = chunk[keys & 0xFFFFFFFF]
+        return grouped

@@ -18,6 +18,11 @@ from .tiled.tile_math import best_sub_center, row_norms
 from .tiled.tiles import Tile
 from .tiled.workspace import Job, Workspace
 
+OTHER_OPTIMIZER = (
+    "another optimiser holds the head's centres, but their gradient goes to a HeadSGD or HeadAdamW that is still "
+    "alive: step that one, or call its detach() before the forward pass"
+)
+
 
 class Branch(nn.Module):
     """Its methods take `scaled_features` [B, D]: features scaled so that a product with a centre is a logit."""
@@ -48,6 +53,7 @@ class Branch(nn.Module):
         self.pending = PendingGradient()
         self.workspace: Workspace | None = None
         self.optimizer: weakref.ref[Any] | None = None  # the HeadSGD or HeadAdamW that takes `pending`
+        self.was_skipped = False  # by another optimiser's step, and ours has taken none since
 
     @property
     def device(self) -> torch.device:
@@ -188,6 +194,8 @@ class Branch(nn.Module):
 
     def _defers(self) -> bool:
         attached = self.optimizer is not None and self.optimizer() is not None
+        if attached and self.was_skipped and torch.is_grad_enabled():
+            raise RuntimeError(OTHER_OPTIMIZER)
         return attached and self.weight.requires_grad and torch.is_grad_enabled()
 
     def __getstate__(self) -> dict[str, Any]:

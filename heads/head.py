@@ -1,7 +1,7 @@
 """The last layer and its loss, with the classes sharded over devices."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -20,6 +20,7 @@ from .reduction import (
     parallel_cross_entropy,
     sum_shards,
 )
+from .resharding import recut
 from .tiled.fused import Fused
 from .tiled.negatives import NegativeLogits
 from .tiled.sampling import sample_size
@@ -195,6 +196,39 @@ class ShardedHead(nn.Module):
         super().zero_grad(set_to_none)
         for branch in self.am_branches:
             branch.drop_pending()
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float | Tensor, together_with: Iterable[Tensor] = ()) -> Tensor:
+        """`torch.nn.utils.clip_grad_norm_` over the head's parameters and those others. It returns their norm.
+
+        That function does not see the gradient that waits for HeadSGD. This one costs another matrix product.
+        """
+        first, centers = self.am_branches[0].device, {branch.weight for branch in self.am_branches}
+        others = dict.fromkeys([*self.margin.parameters(), *together_with])  # each once, in a fixed order
+        gradients = [p.grad for p in others if p.grad is not None and p not in centers]
+        squares = [branch.weight.new_zeros((), dtype=branch.compute_dtype) for branch in self.am_branches]
+        for square, branch in zip(squares, self.am_branches, strict=True):
+            for _, _, gradient in branch.tile_gradients(branch.pending):
+                square += torch.linalg.vector_norm(gradient).square()
+        by_shard = self.nodes.gather(torch.stack([move(square, first) for square in squares]), len(self._all_shards))
+        norm = (by_shard.sum() + move(torch.nn.utils.get_total_norm(gradients), first).square()).sqrt()
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+        for branch in self.am_branches:
+            branch.pending.scale(move(factor, branch.device))
+        for gradient in [*gradients, *(weight.grad for weight in centers if weight.grad is not None)]:
+            gradient *= move(factor, gradient.device)
+        return norm
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """The state may come from a head with another number of shards."""
+        saved = 0
+        while f"{prefix}am_branches.{saved}.weight" in state_dict:
+            saved += 1
+        if saved not in (0, len(self.am_branches)):
+            shards = [state_dict.pop(f"{prefix}am_branches.{i}.weight") for i in range(saved)]
+            for i, shard in enumerate(recut(shards, [branch.weight for branch in self.am_branches])):
+                state_dict[f"{prefix}am_branches.{i}.weight"] = shard
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _scatter_features(self, features: Tensor) -> tuple[list[Tensor], Tensor, Tensor | float]:
         """Scaled unit features on every branch's device; then the features' norms [B], and the scale."""

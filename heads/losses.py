@@ -127,7 +127,7 @@ class MagFace(Margin):
     def target(self, batch: Targets) -> Tensor:
         norm = batch.norm.clamp(self.low_norm, self.high_norm)
         slope = (self.high_margin - self.low_margin) / (self.high_norm - self.low_norm)
-        return (angle(batch.cos) + self.low_margin + slope * (norm - self.low_norm)).cos()
+        return falling_cos(angle(batch.cos) + self.low_margin + slope * (norm - self.low_norm))
 
     def penalty(self, batch: Targets) -> Tensor:
         norm = batch.norm.clamp(self.low_norm, self.high_norm)

@@ -12,6 +12,8 @@ from torch.optim.sgd import sgd
 from .branch import Branch
 from .head import ShardedHead
 from .links import move
+from .other_optimizers import HEAD_OPTIMIZERS
+from .resharding import recut_optimizer_state
 from .tiled.gradients import PendingGradient, TargetGradients
 from .tiled.rounding import round_stochastically, rounding_noise
 from .tiled.tiles import in_rounds, walk
@@ -28,6 +30,7 @@ class _TiledOptimizer(torch.optim.Optimizer):
     """
 
     _rule: Any
+    _step_supports_amp_scaling = True  # so GradScaler sets `grad_scale` and `found_inf`, by which `step` notices it
 
     def __init__(self, head: ShardedHead, defaults: dict[str, Any], momentum_dtype: torch.dtype | None) -> None:
         if min(defaults["lr"], defaults["weight_decay"]) < 0:
@@ -36,7 +39,8 @@ class _TiledOptimizer(torch.optim.Optimizer):
         self.head, self.momentum_dtype = head, momentum_dtype
         self._branches = {id(branch.weight): branch for branch in head.am_branches}
         for branch in head.am_branches:
-            branch.optimizer = weakref.ref(self)
+            branch.optimizer, branch.was_skipped = weakref.ref(self), False
+        HEAD_OPTIMIZERS.add(self)
         for parameter in head.parameters():  # now, so that a step never allocates it
             self._state_of(parameter, self.param_groups[0])
 
@@ -51,6 +55,10 @@ class _TiledOptimizer(torch.optim.Optimizer):
         """Divide the gradient by `grad_scale`, and change nothing if `found_inf`. Neither costs a wait."""
         with torch.enable_grad():
             loss = closure() if closure else None
+        if grad_scale is None and found_inf is None and hasattr(self, "found_inf"):
+            grad_scale, found_inf = self._from_grad_scaler()
+        for branch in self.head.am_branches:
+            branch.was_skipped = False
         on_first = torch.stack([_as_flag(found_inf, 0.0, self.head), _as_flag(grad_scale, 1.0, self.head)])
         devices = {parameter.device for group in self.param_groups for parameter in group["params"]}
         flags = {device: move(on_first, device) for device in devices}
@@ -61,11 +69,33 @@ class _TiledOptimizer(torch.optim.Optimizer):
         super().zero_grad(set_to_none)
         self.head.zero_grad(set_to_none)
 
+    def detach(self) -> None:
+        """From now on the head fills `.grad`, so that any other optimiser can take over."""
+        for branch in self.head.am_branches:
+            branch.optimizer, branch.was_skipped = None, False
+            branch.drop_pending()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)  # which casts all state to its parameter's dtype
-        for parameter, state in self.state.items():
-            for name in state.keys() & self._state_names(self.param_groups[0]):
-                state[name] = state[name].to(self._state_dtype(parameter, name))
+        """It may come from a head with another number of shards."""
+        weights = [branch.weight for branch in self.head.am_branches]
+        first = len(self.param_groups[0]["params"]) - len(weights)  # the margin's own parameters come before
+        state_dict = recut_optimizer_state(state_dict, first, weights)
+        super().load_state_dict(state_dict)  # which rounds all state to its parameter's dtype
+        for key, weight in enumerate(weights, first):
+            for name in state_dict["state"][key].keys() & self._state_names(self.param_groups[0]):
+                saved = state_dict["state"][key][name]
+                if saved.shape != weight.shape:
+                    raise ValueError(f"a shard's {name} is {list(saved.shape)}, and its centres {list(weight.shape)}")
+                self.state[weight][name] = saved.to(weight.device, self._state_dtype(weight, name))
+
+    def _from_grad_scaler(self) -> tuple[Tensor | None, Tensor]:
+        if any(branch.pending.sweeps for branch in self.head.am_branches):
+            del self.found_inf  # type: ignore[attr-defined]
+            raise RuntimeError(
+                "torch.amp.GradScaler can't unscale or check the head's gradient, which is not in .grad: use "
+                "heads.LossScale, and call step(grad_scale=..., found_inf=...), as docs/extend/own-loop.md shows"
+            )
+        return getattr(self, "grad_scale", None), torch.as_tensor(self.found_inf)  # type: ignore[attr-defined]
 
     def _step_one(self, parameter: Tensor, group: dict[str, Any], flags: Tensor) -> Iterator[None]:
         """`flags` are found_inf and the loss scale. It yields after each tile."""

@@ -36,7 +36,7 @@ def adaface(c, cos, a, state):
 
 def magface(c, cos, a, state):
     a = a.clip(10, 110)
-    return 64 * torch.cos(c.acos() + 0.45 + 0.35 * (a - 10) / 100), 64 * cos, 35 * (1 / a + a / 110**2)
+    return 64 * psi(c.acos() + 0.45 + 0.35 * (a - 10) / 100), 64 * cos, 35 * (1 / a + a / 110**2)
 
 
 def curricularface(c, cos, a, state):

@@ -15,7 +15,7 @@ class FolderWalk:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.folders: list[str] = []
+        self.watched: dict[str, None] = {}  # the paths whose change would change the result
         self.passed_over, self.example = 0, ""
 
     def __iter__(self) -> Iterator[str]:
@@ -34,12 +34,15 @@ class FolderWalk:
             status, entries = os.stat(folder), sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError as error:
             raise DataError(f"{folder} can't be listed ({error.strerror}): mend it, or move it away") from None
-        if (status.st_dev, status.st_ino) in ancestors:  # a link that is_main back up
+        if (status.st_dev, status.st_ino) in ancestors:  # a link that leads back up
             self.pass_over(prefix)
             return
-        self.folders.append(folder)
+        self.watched[folder] = None
         for entry in entries:
             leads_nowhere = entry.is_symlink() and not os.path.exists(entry.path)
+            if entry.is_symlink():  # its target can come and go without a change to this folder
+                target = entry.path if leads_nowhere else os.path.dirname(os.path.realpath(entry.path))
+                self.watched[target] = None
             if leads_nowhere or entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
                 self.pass_over(prefix + entry.name)
             elif entry.is_dir():
@@ -96,4 +99,4 @@ def _scan(root: Path, class_depth: int) -> Index:
             f"{root}: all images lie deeper than its {len(class_names):,} class folders; "
             f"if the inner folders are the classes, pass --class_depth {class_depth + 1}"
         )
-    return Index(paths.starts, paths.text, labels, class_names, Names.pack(walk.folders), Names.pack(notes))
+    return Index(paths.starts, paths.text, labels, class_names, Names.pack(walk.watched), Names.pack(notes))

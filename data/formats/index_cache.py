@@ -2,8 +2,11 @@
 
 import hashlib
 import os
+import time
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +15,9 @@ import numpy as np
 from ..messages import note
 from ..sets import Names
 
-VERSION = 1
+VERSION = 2
 WORTH_CACHING = 100_000  # images
+_REBUILDING = ContextVar("rebuilding", default=False)
 
 
 @dataclass
@@ -26,26 +30,39 @@ class Index:
     notes: Names  # what the scan passed over
 
 
+@contextmanager
+def rebuilding_indices(rebuild: bool = True) -> Iterator[None]:
+    """Sets that are opened inside the block are scanned anew, whatever the cache holds."""
+    token = _REBUILDING.set(rebuild)
+    try:
+        yield
+    finally:
+        _REBUILDING.reset(token)
+
+
 def cached_index(source: Path, settings: object, scan: Callable[[], Index]) -> Index:
-    key = hashlib.sha256(repr((VERSION, str(source.resolve()), settings)).encode(errors="replace")).hexdigest()
-    file = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardhead" / f"{key[:32]}.npz"
-    index = _load(file)
+    key = hashlib.sha256(ascii((VERSION, str(source.resolve()), settings)).encode()).hexdigest()
+    file = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shardhead", f"{key[:32]}.npz")
+    index = None if _REBUILDING.get() else _load(file)
     if index is None:
+        started = time.time_ns()
         index = scan()
-        if len(index.labels) >= WORTH_CACHING:
-            _save(index, file)
+        if len(index.labels) >= WORTH_CACHING or os.path.exists(file):
+            _save(index, file, started)
     for message in index.notes:
         note(message)
     return index
 
 
 def _stamps(paths: Iterable[str]) -> np.ndarray:
-    def stamp(path: str) -> tuple[int, int]:
+    """[N, 4]. Tools such as rsync and tar set the time of modification back, but never that of the last change."""
+
+    def stamp(path: str) -> tuple[int, ...]:
         try:
             status = os.stat(path)
         except OSError:
-            return -1, -1
-        return status.st_mtime_ns, status.st_size
+            return -1, -1, -1, -1
+        return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino % 2**63
 
     return np.array([stamp(path) for path in paths], np.int64)
 
@@ -61,8 +78,15 @@ def _load(file: Path) -> Index | None:
     return None
 
 
-def _save(index: Index, file: Path) -> None:
-    arrays = {"places": index.places, "text": index.text, "labels": index.labels, "stamps": _stamps(index.watched)}
+def _save(index: Index, file: Path, scan_started: int) -> None:
+    if file.parts[0] == "~":
+        note("the index can't be cached, because this user has no home; set XDG_CACHE_HOME to a folder")
+        return
+    stamps = _stamps(index.watched)
+    changed = stamps[:, 0] + (stamps[:, 0] % 10**9 == 0) * 2 * 10**9  # some file systems count whole seconds
+    if changed.max() > scan_started:  # the scan may have missed that change
+        return
+    arrays = {"places": index.places, "text": index.text, "labels": index.labels, "stamps": stamps}
     for i, names in enumerate((index.class_names, index.watched, index.notes)):
         arrays |= {f"text{i}": names.text, f"starts{i}": names.starts}
     partial = file.with_suffix(f".{os.getpid()}.npz")
@@ -72,5 +96,5 @@ def _save(index: Index, file: Path) -> None:
         partial.replace(file)
     except OSError as error:
         note(f"the index can't be cached in {file.parent} ({error.strerror}); set XDG_CACHE_HOME to another folder")
-        if partial.exists():
+        if os.path.exists(partial):
             partial.unlink()

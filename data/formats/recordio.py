@@ -49,7 +49,7 @@ class Records:
 
 
 def read_recordio(path: Path) -> Labelled:
-    index = cached_index(path, "recordio", lambda: _scan(path))
+    index = cached_index(path, ("recordio", path.with_suffix(".idx").resolve()), lambda: _scan(path))
     return Labelled(Records(str(path), index.places), index.labels, index.class_names)
 
 
@@ -133,6 +133,6 @@ def _scan(path: Path) -> Index:
     if not wanted.any():
         raise DataError(f"{path} holds no images{' that its .idx lists' * idx.exists()}: check the path")
     classes, numbers = np.unique(raw_labels[wanted], return_inverse=True)
-    watched = Names.pack([str(path.resolve()), str(idx.resolve())])
+    watched = Names.pack(map(os.path.abspath, [path, idx]))
     names = Names.pack(map(str, classes.tolist()))
     return Index(offsets[wanted], np.zeros(0, np.uint8), numbers.astype(np.int32), names, watched, Names.pack(notes))

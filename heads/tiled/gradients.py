@@ -44,6 +44,10 @@ class PendingGradient:
         self.sweeps.clear()
         self.targets.clear()
 
+    def scale(self, factor: Tensor) -> None:
+        self.sweeps[:] = [(sweep, gradient * factor) for sweep, gradient in self.sweeps]
+        self.targets[:] = [(classes, gradient * factor) for classes, gradient in self.targets]
+
     def classes(self, num_classes: int) -> int | Tensor:
         """Those that the gradient touches."""
         samples = [sweep.classes for sweep, _ in self.sweeps if isinstance(sweep.classes, Tensor)]

@@ -18,7 +18,9 @@ def compiled(head, **options):
 
 @pytest.mark.parametrize("loss", MARGINS)
 def test_contract_with_the_real_compiler(loss):
-    check_contract(compiled(make_head(loss=loss, dtype=torch.float32, dim=128, workspace_mib=0.03)), loss, "tiled", near=True)
+    check_contract(
+        compiled(make_head(loss=loss, dtype=torch.float32, dim=128, workspace_mib=0.03)), loss, "tiled", near=True
+    )
 
 
 @pytest.mark.parametrize("loss", MARGINS)

@@ -60,6 +60,15 @@ def test_p_identities_by_k_images():
         BatchSampler(labels, 24, 0, 2)
 
 
+def test_images_are_grouped_in_chunks_as_by_one_stable_sort(monkeypatch):
+    monkeypatch.setattr("data.sampler._CHUNK", 37)
+    labels = np.random.default_rng(0).integers(30, size=500, dtype=np.int32)
+    draw = np.random.default_rng([7, 0])
+    shuffled = draw.permutation(500)
+    expected = [shuffled[labels[shuffled] == identity][:4] for identity in draw.permutation(30)[:5]]
+    assert next(BatchSampler(labels, 20, 7, 4).batches(range(1, 2)))[2].tolist() == np.ravel(expected).tolist()
+
+
 @pytest.mark.parametrize("setting", [{"flip": 1}, {"pad": 3}, {"color_jitter": 0.5}, {"erase": 1}, {"affine": 1}])
 def test_each_augmentation(setting):
     image = builtin_validation_set().images.load(0)

@@ -153,7 +153,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(flags, tmp_pat
         run_train(*flags, "--resume", "auto")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1], ids=lambda n: n.name)
 def test_a_stop_signal_saves_and_leaves_no_worker(flags, tmp_path, start, number):
     run, job = tmp_path / "run", start(*flags, "--num_epochs", 9999, "--save_every", 99999, "--num_workers", 2)
     wait_for(lambda: len(metrics(run)) > 3)

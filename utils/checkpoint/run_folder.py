@@ -53,6 +53,8 @@ def claim_folder(options: Options, cluster: Cluster) -> Iterator[Path]:
 
     def claim() -> Path:
         run = Path(options.out_dir) if options.out_dir else new_run_folder()
+        if re.search("[\ud800-\udfff]", str(run)):
+            raise UserError(f"the run's folder {run} has a name that is not UTF-8, which TensorBoard needs: rename it")
         stack.enter_context(locked(run))
         if not options.resume and checkpoint_steps(run):  # another run came and went since the flags were read
             raise UserError(f"--out_dir {run} holds a run: choose another, or continue with --resume auto")

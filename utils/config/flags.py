@@ -13,6 +13,7 @@ from utils.errors import UserError
 from .options import DEFAULTS, FLAGS, GROUPS, Options, plain_type
 from .recipes import read_recipe, recipe_edits
 
+_FOR_ONE_START = ("profile", "rebuild_index")  # a resumed run does not repeat them
 _SHORTHANDS = {"loss": "am", "precision": "fp16"}
 _METAVARS = {
     "data_path": "DATA", "val_path": "SET", "out_dir": "RUN", "resume": "RUN", "gpus": "LIST",
@@ -39,7 +40,8 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     saved = read_options(run) if run else {}
     if run and (saved["max_steps"] or 0) <= checkpoint_steps(run)[-1]:
         saved["max_steps"] = None  # that stop has been reached
-    saved.pop("profile", None)
+    for name in _FOR_ONE_START:
+        saved.pop(name, None)
 
     recipe = read_recipe(flags["recipe"]) if "recipe" in flags else {}
     beneath = {} if any(layer.get("data_path") for layer in (saved, recipe, flags)) else read_recipe("builtin")
@@ -71,7 +73,7 @@ def _print_changes(saved: Mapping[str, Any], options: Options) -> None:
     for name, default in DEFAULTS.items():
         was, now = saved.get(name, default), getattr(options, name)
         is_only_resolved = name == "num_classes" and now <= was  # the run recorded the data's number
-        if was != now and not is_only_resolved and name not in ("resume", "out_dir"):
+        if was != now and not is_only_resolved and name not in ("resume", "out_dir", *_FOR_ONE_START):
             print(f"changed:    --{name} is now {now}, and was {was} in the saved run")
 
 

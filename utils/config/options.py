@@ -64,6 +64,7 @@ class Options:
     num_classes: int = flag(DATA, 0, "at least this many classes; the extra ones are only negatives", NOT_NEGATIVE)
     images_per_identity: int = flag(DATA, 0, "K, for batches of P identities by K images; 0 shuffles", NOT_NEGATIVE)
     max_damaged: float = flag(DATA, 0.05, "share of the training images that may be unreadable", SHARE)
+    rebuild_index: bool = flag(DATA, False, "scan the data anew, and replace its cached index")
     num_workers: int = flag(DATA, 8, "loader processes, at most one a core", NOT_NEGATIVE)
     worker_start: str | None = flag(
         DATA,

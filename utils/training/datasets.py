@@ -51,9 +51,15 @@ def open_datasets(options: Options) -> Datasets:
     val_paths = list(options.val_path)
     if options.data_path and not val_paths and data.has_query_and_gallery(Path(options.data_path)):
         val_paths = [options.data_path]
-    validation = open_validation_sets(val_paths, options.class_depth)
-    if options.data_path:
-        train = data.open_training_set(Path(options.data_path), options.class_depth)
+    with data.rebuilding_indices(options.rebuild_index):
+        validation = open_validation_sets(val_paths, options.class_depth)
+        train = data.open_training_set(Path(options.data_path), options.class_depth) if options.data_path else None
+    if train:
+        if len(train.class_names) < 2:
+            raise data.DataError(
+                f"{options.data_path}: all its {len(train.images):,} images are of one class, "
+                f"{train.class_names[0]!r}, which can teach nothing: check the labels, or --class_depth"
+            )
         train = data.with_flipped_classes(train) if options.flipped_classes else train
     else:
         train = data.builtin_training_set(options.num_classes)

@@ -1,0 +1,45 @@
+"""The same rows of a head, cut into other shards."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .links import move
+
+
+def recut(shards: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
+    """The rows of `shards`, in order, with the lengths and on the devices of `like`."""
+    rows = [sum(map(len, each)) for each in (shards, like)]
+    if rows[0] != rows[1]:
+        raise ValueError(f"the state has {rows[0]} centres, and this head {rows[1]}: give it the same classes")
+    starts = list(accumulate(map(len, shards), initial=0))
+    result, first = [], 0
+    for target in like:
+        last = first + len(target)
+        parts = [s[max(0, first - at) : max(0, last - at)] for s, at in zip(shards, starts, strict=False)]
+        result.append(torch.cat([move(part, target.device) for part in parts]))
+        first = last
+    return result
+
+
+def recut_optimizer_state(state_dict: dict[str, Any], first: int, weights: Sequence[Tensor]) -> dict[str, Any]:
+    """For an optimiser whose first group has the shards `weights` from place `first` on."""
+    groups = [[state_dict["state"].get(key, {}) for key in group["params"]] for group in state_dict["param_groups"]]
+    saved = groups[0][first:]
+    if len(saved) != len(weights):
+        groups[0][first:] = states = [dict[str, Tensor]() for _ in weights]
+        for name, value in saved[0].items():
+            shards = recut([each[name] for each in saved], weights) if value.dim() else [value.clone() for _ in weights]
+            for state, shard in zip(states, shards, strict=True):
+                state[name] = shard
+    ends = accumulate(map(len, groups))
+    return {
+        "state": dict(enumerate(state for group in groups for state in group)),
+        "param_groups": [
+            settings | {"params": list(range(end - len(group), end))}
+            for settings, group, end in zip(state_dict["param_groups"], groups, ends, strict=True)
+        ],
+    }

@@ -1,0 +1,83 @@
+"""The cached index of a set is never older than the set."""
+
+import os
+import shutil
+import time
+
+import pytest
+from helpers import run_train
+from test_data_formats import encoded, record, write, write_records
+
+from data import open_training_set
+from data.formats import index_cache
+
+
+@pytest.fixture(autouse=True)
+def cache_small_sets(monkeypatch):
+    monkeypatch.setattr(index_cache, "WORTH_CACHING", 1)
+
+
+def labels(path):
+    time.sleep(0.02)  # a tick of the file system's clock
+    found = open_training_set(path)
+    time.sleep(0.02)
+    return [found.class_names[label] for label in found.labels]
+
+
+def keeping_times(path, change):
+    """As rsync -a and tar do."""
+    status = path.stat()
+    change()
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_changes_that_keep_the_size_and_the_time(tmp_path):
+    for name in ("a/1.png", "a/2.png", "b/3.png"):
+        write(tmp_path / "set" / name)
+    listing = write(tmp_path / "list.txt", b"set/a/1.png 1\nset/b/3.png 2")
+    rec = write_records(tmp_path / "rec", [record([0], encoded()), record([1], encoded())])
+    assert labels(tmp_path / "set") == ["a", "a", "b"] and labels(listing) == ["1", "2"] and labels(rec) == ["0", "1"]
+    keeping_times(tmp_path / "set/a", (tmp_path / "set/a/2.png").unlink)
+    keeping_times(listing, lambda: listing.write_text("set/a/1.png 2\nset/b/3.png 1"))
+    swapped = [record([1], encoded()), record([0], encoded())]
+    keeping_times(rec, lambda: rec.write_bytes(b"".join(swapped)))
+    assert labels(tmp_path / "set") == ["a", "b"] and labels(listing) == ["2", "1"] and labels(rec) == ["1", "0"]
+
+
+def test_links_whose_targets_come_and_go(tmp_path):
+    write(tmp_path / "set/a/1.png")
+    (tmp_path / "set/a/2.png").symlink_to(write(tmp_path / "pool/2.png"))
+    (tmp_path / "set/b").symlink_to(tmp_path / "disk/b")
+    assert labels(tmp_path / "set") == ["a", "a"]
+    write(tmp_path / "disk/b/1.png")
+    assert labels(tmp_path / "set") == ["a", "a", "b"]
+    (tmp_path / "pool/2.png").unlink()
+    assert labels(tmp_path / "set") == ["a", "b"]
+
+
+def test_an_image_that_arrives_during_the_scan(tmp_path, monkeypatch):
+    for name in ("a/1.png", "b/1.png"):
+        write(tmp_path / name)
+
+    def scandir(folder, scandir=os.scandir):
+        if folder.endswith("/b"):
+            time.sleep(0.02)
+            write(tmp_path / "a/2.png")
+        return scandir(folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        assert labels(tmp_path) == ["a", "b"]
+    assert labels(tmp_path) == ["a", "a", "b"]
+
+
+def test_rebuild_index(flags, faces, tmp_path, monkeypatch, capsys):
+    root = shutil.copytree(faces / "train", tmp_path / "train")
+    monkeypatch.setattr(
+        index_cache, "_stamps", lambda _, stamps=index_cache._stamps: stamps([faces])
+    )  # it sees nothing
+    assert len(labels(root)) == 96
+    (root / "person00/0.png").unlink()
+    assert len(labels(root)) == 96
+    run_train(*flags, "--data_path", root, "--max_steps", 0, "--rebuild_index")
+    assert "95 images" in capsys.readouterr().out and len(labels(root)) == 95
