@@ -1,6 +1,7 @@
 """Which images make up each step's batch. It depends on the seed and the epoch, and on nothing else."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,27 +54,33 @@ class BatchSampler:
     def _by_identity(self, draw: np.random.Generator) -> np.ndarray:
         """Rounds over all identities in turn. Each visit takes an identity's next K images, wrapping around."""
         k, counts = self.images_per_identity, np.bincount(self.labels)
-        per_batch, firsts, used = self.batch_size // k, np.cumsum(counts) - counts, np.zeros_like(counts)
+        per_batch, firsts = self.batch_size // k, np.cumsum(counts) - counts
         by_identity = self._grouped(self._shuffled(draw), firsts)
+        counts, firsts, used = (each.astype(by_identity.dtype) for each in (counts, firsts, 0 * counts))
         visits, done = np.empty((self.steps_per_epoch * per_batch, k), by_identity.dtype), 0
         while done < len(visits):
             whole_batches = len(counts) - len(counts) % per_batch  # so that no batch spans two rounds
-            identities = draw.permutation(len(counts))[: min(len(visits) - done, whole_batches), None]
-            turns = (used[identities] + np.arange(k)) % counts[identities]
-            visits[done : done + len(identities)] = by_identity[firsts[identities] + turns]
+            identities = draw.permutation(len(counts))[: min(len(visits) - done, whole_batches)]
+            turns = (used[:, None] + np.arange(k, dtype=used.dtype)) % np.maximum(counts, 1)[:, None]
+            next_images = by_identity.take(firsts[:, None] + turns, mode="clip")  # [identities, K]
+            visits[done : done + len(identities)] = next_images.take(identities, axis=0)
             used[identities] += k
             done += len(identities)
         return visits.ravel()
 
     def _grouped(self, images: np.ndarray, firsts: np.ndarray) -> np.ndarray:
         """A stable sort by label, a chunk at a time, because `argsort` needs several copies of the whole."""
+
+        def sort(chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            keys = np.sort(self.labels[chunk].astype(np.int64) << 32 | np.arange(len(chunk)))
+            return chunk[keys & 0xFFFFFFFF], keys >> 32
+
         grouped, next_place = np.empty_like(images), firsts.copy()
-        for start in range(0, len(images), _CHUNK):
-            chunk = images[start : start + _CHUNK]
-            places = np.arange(len(chunk))
-            keys = np.sort(self.labels[chunk].astype(np.int64) << 32 | places)
-            labels = keys >> 32
-            counts = np.bincount(labels, minlength=len(firsts))
-            next_place += counts
-            grouped[(next_place - np.cumsum(counts))[labels] + places] = chunk[keys & 0xFFFFFFFF]
+        with ThreadPoolExecutor(1) as sorter:  # it sorts the next chunk while this one is put in its places
+            coming = sorter.submit(sort, images[:_CHUNK])
+            for stop in range(_CHUNK, len(images) + _CHUNK, _CHUNK):
+                (chunk, labels), coming = coming.result(), sorter.submit(sort, images[stop : stop + _CHUNK])
+                counts = np.bincount(labels, minlength=len(firsts))
+                next_place += counts
+                grouped[(next_place - np.cumsum(counts))[labels] + np.arange(len(chunk))] = chunk
         return grouped

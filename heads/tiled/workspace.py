@@ -12,6 +12,7 @@ from torch import Tensor
 CPU_TILE_ROWS = 4096  # stays in the cache
 FUSED_CPU_TILE_ROWS = 8192  # fused kernels make fewer passes, and cost more to call
 GPU_TILE_ROWS = 65536  # launches cost more than cache misses
+_ALIGNMENT = 48  # a multiple of every vector width, and no power of two, whose strides collide in the cache
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Workspace:
         most_rows = GPU_TILE_ROWS if job.device.type == "cuda" else FUSED_CPU_TILE_ROWS if job.fused else CPU_TILE_ROWS
         most_classes = max(1, min(most_rows // job.sub_centers, for_tiles // class_bytes))
         self.tile_classes = math.ceil(job.classes / math.ceil(job.classes / most_classes))
+        if job.fused and _ALIGNMENT < self.tile_classes < job.classes:  # products with odd sides are slower
+            self.tile_classes = min(math.ceil(self.tile_classes / _ALIGNMENT), most_classes // _ALIGNMENT) * _ALIGNMENT
 
         room = max(0, job.budget - self.tile_classes * class_bytes) // kept_class_bytes * job.can_keep
         self.kept_classes = job.classes if room >= job.classes else room - room % self.tile_classes

@@ -24,8 +24,8 @@ class StopSignals(ExitStack):
         for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means to go on
                 self.callback(signal.signal, number, signal.signal(number, self._remember))
-        self.enter_context(redirect_stdout(_Unbreakable(sys.stdout)))  # type: ignore[type-var]
-        self.enter_context(redirect_stderr(_Unbreakable(sys.stderr)))  # type: ignore[type-var]
+        self.enter_context(redirect_stdout(sys.stdout and _Unbreakable(sys.stdout)))  # type: ignore[type-var]
+        self.enter_context(redirect_stderr(sys.stderr and _Unbreakable(sys.stderr)))  # type: ignore[type-var]
         return self
 
     def received(self) -> bool:
@@ -35,7 +35,7 @@ class StopSignals(ExitStack):
     def exit(self, step: int, run: Path) -> None:
         """With the status that a shell gives for the signal."""
         print(f"\nstopped and saved at step {step}; continue with --resume {run}", file=sys.stderr)
-        sys.stdout.flush()
+        print(end="", flush=True)
         sys.exit(128 + next(iter(self._numbers), signal.SIGTERM))
 
     def _remember(self, number: int, _: object) -> None:
