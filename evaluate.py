@@ -9,7 +9,7 @@ from utils.checkpoint.trained import embedding_parser, load_embedder
 from utils.errors import UserError, run_script
 from utils.evaluation.validation import validate
 from utils.files import require_writable, write_output
-from utils.training.datasets import open_validation_sets
+from utils.training.datasets import HELD_OUT, open_held_out, open_validation_sets
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -28,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = embedder.options
     with rebuilding_indices(args.rebuild_index):
         sets = open_validation_sets(args.val_path or options.val_path, max(1, args.class_depth or options.class_depth))
+        if options.hold_out and not args.val_path:
+            sets = {HELD_OUT: open_held_out(options)} | sets
     if not sets and options.data_path:
         raise UserError(f"{args.checkpoint} was trained without a validation set: name one with --val_path")
     results = validate(embedder, sets or {"builtin": builtin_validation_set()}, args.batch_size)

@@ -1,6 +1,7 @@
 """Finding, reading, augmenting and batching images. It knows nothing of the models or the head."""
 
 from .builtin import builtin_training_set, builtin_validation_set
+from .checks import describe_labels, label_warnings, overlap_warnings
 from .flipped import with_flipped_classes
 from .formats.folders import find_images
 from .formats.index_cache import rebuilding_indices
@@ -9,6 +10,7 @@ from .loader import Batch, evaluation_batches, training_batches
 from .messages import DataError, progress, redraw_seconds
 from .sampler import BatchSampler
 from .sets import Images, Labelled, Pairs, QueryGallery, ValidationSet, image_keys
+from .shaping import hold_out, join_sets, without_small_classes
 from .transforms import Augmentation
 from .workers import STOP_SIGNALS, Workers
 
@@ -26,15 +28,21 @@ __all__ = [
     "Workers",
     "builtin_training_set",
     "builtin_validation_set",
+    "describe_labels",
     "evaluation_batches",
     "find_images",
     "has_query_and_gallery",
+    "hold_out",
     "image_keys",
+    "join_sets",
+    "label_warnings",
     "open_training_set",
     "open_validation_set",
+    "overlap_warnings",
     "progress",
     "rebuilding_indices",
     "redraw_seconds",
     "training_batches",
     "with_flipped_classes",
+    "without_small_classes",
 ]

@@ -52,7 +52,7 @@ def builtin_validation_set() -> Labelled:
 
 def _labelled(images: DrawnImages) -> Labelled:
     labels = np.arange(len(images.identities), dtype=np.int32).repeat(images.images_each)
-    return Labelled(images, labels, images.identities)
+    return Labelled(images, labels, images.identities, source="built in")
 
 
 def _point(source: random.Random) -> complex:

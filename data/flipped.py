@@ -38,4 +38,4 @@ def with_flipped_classes(data: Labelled) -> Labelled:
     labels = np.concatenate([data.labels + copy * len(data.class_names) for copy in range(len(_FLIPS))])
     names = Names.pack(f"{name}{suffix}" for suffix in _FLIPS for name in data.class_names)
     cameras = None if data.cameras is None else np.tile(data.cameras, len(_FLIPS))
-    return Labelled(_FlippedImages(data.images), labels, names, cameras)
+    return Labelled(_FlippedImages(data.images), labels, names, cameras, data.source)

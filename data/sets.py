@@ -34,6 +34,8 @@ class Labelled:
     labels: np.ndarray  # [N] indices into class_names
     class_names: "Sequence[str] | Sequence[int] | Names"
     cameras: np.ndarray | None = None  # [N] numbered from 0, and -1 where the data names none
+    source: str = ""  # of the labels, for the plan
+    across_cameras: bool = False  # in validation, a match must come from another camera
 
     @property
     def num_cameras(self) -> int:
@@ -54,6 +56,7 @@ class QueryGallery:
     identities: np.ndarray  # [N]; a gallery image of identity -1 is junk
     cameras: np.ndarray  # [N]
     uses_cameras: bool  # False: `cameras` only tells copies of one file from other files
+    class_names: "Names | None" = None  # of the identities, where they compare with a training set's
 
 
 ValidationSet = Labelled | Pairs | QueryGallery

@@ -2,12 +2,17 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ..images import ImageFiles, is_image_name
 from ..messages import DataError, note, progress
-from ..sets import Labelled, Names, number_classes
+from ..sets import Labelled, Names, number_cameras, number_classes
+from .file_names import disagreement, parse_name
 from .index_cache import Index, cached_index
+
+_NO_IMAGES = ("__MACOSX", "@eaDir")
 
 
 class FolderWalk:
@@ -26,7 +31,7 @@ class FolderWalk:
         self.passed_over, self.example = self.passed_over + 1, self.example or path
 
     def notes(self) -> list[str]:
-        message = f"{self.root}: passed over {self.passed_over:,} hidden, stray or non-image entries, such as "
+        message = f"{self.root}: passed over {self.passed_over:,} hidden, stray, junk or non-image entries, such as "
         return [message + self.example] if self.passed_over else []
 
     def _walk(self, folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[str]:
@@ -43,7 +48,7 @@ class FolderWalk:
             if entry.is_symlink():  # its target can come and go without a change to this folder
                 target = entry.path if leads_nowhere else os.path.dirname(os.path.realpath(entry.path))
                 self.watched[target] = None
-            if leads_nowhere or entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
+            if leads_nowhere or entry.name.startswith(".") or entry.name in _NO_IMAGES:
                 self.pass_over(prefix + entry.name)
             elif entry.is_dir():
                 yield from self._walk(
@@ -68,30 +73,38 @@ def find_images(root: Path) -> ImageFiles:
     return ImageFiles(str(root), paths)
 
 
-def read_folder(root: Path, class_depth: int) -> Labelled:
-    """An image's class is the first `class_depth` folders of its path."""
-    index = cached_index(root, ("folder", class_depth), lambda: _scan(root, class_depth))
-    return Labelled(ImageFiles(str(root), Names(index.text, index.places)), index.labels, index.class_names)
+def read_folder(root: Path, class_depth: int, pattern: str | None = None) -> Labelled:
+    """An image's class is the first `class_depth` folders of its path, unless `pattern` takes it from its name."""
+    index = cached_index(root, ("folder", class_depth, pattern), lambda: _scan(root, class_depth, pattern))
+    return index.labelled(ImageFiles(str(root), Names(index.text, index.places)))
 
 
-def _scan(root: Path, class_depth: int) -> Index:
-    walk, classes, all_deeper = FolderWalk(root), list[str](), True
+def _scan(root: Path, class_depth: int, pattern: str | None) -> Index:
+    walk, all_deeper = FolderWalk(root), True
+    classes, identities, cameras = list[str](), list[str | None](), list[str | None]()
+    shared: dict[str | None, Any] = {}  # one string for each name
+    by_name = "(?P<identity>" in (pattern or "") or _is_flat_and_named(root)
 
     def in_classes() -> Iterator[str]:
         nonlocal all_deeper
         for path in walk:
-            folders = path.split("/")[:-1]
-            if not folders:
+            folders, (identity, camera) = path.split("/")[:-1], parse_name(path, pattern)
+            if by_name and identity is None:
+                way_out = "rename it, or pass a .toml with path and a name_pattern that fits"
+                raise DataError(f"{root / path}: its name gives no identity, as the others' do; {way_out}")
+            if identity == "-1" if by_name else not folders:
                 walk.pass_over(path)
                 continue
-            name = "/".join(folders[:class_depth])
-            classes.append(classes[-1] if classes and classes[-1] == name else name)  # one string a class
-            all_deeper &= len(folders) > class_depth
+            name = identity if by_name else "/".join(folders[:class_depth])
+            for names, value in ((classes, name), (identities, identity), (cameras, camera)):
+                names.append(shared.setdefault(value, value))
+            all_deeper &= len(folders) > class_depth and not by_name
             yield path
 
     paths = Names.pack(in_classes())
     if not classes:
-        raise DataError(f"{root} holds no folders of images: put each identity's images in a folder of its own")
+        way_out = "put each identity's images in a folder of its own, or pass a .toml with path and name_pattern"
+        raise DataError(f"{root} holds no folders of images: {way_out}")
     labels, class_names = number_classes(classes)
     notes = walk.notes()
     if all_deeper:
@@ -99,4 +112,17 @@ def _scan(root: Path, class_depth: int) -> Index:
             f"{root}: all images lie deeper than its {len(class_names):,} class folders; "
             f"if the inner folders are the classes, pass --class_depth {class_depth + 1}"
         )
-    return Index(paths.starts, paths.text, labels, class_names, Names.pack(walk.watched), Names.pack(notes))
+    if cause := disagreement(classes, identities):
+        way_out = "to believe the names, pass a .toml with path and name_pattern = '(?P<identity>^-?\\d+)'"
+        notes.append(f"{root}: {cause}, and the folders are believed; {way_out}")
+    source = "the file names" if by_name else "the folder names"
+    watched, told = Names.pack(walk.watched), Names.pack(notes)
+    return Index(paths.starts, paths.text, labels, class_names, watched, told, number_cameras(cameras), source=source)
+
+
+def _is_flat_and_named(root: Path) -> bool:
+    """As a part of Market-1501 is."""
+    with suppress(OSError), os.scandir(root) as entries:
+        visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _NO_IMAGES]
+        return not any(entry.is_dir() for entry in visible) and any(parse_name(entry.name)[0] for entry in visible)
+    return False

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ..messages import note
-from ..sets import Names
+from ..sets import Images, Labelled, Names
 
 VERSION = 2
 WORTH_CACHING = 100_000  # images
@@ -28,6 +28,12 @@ class Index:
     class_names: Names
     watched: Names  # the files and folders whose change outdates this
     notes: Names  # what the scan passed over
+    cameras: np.ndarray | None = None  # [N]
+    root: str = ""  # from which the paths count, if the scan had to find that
+    source: str = ""  # of the labels
+
+    def labelled(self, images: Images) -> Labelled:
+        return Labelled(images, self.labels, self.class_names, self.cameras, self.source)
 
 
 @contextmanager
@@ -72,7 +78,8 @@ def _load(file: Path) -> Index | None:
         with np.load(file) as saved:
             names = [Names(saved[f"text{i}"], saved[f"starts{i}"]) for i in range(3)]
             if np.array_equal(_stamps(names[1]), saved["stamps"]):
-                return Index(saved["places"], saved["text"], saved["labels"], *names)
+                arrays, cameras = (saved[name] for name in ("places", "text", "labels")), saved.get("cameras")
+                return Index(*arrays, *names, cameras, *saved["facts"].tolist())  # type: ignore[call-arg, arg-type]
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         pass  # absent or damaged: the scan makes it anew
     return None
@@ -87,6 +94,9 @@ def _save(index: Index, file: Path, scan_started: int) -> None:
     if changed.max() > scan_started:  # the scan may have missed that change
         return
     arrays = {"places": index.places, "text": index.text, "labels": index.labels, "stamps": stamps}
+    arrays |= {"facts": np.array([index.root, index.source])} | (
+        {} if index.cameras is None else {"cameras": index.cameras}
+    )
     for i, names in enumerate((index.class_names, index.watched, index.notes)):
         arrays |= {f"text{i}": names.text, f"starts{i}": names.starts}
     partial = file.with_suffix(f".{os.getpid()}.npz")

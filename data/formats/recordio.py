@@ -50,7 +50,7 @@ class Records:
 
 def read_recordio(path: Path) -> Labelled:
     index = cached_index(path, ("recordio", path.with_suffix(".idx").resolve()), lambda: _scan(path))
-    return Labelled(Records(str(path), index.places), index.labels, index.class_names)
+    return Labelled(Records(str(path), index.places), index.labels, index.class_names, source="the records")
 
 
 def _read_payload(file: BinaryIO) -> bytes:

@@ -1,17 +1,17 @@
 """Re-identification data sets, which bring their own query and gallery."""
 
 import os
-import re
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from ..images import ImageFiles
 from ..messages import DataError, note
 from ..sets import Labelled, Names, QueryGallery, number_cameras, number_classes
+from .description import Description
+from .file_names import MARKET, disagreement, parse_name
 from .folders import find_images
-from .list_files import entries
+from .query_gallery import JUNK, Shot, query_and_gallery
+from .tables.labelled import read_training_table, shots_of
 
 LAYOUTS = [  # training, query, gallery
     ("bounding_box_train", "query", "bounding_box_test"),  # Market-1501
@@ -19,78 +19,70 @@ LAYOUTS = [  # training, query, gallery
     ("list_train.txt", "list_query.txt", "list_gallery.txt"),  # MSMT17
     ("train", "query", "gallery"),
 ]
-JUNK = "-1"
-_ID_AND_CAMERA = re.compile(r"(-1|\d+)_c(\d+)")
-
-
-class _Shot(NamedTuple):
-    path: str  # from the root
-    identity: str
-    camera: str | None
 
 
 def reid_layout(root: Path) -> tuple[str, str, str] | None:
     """The layout whose query and gallery are there, or whose training part is and has a telling name."""
+    entries = (
+        {name.lower(): name for name in sorted(os.listdir(root))}
+        if os.path.isdir(root) and os.access(root, os.R_OK)
+        else {}
+    )
     for train, query, gallery in LAYOUTS:
-        if ((root / query).exists() and (root / gallery).exists()) or (train != "train" and (root / train).exists()):
-            return train, query, gallery
+        if (query in entries and gallery in entries) or (train != "train" and train in entries):
+            return entries.get(train, train), entries.get(query, query), entries.get(gallery, gallery)
     return None
 
 
-def read_training_part(root: Path, part: str) -> Labelled:
-    everything = _read_part(root, part)
+def read_training_part(root: Path, part: str, pattern: str | None = None) -> Labelled:
+    everything, source = _read_part(root, part, pattern)
     shots = [shot for shot in everything if shot.identity != JUNK]
     if len(shots) < len(everything):
         note(f"{root / part}: passed over {len(everything) - len(shots):,} junk images, of identity -1")
     images = ImageFiles(str(root), Names.pack(shot.path for shot in shots))
-    return Labelled(
-        images, *number_classes(shot.identity for shot in shots), number_cameras([shot.camera for shot in shots])
-    )
+    cameras = number_cameras([shot.camera for shot in shots])
+    return Labelled(images, *number_classes(shot.identity for shot in shots), cameras, source)
 
 
-def read_query_and_gallery(root: Path, query_part: str, gallery_part: str) -> QueryGallery:
-    queries = _read_part(root, query_part)
-    shots = queries + _read_part(root, gallery_part)
-    identities, _ = number_classes(shot.identity for shot in shots)
-    identities[[shot.identity == JUNK for shot in shots]] = -1
-    cameras: list[object] = [shot.camera for shot in shots]
-    uses_cameras = None not in cameras and len(set(cameras)) > 1
-    if not uses_cameras:
-        cause = "not every file name gives a camera" if None in cameras else "all images come from one camera"
-        note(f"{root}: {cause}, so matches count from any camera, and the scores are not comparable with papers'")
-        cameras = [_fingerprint(root / shot.path) for shot in shots]
-    images = ImageFiles(str(root), Names.pack(shot.path for shot in shots))
-    return QueryGallery(images, len(queries), identities, np.asarray(number_classes(cameras)[0]), uses_cameras)
+def read_query_and_gallery(root: Path, query_part: str, gallery_part: str, pattern: str | None = None) -> QueryGallery:
+    parts = [_read_part(root, part, pattern)[0] for part in (query_part, gallery_part)]
+    if len({"/" in part[0].path.partition("/")[2] for part in parts}) > 1:  # a folder 0007/ is the files' 7
+        parts = [[s._replace(identity=s.identity.lstrip("0") or "0") for s in part] for part in parts]
+    found = query_and_gallery(root, *parts)
+    # MSMT17 numbers its training and its test identities apart, so their names say nothing of an overlap.
+    return replace(found, class_names=None) if query_part.endswith(".txt") else found
 
 
-def _fingerprint(path: Path) -> tuple[str, int]:
-    """Equal for a query and its own copy in the gallery."""
-    return path.name, path.stat().st_size if path.exists() else -1
-
-
-def _read_part(root: Path, part: str) -> list[_Shot]:
+def _read_part(root: Path, part: str, pattern: str | None) -> tuple[list[Shot], str]:
+    """Also where the identities come from."""
     if part.endswith(".txt"):
-        return _read_msmt17_list(root, part)
+        return _read_msmt17_list(root, part), part
+    paths = list(find_images(root / part).paths)
+    folders = [path.split("/")[0] if "/" in path else "" for path in paths]
+    identities, cameras = zip(*(parse_name(path, pattern) for path in paths), strict=True)
+    # Where folders and names agree, Market's names spell the identity, and otherwise the folders do.
+    by_name = bool(pattern) or any(MARKET.match(name := os.path.basename(path)) and "_c" in name for path in paths)
+    if not pattern and all(folders) and len(set(folders)) > 1 and (cause := disagreement(folders, identities)):
+        by_name = by_name and len(set(zip(folders, identities, strict=True))) < len(paths)  # else they number the shots
+        way_out = "to choose, pass a .toml with path and name_pattern"
+        note(f"{root / part}: {cause}, and the {'names' if by_name else 'folders'} are believed; {way_out}")
     shots = []
-    for path in find_images(root / part).paths:
-        if match := _ID_AND_CAMERA.match(os.path.basename(path)):
-            shots.append(_Shot(f"{part}/{path}", str(int(match[1])), str(int(match[2]))))
-        elif "/" in path:
-            shots.append(_Shot(f"{part}/{path}", path.split("/")[0], None))
-        else:
+    for path, folder, named, camera in zip(paths, folders, identities, cameras, strict=True):
+        if pattern and "(?P<identity>" in pattern and named is None:
+            raise DataError(f"{root / part / path} does not match the name_pattern: change one of them")
+        if not (identity := (named or folder) if by_name else (folder or named)):
             raise DataError(f"{root / part / path} has no identity: name it ID_cCAMERA..., or put it in a folder ID/")
-    return shots
+        shots.append(Shot(f"{part}/{path}", identity, camera))
+    return shots, f"the {'file' if (by_name and any(identities)) or not any(folders) else 'folder'} names in {part}/"
 
 
-def _read_msmt17_list(root: Path, part: str) -> list[_Shot]:
-    split = "train" if part == "list_train.txt" else "test"
+def _read_msmt17_list(root: Path, part: str) -> list[Shot]:
+    split = "train" if part.lower() == "list_train.txt" else "test"
     folder = next((name for name in (split, f"mask_{split}_v2") if (root / name).is_dir()), None)
     if folder is None:
         raise DataError(f"{root} has no folder {split}/ or mask_{split}_v2/ for the images of {part}: unpack it there")
     shots = []
-    for path, identity in entries(root / part):
-        fields = os.path.basename(path).split("_")
-        shots.append(_Shot(f"{folder}/{path}", identity, fields[2] if len(fields) > 3 else None))
-    if not shots:
-        raise DataError(f"{root / part} lists no images: copy it again")
+    for shot in shots_of(read_training_table(Description(root / part), root / folder)):
+        fields = os.path.basename(shot.path).split("_")
+        shots.append(Shot(os.path.relpath(shot.path, root), shot.identity, fields[2] if len(fields) > 3 else None))
     return shots

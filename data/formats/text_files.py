@@ -1,25 +1,49 @@
-"""Text as editors, shells and spreadsheets save it."""
+"""Text as editors, shells and spreadsheets save it, read without holding it in memory."""
 
 import codecs
-import io
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from ..messages import DataError, note
 
+_BLOCK = 2**20  # characters; no line is longer
+
+
+class TextFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with open(path, "rb") as file:
+                is_utf_16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            self._decoding = {"encoding": "utf-16" if is_utf_16 else "utf-8-sig"}
+            self.line_count = self._count_lines()
+        except OSError as error:
+            raise DataError(f"{path} can't be read ({error.strerror}): check the path") from None
+        except UnicodeError:
+            self._decoding = {"encoding": "cp1252", "errors": "surrogateescape"}
+            self.line_count = self._count_lines()
+            note(f"{path} is not UTF-8, so it is read as Windows-1252, which Excel writes")
+
+    def blocks(self, size: int, gap: int = 0) -> Iterator[list[tuple[int, str]]]:
+        """The lines that are not blank, with their numbers, `size` at a time. `gap` lines are left out between."""
+        with open(self.path, **self._decoding) as file:  # type: ignore[call-overload]
+            first = 1
+            while lines := list(islice(file, size)):
+                # A spreadsheet's blank row is its separators.
+                yield [(n, line.rstrip("\n ")) for n, line in enumerate(lines, first) if line.strip(',;|" \t\n\xa0')]
+                next(islice(file, gap, gap), None)
+                first += size + gap
+
+    def _count_lines(self) -> int:
+        count = 1
+        with open(self.path, **self._decoding) as file:  # type: ignore[call-overload]
+            while block := file.read(_BLOCK):
+                if "\0" in block or (len(block) == _BLOCK and "\n" not in block):
+                    raise DataError(f"{self.path} is not a text file of lines: if it should be, save it as UTF-8")
+                count += block.count("\n")
+        return count
+
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, stripped, with any kind of line end."""
-    try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise DataError(f"{path} can't be read ({error.strerror}): check the path") from None
-    except UnicodeDecodeError:
-        if b"\0" not in raw:
-            note(f"{path} is not UTF-8, so it is read as Windows-1252, which Excel writes")
-        text = raw.decode("cp1252", "surrogateescape")
-    if "\0" in text:
-        raise DataError(f"{path} is not a text file: if it should be, save it as UTF-8")
-    lines = enumerate((line.strip() for line in io.StringIO(text, newline=None)), 1)
-    return ((number, line) for number, line in lines if line.strip(",;"))  # a spreadsheet's blank row is its separators
+    return (line for block in TextFile(path).blocks(1024) for line in block)

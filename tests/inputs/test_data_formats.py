@@ -77,7 +77,7 @@ def test_a_cached_index_is_used_until_the_folder_changes(tmp_path, monkeypatch):
     write(tmp_path / "a/1.png", encoded(1))
     open_training_set(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(os, "scandir", None)
+        patch.setattr("data.formats.folders.FolderWalk", None)
         assert contents(open_training_set(tmp_path)) == [("a", 1)]
     write(tmp_path / "a/2.png", encoded(2))
     os.utime(tmp_path / "a", (1, 1))  # whatever the clock's resolution

@@ -60,7 +60,7 @@ def test_an_image_that_arrives_during_the_scan(tmp_path, monkeypatch):
         write(tmp_path / name)
 
     def scandir(folder, scandir=os.scandir):
-        if folder.endswith("/b"):
+        if folder == str(tmp_path / "b"):  # in the scan, which passes strings
             time.sleep(0.02)
             write(tmp_path / "a/2.png")
         return scandir(folder)

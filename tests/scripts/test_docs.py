@@ -23,7 +23,8 @@ def test_a_fork_with_a_new_loss_and_data_source(flags, tmp_path):
         losses.write(f"\n\n{loss}")
     (root / "data/formats/npz.py").write_text(source)
     edit(root / "data/formats/recognize.py", "from .folders import read_folder\n", "from .npz import read_npz\n")
-    edit(root / "data/formats/recognize.py", "-> Labelled:\n    _require(path)\n", dispatch)
+    for kind in ("Labelled", "ValidationSet"):
+        edit(root / "data/formats/recognize.py", f"-> {kind}:\n    path = description.path\n", dispatch)
 
     draw, labels = np.random.default_rng(0), np.arange(48) // 4
     images = draw.integers(0, 128, (12, 16, 16, 3))[labels] + draw.integers(0, 128, (48, 16, 16, 3))

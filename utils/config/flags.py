@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,6 +34,18 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}; see --help")
 
 
+class _LastOneWins(argparse.Action):
+    """For --data_path, which people repeat in the hope of adding a set."""
+
+    def __call__(self, parser: object, flags: argparse.Namespace, paths: Any, name: str | None = None) -> None:
+        paths = paths if len(paths) > 1 else paths[0]
+        if (earlier := getattr(flags, self.dest, paths)) != paths:
+            print(
+                f"note: the last {name} replaces {earlier}; to train on several sets, write {name} A B", file=sys.stderr
+            )
+        setattr(flags, self.dest, paths)
+
+
 def parse_options(argv: Sequence[str] | None = None) -> Options:
     """In the result `resume` is None for a new run, and equals `out_dir` for one that continues."""
     flags = vars(_parser().parse_args(argv))
@@ -61,7 +74,8 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     elif values.get("out_dir") and flags.get("resume") != "auto" and has_results(Path(values["out_dir"])):
         raise UserError(f"--out_dir {values['out_dir']} holds a run: choose another, or continue with --resume auto")
     if values.get("data_path"):  # a resume may start in another folder
-        values["data_path"] = os.path.abspath(values["data_path"])
+        paths = [values["data_path"]] if isinstance(values["data_path"], str) else values["data_path"]
+        values["data_path"] = list(map(os.path.abspath, paths)) if len(paths) > 1 else os.path.abspath(paths[0])
     values["val_path"] = [os.path.abspath(path) for path in values.get("val_path", [])]
     options = Options(**values)
     if run:
@@ -113,6 +127,7 @@ def _parser() -> Parser:
         else:
             metavar = _METAVARS.get(name) or {int: "N", float: "X"}.get(kind, "NAME")
             reading: dict[str, Any] = {"nargs": "+", "action": "extend"} if kind is list else {"type": kind}
+            reading = {"nargs": "+", "action": _LastOneWins} if name == "data_path" else reading
             group.add_argument(f"--{name}", metavar=metavar, help=help, **reading)
         if value := _SHORTHANDS.get(name):
             group.add_argument(

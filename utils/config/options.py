@@ -58,8 +58,12 @@ class Options:
     seed: int = flag(RUN, 0, "seed of the weights, the order and the augmentation", SEED)
     profile: bool = flag(RUN, False, "write a trace of three steps to trace.json")
 
-    data_path: str | None = flag(DATA, None, "image folders, RecordIO, a re-ID root or a list file (default: built in)")
-    val_path: list[str] = flag(DATA, [], "validation sets: any of those, a .bin or a pairs.txt; may be repeated")
+    data_path: str | list[str] | None = flag(
+        DATA, None, "image folders, RecordIO, a re-ID root, a table or a .toml; or several sets (default: built in)"
+    )
+    val_path: list[str] = flag(DATA, [], "validation sets: any of those, a .bin or a list of pairs; may be repeated")
+    hold_out: int = flag(DATA, 0, "take this many identities out of training, and validate on them", NOT_NEGATIVE)
+    min_images: int = flag(DATA, 0, "drop the classes that have fewer images", NOT_NEGATIVE)
     class_depth: int = flag(DATA, 1, "how many levels of folders name a class", POSITIVE)
     num_classes: int = flag(DATA, 0, "at least this many classes; the extra ones are only negatives", NOT_NEGATIVE)
     images_per_identity: int = flag(DATA, 0, "K, for batches of P identities by K images; 0 shuffles", NOT_NEGATIVE)
@@ -157,8 +161,15 @@ class Options:
             raise UserError(f"--batch_size {self.batch_size}: make it a multiple of --images_per_identity")
         if self.flipped_classes and (self.flip or not self.data_path):
             raise UserError("--flipped_classes needs a --data_path, and --flip 0, since flips then change the class")
+        if (self.hold_out or self.min_images) and not self.data_path:
+            raise UserError("--hold_out and --min_images shape a set of your own: name it with --data_path")
         if not self.data_path and not self.num_classes:
             raise UserError("--num_classes 0: the built-in identities need a number; give one, or a --data_path")
+
+    @property
+    def data_paths(self) -> list[str]:
+        """`data_path` is a list only if it names several sets."""
+        return [self.data_path] if self.data_path and isinstance(self.data_path, str) else list(self.data_path or [])
 
     @property
     def margin_type(self) -> type[Margin]:

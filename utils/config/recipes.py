@@ -33,7 +33,7 @@ def read_recipe(name: str) -> dict[str, Any]:
         kind = plain_type(key)
         if (kind, type(value)) in ((float, int), (str, int)):
             value = kind(value)
-        elif kind is list:
+        elif kind is list or (key == "data_path" and isinstance(value, list)):
             value = [str(item) for item in value] if isinstance(value, list) else [str(value)]
         elif type(value) is not kind:
             raise UserError(f"--recipe {name}: {key} = {value!r} must be of type {kind.__name__}")

@@ -102,7 +102,7 @@ def score(data: ValidationSet, features: Tensor, devices: Sequence[torch.device]
         first, second = features[torch.from_numpy(data.pairs)].unbind(1)
         return "ten-fold verification", verification_scores(first, second, torch.from_numpy(data.same))
     if isinstance(data, Labelled):
-        protocol = "each image against all others"
+        protocol = "each image against all others" + ", across cameras" * _is_across_cameras(data)
     else:
         protocol = "query against gallery, " + ("across cameras" if data.uses_cameras else "cameras ignored")
     with _without_tf32():
@@ -112,10 +112,19 @@ def score(data: ValidationSet, features: Tensor, devices: Sequence[torch.device]
 def queries_and_gallery(data: Any, features: Tensor) -> tuple[Embedded, Embedded]:
     if isinstance(data, Labelled):  # with a camera of its own, an image is no match for itself
         everything = Embedded(features, torch.from_numpy(data.labels), torch.arange(len(features)))
+        if _is_across_cameras(data):
+            everything = everything._replace(cameras=torch.from_numpy(data.cameras))
         return everything, everything
     everything = Embedded(features, torch.from_numpy(data.identities), torch.from_numpy(data.cameras))
     split = data.num_queries
     return everything.rows(slice(split), features.device), everything.rows(slice(split, None), features.device)
+
+
+def _is_across_cameras(data: Labelled) -> bool:
+    """Only if every image has a camera, and some identity has been seen by two."""
+    if not data.across_cameras or data.cameras is None or data.cameras.min() < 0:
+        return False
+    return len(np.unique(np.stack([data.labels, data.cameras]), axis=1).T) > len(np.unique(data.labels))
 
 
 @contextmanager

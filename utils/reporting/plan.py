@@ -1,7 +1,10 @@
 """What a run says of itself before it allocates its head."""
 
+import sys
+
 import torch
 
+from data import describe_labels
 from heads.nodes import even_ranges
 from utils.config.head_memory import shard_bytes, size_text
 from utils.config.options import Options
@@ -17,10 +20,12 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
     validation = ", ".join(f"{name} ({len(each.images):,} images)" for name, each in datasets.validation.items())
     sizes = " + ".join(f"{len(classes):,}" for classes in even_ranges(datasets.num_classes, shards))
     kept, working = shard_bytes(options, datasets.num_classes, shards)
+    paths = " and ".join(options.data_paths) or "built in"
     lines = {
         "devices": f"{', '.join(names)}; {options.precision}",
-        "data": f"{images:,} images of {len(datasets.train.class_names):,} classes, {options.data_path or 'built in'}",
-        "validation": validation or "none",
+        "data": f"{images:,} images of {len(datasets.train.class_names):,} classes, {paths}",
+        "labels": describe_labels(datasets.train),
+        "validation": validation or "none; --hold_out N validates on N of the identities",
         "epochs": f"{options.num_epochs}, of {steps:,} batches of {options.batch_size}{left_over}",
         "optimiser": f"{options.optimizer}, lr {options.lr} ({options.schedule}), weight decay {options.weight_decay}",
         "backbone": f"{options.backbone}, {options.image_size} pixels to {options.feature_dim} features",
@@ -28,5 +33,7 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
         "memory": f"a shard takes {size_text(kept)} for weights and optimiser, and up to {size_text(working)} more",
     }
     print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()), flush=True)
+    for warning in datasets.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     if options.triplet and options.images_per_identity < 2:
         print("warning: --triplet needs two images of an identity in a batch: pass --images_per_identity 4")

@@ -14,6 +14,8 @@ import data
 from utils.config.options import Options
 from utils.distributed.cluster import Cluster
 
+HELD_OUT = "hold_out"  # the name of that validation set
+
 
 @dataclass
 class Datasets:
@@ -24,6 +26,7 @@ class Datasets:
     num_classes: int  # of the head: the data's, or --num_classes if that is more
     val_paths: list[str]
     max_damaged: float
+    warnings: list[str]  # for the plan
 
     def batches(
         self, augmentation: data.Augmentation, steps: range, workers: data.Workers, cluster: Cluster
@@ -48,18 +51,17 @@ class Datasets:
 
 
 def open_datasets(options: Options) -> Datasets:
-    val_paths = list(options.val_path)
-    if options.data_path and not val_paths and data.has_query_and_gallery(Path(options.data_path)):
-        val_paths = [options.data_path]
+    val_paths = list(options.val_path) or [
+        path for path in options.data_paths if data.has_query_and_gallery(Path(path))
+    ]
     with data.rebuilding_indices(options.rebuild_index):
         validation = open_validation_sets(val_paths, options.class_depth)
-        train = data.open_training_set(Path(options.data_path), options.class_depth) if options.data_path else None
-    if train:
-        if len(train.class_names) < 2:
-            raise data.DataError(
-                f"{options.data_path}: all its {len(train.images):,} images are of one class, "
-                f"{train.class_names[0]!r}, which can teach nothing: check the labels, or --class_depth"
-            )
+        sets = [data.open_training_set(Path(path), options.class_depth) for path in options.data_paths]
+    warnings = [text for each in sets for named in validation.items() for text in data.overlap_warnings(each, *named)]
+    if sets:
+        train, held_out = shape_training_set(sets, options)
+        warnings += data.label_warnings(train)
+        validation = {HELD_OUT: held_out} | validation if held_out else validation
         train = data.with_flipped_classes(train) if options.flipped_classes else train
     else:
         train = data.builtin_training_set(options.num_classes)
@@ -75,7 +77,28 @@ def open_datasets(options: Options) -> Datasets:
         num_classes,
         val_paths,
         options.max_damaged,
+        warnings,
     )
+
+
+def shape_training_set(sets: list[data.Labelled], options: Options) -> tuple[data.Labelled, data.Labelled | None]:
+    """From the sets of --data_path: what is trained on, and what --hold_out keeps for validation."""
+    train = data.join_sets(sets, [Path(path) for path in options.data_paths])
+    if len(train.class_names) < 2:
+        names = f", {str(train.class_names[0])!r}" if len(train.class_names) else " at most"
+        raise data.DataError(
+            f"{options.data_path}: all its {len(train.images):,} images are of one class{names}, "
+            "which can teach nothing: check the labels, or --class_depth"
+        )
+    train = data.without_small_classes(train, options.min_images)
+    return data.hold_out(train, options.hold_out) if options.hold_out else (train, None)
+
+
+def open_held_out(options: Options) -> data.ValidationSet:
+    sets = [data.open_training_set(Path(path), options.class_depth) for path in options.data_paths]
+    _, held_out = shape_training_set(sets, options)
+    assert held_out is not None
+    return held_out
 
 
 def open_validation_sets(paths: list[str], class_depth: int) -> dict[str, data.ValidationSet]:
@@ -83,7 +106,9 @@ def open_validation_sets(paths: list[str], class_depth: int) -> dict[str, data.V
     sets: dict[str, data.ValidationSet] = {}
     for path in (Path(os.path.abspath(path)) for path in paths):
         name = re.sub(r"[^\w.-]+", "_", path.name if path.is_dir() else path.stem)
-        sets[f"{name}-{len(sets) + 1}" if name in sets else name] = data.open_validation_set(path, class_depth)
+        sets[f"{name}-{len(sets) + 1}" if name in (*sets, HELD_OUT) else name] = data.open_validation_set(
+            path, class_depth
+        )
     return sets
 
 

@@ -1,0 +1,76 @@
+"""Signs that a set has been misread, or that validation would flatter the model."""
+
+import filecmp
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from .sets import Images, Labelled, Pairs, ValidationSet, image_keys
+
+_MOST_COMPARED = 100_000  # files
+
+
+def describe_labels(data: Labelled) -> str:
+    counts, last = np.bincount(data.labels), len(data.class_names) - 1
+    examples = ", ".join(repr(str(data.class_names[i])) for i in sorted({0, min(1, last), last // 2, last}))
+    sizes = f"{counts.min():,} images at least, {np.median(counts):,g} at the median and {counts.max():,} at most"
+    return f"{data.source or 'the set'}, such as {examples}; a class has {sizes}"
+
+
+def label_warnings(data: Labelled) -> Iterator[str]:
+    counts = np.bincount(data.labels)
+    if (singles := np.count_nonzero(counts == 1)) >= 0.8 * len(counts):
+        yield f"{singles:,} of the {len(counts):,} classes have one image: are the labels row numbers or file names?"
+    largest, share = int(counts.argmax()), counts.max() / counts.sum()
+    times = counts.max() / np.median(np.delete(counts, largest))
+    if (share >= 0.2 and times >= 2.5) or (share >= 0.05 and times >= 20):
+        yield (
+            f"the label {str(data.class_names[largest])!r} holds {share:.0%} of the images; "
+            "if it means unidentified, drop it with skip_labels in a .toml"
+        )
+
+
+def overlap_warnings(train: Labelled, name: str, validation: ValidationSet) -> Iterator[str]:
+    if images := _shared_images(train.images, validation.images):
+        yield (
+            f"{len(images):,} images of the validation set {name} are also trained on, such as {images[0]}, "
+            "so its scores will be too high"
+        )
+    if isinstance(validation, Pairs):
+        paths = map(validation.images.name, range(len(validation.images)))
+        theirs = {os.path.basename(os.path.dirname(path)) for path in paths}
+    else:
+        theirs = set(map(str, validation.class_names or ()))
+    if shared := [each for each in map(str, train.class_names) if each in theirs]:
+        yield (
+            f"training and the validation set {name} share the names of {len(shared):,} identities, such as "
+            f"{shared[0]!r}; if they are the same individuals, its scores will be too high"
+        )
+
+
+def _shared_images(train: Images, validation: Images) -> list[str]:
+    """The validation images that are training images, or copies of those under the same name."""
+    ours, theirs = image_keys(train), image_keys(validation)
+    suspects = np.flatnonzero(np.isin(ours[:, 1], theirs[:, 1]) & (ours[:, 1] != 0))
+    if len(suspects) > _MOST_COMPARED:  # names such as 1.jpg, so their folders must be equal too
+        suspects = suspects[np.isin(ours[suspects, 0], theirs[:, 0])][:_MOST_COMPARED]
+    alike: dict[tuple[str, int], list[str]] = {}
+    for path in map(train.name, suspects.tolist()):
+        alike.setdefault(_name_and_size(path), []).append(path)
+
+    def is_shared(path: str) -> bool:
+        # Of many uncompressed files with one name and size, only that in a folder of the same name is read.
+        others, folder = alike.get(_name_and_size(path), []), os.path.basename(os.path.dirname(path))
+        others = others if len(others) < 4 else [o for o in others if os.path.basename(os.path.dirname(o)) == folder]
+        return any(
+            o == path or (os.access(o, os.R_OK) and os.access(path, os.R_OK) and filecmp.cmp(o, path, False))
+            for o in others
+        )
+
+    return list(filter(is_shared, map(validation.name, range(len(validation))))) if alike else []
+
+
+def _name_and_size(path: str) -> tuple[str, int]:
+    """A record has no file of its own, and its whole name stands for it."""
+    return (os.path.basename(path), os.path.getsize(path)) if os.path.isfile(path) else (path, -1)

@@ -1,0 +1,43 @@
+"""What the names of files and folders say: an identity, a camera, or a part of a set."""
+
+import re
+from collections.abc import Sequence
+
+MARKET = re.compile(r"(-1|\d{1,18})_c(\d{1,9})", re.IGNORECASE)  # 0002_c1s1_000451_03.jpg; VeRi and Duke too
+_MSMT17 = re.compile(r"(\d{1,18})_\d{3}_(\d\d)_\d{4}[a-z]", re.IGNORECASE)  # 0000_000_01_0303morning_0015_0.jpg
+
+TRAINING = ("train", "training", "trainval", "database")
+VALIDATION = ("val", "valid", "validation", "dev")
+TEST = ("test", "testing", "eval", "evaluation")
+QUERY, GALLERY = ("query", "probe"), ("gallery", "database")
+PARTS = frozenset(TRAINING + VALIDATION + TEST + QUERY + GALLERY)
+
+Named = tuple[str | None, str | None]  # identity, camera
+
+
+def parse_name(path: str, pattern: str | None = None) -> Named:
+    """By a description's `name_pattern`, or else as the re-identification sets name their files."""
+    name = path.rpartition("/")[2]
+    if pattern:
+        groups = match.groupdict() if (match := re.search(pattern, name)) else {}
+        return groups.get("identity"), groups.get("camera")
+    match = MARKET.match(name) or _MSMT17.match(name)
+    return (str(int(match[1])), str(int(match[2]))) if match else (None, None)
+
+
+def disagreement(folders: Sequence[str], identities: Sequence[str | None]) -> str:
+    """Empty if the folders group the images as their names do."""
+    both = {pair for pair in zip(folders, identities, strict=True) if pair[1] is not None}
+    by_folder, by_name = (len(set(side)) for side in zip(*both, strict=True)) if both else (0, 0)
+    if len(both) == by_folder == by_name:
+        return ""
+    return f"its {by_folder:,} folders and the {by_name:,} identities in its file names disagree"
+
+
+def names_a_part(folder: str) -> bool:
+    """Such as train, test_images or bounding_box_test."""
+    words = set(re.findall(r"[a-z]+|\d+", folder.lower()))
+    return bool(words & PARTS) and all(word in PARTS or word in _FILLERS or len(word) == 4 for word in words)
+
+
+_FILLERS = ("image", "images", "img", "imgs", "set", "bounding", "box", "all", "faces", "split")

@@ -1,0 +1,62 @@
+"""A folder whose subfolders are sets, or parts of one, is not a set with those as its classes."""
+
+import os
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from ..images import is_image_name
+from ..messages import DataError, note
+from .file_names import names_a_part
+from .reid import reid_layout
+
+_MOST_SETS = 30  # more subfolders than this are identities
+_TABLES = (".csv", ".tsv", ".txt", ".lst", ".toml", ".bin", ".rec")
+_NO_TABLES = ("readme", "license", "licence", "sample_submission")
+
+
+def require_one_set(root: Path, class_depth: int) -> None:
+    folders, files = _entries(root)
+    if len(folders) > _MOST_SETS:
+        return
+    tables = [name for name in files if name.lower().endswith(_TABLES) and not name.lower().startswith(_NO_TABLES)]
+    tables.sort(key=lambda name: "train" not in name.lower())
+    sets = [name for name in folders if reid_layout(root / name) or (root / name / "train.rec").exists()]
+    sets += [name for name in folders if name not in sets and _are_parts(_entries(root / name)[0], least=2)]
+    parts = sorted(filter(names_a_part, folders), key=lambda name: "train" not in name.lower())
+    if sets and class_depth == 1 and (len(sets) > 1 or len(folders) < 4):
+        raise DataError(f"{root} holds whole sets, not identities: {_listed(sets)}; name one, such as {root / sets[0]}")
+    if _are_parts(folders, least=min(2, len(folders))) or (tables and len(folders) < 2):
+        nested = [name for name in parts or folders if _entries(root / name)[0]]
+        found = _listed([*(f"{name}/" for name in folders), *tables])
+        if tables and not (nested and parts):
+            way_out = f"name the table of labels, such as {root / tables[0]}"
+        elif nested:
+            way_out = f"name one part, such as --data_path {root / nested[0]}"
+            way_out += f" --val_path {root / nested[1]}" if len(nested) > 1 else ""
+        else:
+            way_out = f'name a table of labels, or a .toml with path = "{parts[0]}" and a name_pattern'
+        if class_depth > 1:
+            note(f"{root}: the classes of all its parts are used, {found}; to keep them apart, {way_out}")
+        elif folders or not any(map(is_image_name, files)):
+            raise DataError(f"{root} holds the parts of a set, not identities: {found}; {way_out}")
+    elif tables and len(folders) < 4:
+        note(f"{root}: its {len(folders)} folders are the classes; if the labels are in {tables[0]}, name that file")
+
+
+def _are_parts(folders: list[str], least: int) -> bool:
+    return sum(map(names_a_part, folders)) >= max(1, least, len(folders) / 2)
+
+
+def _entries(root: Path) -> tuple[list[str], list[str]]:
+    """The first folders and files."""
+    folders, files = list[str](), list[str]()
+    with suppress(OSError), os.scandir(root) as entries:
+        for entry in islice(entries, 1000):
+            if not entry.name.startswith((".", "__MACOSX", "@eaDir")):
+                (folders if os.path.isdir(entry.path) else files).append(entry.name)
+    return sorted(folders), sorted(files)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)

@@ -1,0 +1,1 @@
+"""Text tables: lists of labelled images, and lists of pairs."""

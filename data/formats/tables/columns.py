@@ -1,0 +1,143 @@
+"""Which of a table's columns hold the image, the label and the camera, and which rows count."""
+
+import os
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ...images import is_image_name
+from ...messages import DataError
+from ..file_names import PARTS, TEST, TRAINING, VALIDATION, disagreement, parse_name
+from .locate import folders_holding
+from .table import Table, is_number
+from .titles import LABELS, plain_title, role_of
+
+
+@dataclass
+class Columns:
+    label: int | None  # None: the images' paths give the identity
+    camera: int | None
+    split: int | None  # which says train, val, query and so on, unless the description's `where` settles that
+
+
+def image_columns(table: Table) -> list[int]:
+    """Known by their extensions, or else by the files that they name. A template needs none."""
+    description, columns = table.description, range(table.width)
+    if not table.sample:
+        raise DataError(f"{table.path} lists no images: each line needs an image's path and a label")
+    if description.template:
+        return [i for i in columns if 2 * sum(map(is_image_name, table.column(i))) > len(table.sample)][:1]
+    if table.has_extensions:
+        found = [i for i in columns if 2 * sum(map(is_image_name, table.column(i))) > len(table.sample)]
+        return found or [next(i for i in columns if any(map(is_image_name, table.column(i))))]
+    taken = {table.find(key) for key in (description.label, description.camera) if key}
+    varied = [i for i in columns if i not in taken and (len(set(table.column(i))) > 2 or len(table.sample) < 5)]
+    varied.sort(key=lambda i: (_role(table, i) != "image", -len(set(table.column(i)))))
+    if found := [i for i in varied[:4] if folders_holding(table.column(i), description)]:
+        most = len(set(table.column(found[0])))  # labels 1, 2, ... may happen to be the names of files too
+        return sorted(i for i in found if i == found[0] or (len(set(table.column(i))) > 0.7 * most and table.width > 2))
+    first = next(iter(varied), 0)
+    key = table.titles[first] if table.titles and table.titles[first] else f"c{first + 1}"
+    template = os.path.abspath(table.path.parent / f"FOLDER/{{{key}}}.jpg")
+    lines = {"images": (template, f"where the image of a row is; {{{key}}} is such as {table.sample[0][first]!r}")}
+    raise description.incomplete("no column names image files in its folder or near it", lines)
+
+
+def find_columns(table: Table, images: list[int]) -> Columns:
+    description = table.description
+    label, camera = (table.find(key) if key else None for key in (description.label, description.camera))
+    filtered = set(map(table.find, description.where))
+    free = [i for i in range(table.width) if i not in (*images, label, camera, *filtered)]
+    named = [parse_name(path, description.name_pattern) for path in table.column(images[0])] if images else []
+    identities, cameras = zip(*named, strict=True) if named else ((), ())
+
+    splits = [i for i in free if _role(table, i) == "split" or {c.lower() for c in table.column(i)} - {""} <= PARTS]
+    split = next((i for i in splits if any(table.column(i))), None)
+    if camera is None:
+        by_values = (i for i in free if not table.titles and len(free) > 1 and _equals(table.column(i), cameras))
+        by_values = (i for i in by_values if not _equals(table.column(i), identities))
+        camera = next((i for i in free if _role(table, i) == "camera"), next(by_values, None))
+    free = [i for i in free if i not in (camera, *splits) and _role(table, i) != "measure"]
+    if label is None and not (description.name_pattern and any(identities)):
+        label = _label_column(table, free, images, identities, camera)
+    is_settled = any(_role(table, i) == "split" or set(map(str.lower, table.column(i))) <= PARTS for i in filtered)
+    return Columns(label, camera, None if is_settled else split)
+
+
+def part_for(table: Table, column: int, values: set[str], training: bool) -> set[str] | None:
+    """The values of the split column whose rows count. None means all, which is noted."""
+    for words in (TRAINING[:3], TRAINING) if training else (VALIDATION, TEST):
+        if chosen := values & set(words):
+            return chosen
+    if len(values) > 1 or values & PARTS:
+        example = f'where = {{ {table.key(column)} = "{min(values)}" }}'
+        table.notes.append(
+            f"{table.path}: all rows are used, though {table.name(column)} splits them into "
+            f"{', '.join(sorted(values)[:6])}; to choose, pass a .toml with path and {example}"
+        )
+    return None
+
+
+def _label_column(
+    table: Table, free: list[int], images: list[int], identities: tuple[str | None, ...], camera: int | None
+) -> int | None:
+    candidates = [i for i in free if _could_be_labels(table.column(i))]
+    titles = [plain_title(title) for title in table.titles] or [""] * table.width
+    titled = [i for i in free if _role(table, i) == "label"]
+    # A column called id often numbers the rows, or names the images.
+    titled = [
+        i for i in titled if titles[i] != "id" or i in candidates or (free == [i] and not _counts_rows(table.column(i)))
+    ]
+    preferred = [i for title in LABELS for i in titled if titles[i] == title] or titled[: len(titled) == 1]
+    as_named = [i for i in candidates if _equals(table.column(i), identities)]
+    if table.path.suffix == ".lst" and not table.titles and table.width > 2 and images == [table.width - 1]:
+        preferred = [1]  # MXNet's: number, label, path
+    if table.width - len(images) == 1 and free and titles[free[0]] != "id":
+        return free[0]
+    if chosen := preferred or (as_named if len(as_named) == 1 else []):
+        if others := [table.name(i) for i in candidates if i != chosen[0]]:
+            table.notes.append(
+                f"{table.path}: the labels are {table.name(chosen[0])}, and not {' or '.join(others[:5])}; "
+                "to choose another, pass a .toml with path and label"
+            )
+        return chosen[0]
+    distinct = [
+        i for i in free if i and all(map(str.isalnum, cells := table.column(i))) and len(set(cells)) == len(cells)
+    ]
+    if len(candidates) == 1 and not table.titles and not distinct:  # only the first column may number the rows
+        return candidates[0]
+    paths = table.column(images[0]) if images else []
+    if paths and not candidates and (all(identities) or all(re.search(r"[/\\]", path) for path in paths)):
+        return None
+
+    def about(i: int) -> str:
+        return f"{table.key(i)!r} has {', '.join(map(repr, list(dict.fromkeys(table.column(i)))[:3]))}"
+
+    choices = sorted(candidates or free or range(table.width), key=lambda i: -len(set(table.column(i))))
+    lines = {"label": (table.key(choices[0]), f"the identity: column {'; '.join(map(about, choices[:6]))}")}
+    if camera is not None:
+        lines["camera"] = table.key(camera), ""
+    error = table.description.incomplete(f"it does not say which of {table.width} columns is the label", lines)
+    if camera is None and len(choices) > 1:
+        error.add_note(f"# camera = {table.key(choices[1])!r}  # if a column holds the camera")
+    raise error
+
+
+def _role(table: Table, column: int) -> str | None:
+    return role_of(table.titles[column]) if table.titles else None
+
+
+def _could_be_labels(cells: list[str]) -> bool:
+    """Labels repeat, differ, and are no fractions."""
+    cells = [cell for cell in cells if cell]
+    has_fractions = any(is_number(cell) and re.search(r"[.,]\d*[1-9]\d*$", cell) for cell in cells)
+    return 1 < len(set(cells)) < len(cells) and not has_fractions
+
+
+def _counts_rows(cells: list[str]) -> bool:
+    return all(map(str.isdecimal, cells)) and all(int(b) == int(a) + 1 for a, b in pairwise(cells[:1000]))
+
+
+def _equals(cells: list[str], named: tuple[str | None, ...]) -> bool:
+    """Whether the column groups the images as their file names do."""
+    return bool(named) and all(named) and not disagreement(cells, named)

@@ -1,0 +1,152 @@
+"""A table with an image and its label on each row."""
+
+import os
+from array import array
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ...images import ImageFiles
+from ...messages import DataError, note
+from ...sets import Labelled, Names, ValidationSet
+from ..description import Description
+from ..file_names import GALLERY, QUERY, parse_name
+from ..index_cache import Index, cached_index
+from ..query_gallery import Shot, query_and_gallery
+from .columns import Columns, find_columns, image_columns, part_for
+from .labels import JUNK, Labels
+from .pairs import read_lfw_pairs, read_pairs
+from .rows import ImagePaths, chosen_rows
+from .table import Table
+
+
+def read_training_table(description: Description, root: Path | None = None) -> Labelled:
+    """`root` is the images' folder, if the caller knows it."""
+
+    def scan() -> Index:
+        table = Table(description)
+        images = [] if (lfw := read_lfw_pairs(table)) else image_columns(table)
+        if lfw or read_pairs(table, images):
+            raise DataError(f"{table.path} holds pairs, not classes: pass it as --val_path")
+        columns = find_columns(table, images)
+        return _scan(table, images, columns, _rows_to_keep(table, columns, training=True), root)
+
+    return _cached(description, ("training", root), scan)
+
+
+def read_validation_table(description: Description) -> ValidationSet:
+    table = Table(description)
+    images = [] if (lfw := read_lfw_pairs(table)) else image_columns(table)
+    if pairs := lfw or read_pairs(table, images):
+        for message in table.notes:
+            note(message)
+        return pairs
+    columns = find_columns(table, images)
+    parts = set() if columns.split is None else _values(table, columns.split)
+    if columns.split is not None and parts & set(QUERY) and parts & set(GALLERY):
+        return _query_and_gallery(table, images, columns, parts)
+    keep = _rows_to_keep(table, columns, training=False)
+    labelled = _cached(description, "validation", lambda: _scan(table, images, columns, keep))
+    return replace(labelled, across_cameras=columns.camera is not None)
+
+
+def shots_of(labelled: Labelled) -> list[Shot]:
+    names = list(map(str, labelled.class_names))
+    cameras = np.full(len(labelled.labels), -1) if labelled.cameras is None else labelled.cameras
+    return [
+        Shot(os.path.abspath(labelled.images.name(i)), names[label], None if camera < 0 else str(camera))
+        for i, (label, camera) in enumerate(zip(labelled.labels, cameras, strict=True))
+    ]
+
+
+def _query_and_gallery(table: Table, images: list[int], columns: Columns, parts: set[str]) -> ValidationSet:
+    """Read together, so that both parts number their cameras alike; then once more for the queries alone."""
+    assert columns.split is not None
+    gallery = next(word for word in GALLERY if word in parts)
+    both = _labelled(_scan(table, images, columns, {columns.split: {*QUERY, gallery}}))
+    for message in table.notes:
+        note(message)
+    rows = chosen_rows(table, {columns.split: {*QUERY, gallery}}, columns.label, _junk(table, columns))
+    is_query = [cell.lower() in QUERY for _, cells in rows for cell in cells[columns.split]]
+    shots = list(zip(shots_of(both), is_query, strict=True))
+    if not any(is_query) or all(is_query):
+        raise DataError(f"{table.path}: its {gallery if any(is_query) else 'query'} rows have no labels: add them")
+    return query_and_gallery(table.path, [s for s, query in shots if query], [s for s, query in shots if not query])
+
+
+def _values(table: Table, column: int) -> set[str]:
+    """Of the whole file, since a small part may be missing from the sample."""
+    return {cell.lower() for _, cells in table.chunks() for cell in set(cells[column])}
+
+
+def _rows_to_keep(table: Table, columns: Columns, training: bool) -> dict[int, set[str]]:
+    if columns.split is None:
+        return {}
+    part = part_for(table, columns.split, _values(table, columns.split), training)
+    return {columns.split: part} if part else {}
+
+
+def _junk(table: Table, columns: Columns) -> frozenset[str]:
+    """Among other negative labels, -1 is one more."""
+    labels = [] if columns.label is None else table.column(columns.label)
+    return (
+        JUNK - {"-1"} if any(label[:1] == "-" and label[1:].isdecimal() and label != "-1" for label in labels) else JUNK
+    )
+
+
+def _cached(description: Description, purpose: object, scan: Callable[[], Index]) -> Labelled:
+    settings = "table", purpose, os.path.abspath(description.path), os.path.abspath(description.folder), description
+    return _labelled(cached_index(description.path, settings, scan))
+
+
+def _labelled(index: Index) -> Labelled:
+    return index.labelled(ImageFiles(index.root, Names(index.text, index.places)))
+
+
+def _scan(
+    table: Table, images: list[int], columns: Columns, keep: dict[int, set[str]], root: Path | None = None
+) -> Index:
+    pattern, image = table.description.name_pattern, next(iter(images), 0)
+    image_paths = ImagePaths(table, [image], root)
+    named = [parse_name(path, pattern) for path in image_paths.sample]
+    names_identity, names_camera = ((any if pattern else all)(side) for side in zip(*named, strict=True))
+    if len(images) > 1:
+        table.notes.append(f"{table.path}: the images are {table.name(image)}, and not {table.name(images[1])}")
+
+    text, lengths, labels, cameras = bytearray(), array("q", [0]), Labels(), Labels()
+    for chunk in chosen_rows(table, keep, columns.label, _junk(table, columns)):
+        paths, cells = image_paths(chunk, image), chunk[1]
+        joined = "".join(paths)
+        text += os.fsencode(joined)
+        lengths.extend(map(len, paths if joined.isascii() else map(os.fsencode, paths)))  # type: ignore[arg-type]
+        if columns.label is not None:
+            labels.extend(cells[columns.label])
+        else:
+            labels.extend(_identity_of(path, pattern, names_identity, table) for path in paths)
+        if columns.camera is not None:
+            cameras.extend(cells[columns.camera])
+        elif names_camera:
+            cameras.extend(parse_name(path, pattern)[1] or "" for path in paths)
+
+    starts = np.frombuffer(lengths, np.int64)
+    source = "the file names" if names_identity else "the images' folders"
+    source = source if columns.label is None else table.name(columns.label)
+    watched = [table.path, image_paths.root] if image_paths.root != table.path.parent else [table.path]
+    return Index(
+        np.cumsum(starts, out=starts),
+        np.frombuffer(text, np.uint8),
+        *labels.classes(table.path, table.notes),
+        watched=Names.pack(map(os.path.abspath, watched)),
+        notes=Names.pack(table.notes),
+        cameras=cameras.cameras() if columns.camera is not None or names_camera else None,
+        root=os.path.abspath(image_paths.root),
+        source=f"{source} of {table.path.name}",
+    )
+
+
+def _identity_of(path: str, pattern: str | None, by_name: bool, table: Table) -> str:
+    if not (identity := parse_name(path, pattern)[0] if by_name else os.path.dirname(path)):
+        raise DataError(f"{table.path} lists {path}, whose name gives no identity: add a column of labels")
+    return identity

@@ -1,0 +1,94 @@
+"""Where the images of a table lie: in its own folder, or in the one folder near it that holds them."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from ...images import EXTENSIONS, is_image_name
+from ...messages import DataError
+from ..description import Description
+
+_IMAGE_FOLDER = re.compile(r"(ima?ge?s?)([_-].*)?|.*[_-]ima?ge?s?|data|train|test|val|photos|faces", re.IGNORECASE)
+
+
+class Completer:
+    """Gives a name its file's extension, or None if there is no such file. The last one found is tried first."""
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._extensions = str(root), [*EXTENSIONS, *map(str.upper, EXTENSIONS)]
+
+    def __call__(self, name: str) -> str | None:
+        for extension in [""] if is_image_name(name) else self._extensions:
+            if os.path.isfile(os.path.join(self._root, name + extension)):
+                if extension not in ("", self._extensions[0]):
+                    self._extensions.sort(key=lambda other: other != extension)
+                return name + extension
+        return None
+
+
+def folders_holding(names: Sequence[str], description: Description) -> list[Path]:
+    """The nearest folders that hold those images. Usually there is one."""
+    names = [name.replace("\\", "/") for name in dict.fromkeys(names) if name]
+    own = description.folder / description.images if description.images else description.path.parent
+    probes = names[:: max(1, len(names) // 10)]
+    if description.template:
+        own = description.folder
+    if any(map(Completer(own), names[:100] + probes)):
+        return [own]
+    for folders in [] if description.images else _folders_near(own):
+        held = {folder: _count_held(folder, probes) for folder in folders}
+        if found := [folder for folder in folders if held[folder] == max(1, *held.values())]:
+            return [folder for folder in found if folder.name == description.path.stem] or found
+    return []
+
+
+def image_folder(names: Sequence[str], description: Description, notes: list[str], first_wins: bool = False) -> Path:
+    found, path = folders_holding(names, description), description.path
+    if not found and description.images:
+        missing = description.folder / ("" if description.template else description.images) / names[0]
+        raise DataError(f"{path} lists {missing}, which is missing: correct images in {description.file}")
+    if not found:
+        hint = 'the folder that the listed paths count from, or a template such as "train/{c1}.jpg"'
+        cause = f"it lists {names[0]}, which is missing from its folder and from those near it"
+        raise description.incomplete(cause, {"images": (os.path.abspath(path.parent / "FOLDER"), hint)})
+    others = ", ".join(os.path.abspath(folder) for folder in found[1:4])
+    if others and not first_wins:
+        cause = f"{len(found)} folders near it hold images of the listed names"
+        raise description.incomplete(cause, {"images": (os.path.abspath(found[0]), f"or {others}")})
+    if found[0] != path.parent and not description.images:
+        but = f"; they are also in {others}, which a .toml with path and images can choose" if others else ""
+        notes.append(f"{path}: its images are read from {found[0]}{but}")
+    return found[0]
+
+
+def _count_held(folder: Path, names: Sequence[str]) -> int:
+    """0 unless it holds more than half."""
+    complete, missing = Completer(folder), 0
+    for name in names:
+        missing += complete(name) is None
+        if 2 * missing >= len(names):
+            return 0
+    return len(names) - missing
+
+
+def _folders_near(own: Path) -> Iterator[list[Path]]:
+    """In rings. Outside the table's folder only folders with telling names count, since others may be other sets."""
+    inner = _subfolders(own)
+    yield inner
+    yield [folder for each in inner for folder in _subfolders(each)]
+    for level, ancestor in enumerate(Path(os.path.abspath(own)).parents[:2]):
+        telling = [folder for folder in _subfolders(ancestor) if _IMAGE_FOLDER.fullmatch(folder.name)]
+        yield [ancestor] if level == 0 else []
+        yield telling
+        yield [folder for each in telling for folder in _subfolders(each)]
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    """Of a folder with many, which are identities, only those with telling names."""
+    found = []
+    with suppress(OSError), os.scandir(folder) as entries:
+        found = sorted(Path(e.path) for e in islice(entries, 5000) if e.is_dir() and not e.name.startswith((".", "__")))
+    return found if len(found) <= 30 else [each for each in found if _IMAGE_FOLDER.fullmatch(each.name)]

@@ -1,0 +1,150 @@
+"""Joining sets, and leaving out classes. No image is copied."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image
+
+from .messages import DataError, note
+from .sets import Images, Labelled, Names, QueryGallery, ValidationSet, image_keys
+
+_Set = TypeVar("_Set", Labelled, ValidationSet)
+
+
+@dataclass
+class ChosenImages:
+    images: Images
+    indices: np.ndarray  # [N] into `images`
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def name(self, index: int) -> str:
+        return self.images.name(int(self.indices[index]))
+
+    def keys(self) -> np.ndarray:
+        return image_keys(self.images)[self.indices]
+
+    def load(self, index: int) -> Image.Image:
+        return self.images.load(int(self.indices[index]))
+
+
+@dataclass
+class JoinedImages:
+    parts: list[Images]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def name(self, index: int) -> str:
+        part, index = self.find(index)
+        return part.name(index)
+
+    def keys(self) -> np.ndarray:
+        return np.concatenate([image_keys(part) for part in self.parts])
+
+    def load(self, index: int) -> Image.Image:
+        part, index = self.find(index)
+        return part.load(index)
+
+    def find(self, index: int) -> tuple[Images, int]:
+        for part in self.parts:
+            if index < len(part):
+                return part, index
+            index -= len(part)
+        raise IndexError(index)
+
+
+def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
+    """Their identities and their cameras stay apart. A class is then called SET/NAME."""
+    if len(sets) == 1:
+        return sets[0]
+    prefixes = _distinct_names(paths)
+    labels, cameras, classes, num_cameras = [], [], 0, 0
+    for each in sets:
+        labels.append(each.labels + classes)
+        own = np.full(len(each.labels), -1, np.int32) if each.cameras is None else each.cameras
+        cameras.append(np.where(own < 0, own, own + num_cameras))
+        classes, num_cameras = classes + len(each.class_names), num_cameras + each.num_cameras
+    return Labelled(
+        JoinedImages([each.images for each in sets]),
+        np.concatenate(labels),
+        Names.pack(
+            f"{prefix}/{name}" for prefix, each in zip(prefixes, sets, strict=True) for name in each.class_names
+        ),
+        np.concatenate(cameras) if num_cameras else None,
+        "; ".join(f"{each.source} ({prefix})" for prefix, each in zip(prefixes, sets, strict=True)),
+    )
+
+
+def with_classes(data: Labelled, wanted: np.ndarray) -> Labelled:
+    """`wanted` [C] says which classes stay. They keep their order."""
+    indices = np.flatnonzero(wanted[data.labels])
+    return replace(
+        data,
+        images=ChosenImages(data.images, indices),
+        labels=(np.cumsum(wanted, dtype=np.int32) - 1)[data.labels[indices]],
+        class_names=Names.pack(str(name) for name, stays in zip(data.class_names, wanted, strict=True) if stays),
+        cameras=None if data.cameras is None else data.cameras[indices],
+    )
+
+
+def without_labels(data: _Set, labels: Sequence[str], source: Path) -> _Set:
+    """A description's `skip_labels`. In a gallery, their images become junk."""
+    if not labels or not isinstance(data, Labelled | QueryGallery):
+        return data
+    names = list(map(str, data.class_names or ()))
+    skipped = np.array([name in labels for name in names], bool)
+    if absent := set(labels) - set(names):
+        note(f"{source}: no image has the label {min(absent)!r} of skip_labels")
+    if not skipped.any():
+        return data
+    if skipped.all():
+        raise DataError(f"{source}: skip_labels leaves no image: shorten it")
+    if isinstance(data, QueryGallery):
+        return replace(data, identities=np.where(skipped[data.identities], -1, data.identities))  # type: ignore[return-value]
+    note(f"{source}: passed over the {np.count_nonzero(skipped[data.labels]):,} images of skip_labels")
+    return with_classes(data, ~skipped)
+
+
+def without_small_classes(data: Labelled, min_images: int) -> Labelled:
+    counts = np.bincount(data.labels, minlength=len(data.class_names))
+    small = counts < min_images
+    if not small.any():
+        return data
+    if np.count_nonzero(~small) < 2:
+        raise DataError(f"--min_images {min_images} leaves fewer than two classes, of at most {counts.max()}: lower it")
+    note(f"--min_images {min_images} drops {small.sum():,} classes, with {counts[small].sum():,} images")
+    return with_classes(data, ~small)
+
+
+def hold_out(data: Labelled, count: int) -> tuple[Labelled, Labelled]:
+    """The rest, and `count` identities to validate on. Their names choose them, so all seeds share them."""
+    counts = np.bincount(data.labels, minlength=len(data.class_names))
+    usable = np.flatnonzero(counts > 1)
+    most = min(len(usable), len(counts) - 2)
+    if not 2 <= count <= most:
+        cause = (
+            f"the data has {len(counts):,} identities, {len(usable):,} with two images or more, and training needs two"
+        )
+        raise DataError(f"--hold_out {count}: {cause}; " + (f"choose from 2 to {most:,}" if most > 1 else "drop it"))
+    order = [blake2b(os.fsencode(str(data.class_names[i])), digest_size=8).digest() for i in usable.tolist()]
+    held = np.zeros(len(counts), bool)
+    held[usable[np.argsort(order)[:count]]] = True
+    return with_classes(data, ~held), replace(with_classes(data, held), across_cameras=True)
+
+
+def _distinct_names(paths: Sequence[Path]) -> list[str]:
+    """Each path's last part, with as many folders before it as tell them all apart."""
+    resolved = [path.resolve() for path in paths]
+    if twice := next((path for path in resolved if resolved.count(path) > 1), None):
+        raise DataError(f"--data_path names {twice} twice: name it once")
+    parts, depth = [Path(os.path.abspath(path)).parts for path in paths], 1
+    while len({each[-depth:] for each in parts}) < len(parts):
+        depth += 1
+    return ["/".join(each[-depth:]) for each in parts]
