@@ -19,7 +19,7 @@ from torchvision import datasets, transforms
 import data
 from utils.evaluation.retrieval import Embedded, retrieval_scores
 
-from .measure import hardware, markdown, peak_mib
+from .measure import forget_peak, hardware, markdown, peak_mib
 
 CPU = [torch.device("cpu")]
 
@@ -70,13 +70,16 @@ def opening(root: Path, count: int) -> list[dict]:
         for index in range(count):
             idx.write(f"{index}\t{rec.tell()}\n")
             rec.write(struct.pack("<IIIfQQI", 0xCED7230A, 28, 0, index // 50, index, 0, 0))
-            txt.write(f"{index // 50}/{index}.jpg {index // 50}\n")
-    (root / "0").mkdir()
-    (root / "0/0.jpg").touch()
+            txt.write(f"images/{index // 10:07}/{index:08}_aligned.jpg {index // 10}\n")
+    (root / "images/0000000").mkdir(parents=True)
+    (root / "images/0000000/00000000_aligned.jpg").touch()
+    time.sleep(2)  # an index is not cached while its files may still be changing
     rows = []
-    for name in ("train.rec", "list.txt"):
+    for name in ("list.txt", "train.rec"):
+        before, size = forget_peak(), (root / name).stat().st_size / 2**20
         first, again = (seconds(lambda: data.open_training_set(root / name)) for _ in range(2))  # noqa: B023
-        rows.append({"index": name, "records": count, "first s": first, "cached s": again})
+        memory = {"file MiB": size, "growth of the peak, MiB": peak_mib(CPU) - before}
+        rows.append({"index": name, "records": count, "first s": first, "cached s": again} | memory)
     return rows
 
 
@@ -99,12 +102,12 @@ def scoring() -> list[dict]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--num_workers", type=int, default=2, help="for both loaders")
-    parser.add_argument("--records", type=int, default=5_000_000, help="in the large data sets")
+    parser.add_argument("--records", type=int, default=10_000_000, help="in the large data sets")
     args = parser.parse_args()
     print(hardware(CPU), markdown(scoring()), sep="\n\n", end="\n\n")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
-        print(markdown(loading(Path(folder, "images"), args.num_workers)), end="\n\n")
+        print(markdown(loading(Path(folder, "jpegs"), args.num_workers)), end="\n\n")
         print(markdown(opening(Path(folder), args.records)))
 
 

@@ -82,6 +82,12 @@ def peak_mib(devices: Sequence[torch.device]) -> float:
     return int(status["VmHWM"].split()[0]) / 1024
 
 
+def forget_peak() -> float:
+    """Starts this process's peak of resident memory anew, and returns it."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_mib([torch.device("cpu")])
+
+
 def markdown(rows: Sequence[dict]) -> str:
     def cell(value: object) -> str:
         if isinstance(value, float):

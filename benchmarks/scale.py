@@ -25,13 +25,7 @@ from utils.distributed.cluster import Cluster
 from utils.distributed.devices import parse_devices
 
 from .data_path import CPU, seconds
-from .measure import hardware, markdown, peak_mib
-
-
-def forget_peak() -> float:
-    """Returns what is resident now, in MiB."""
-    Path("/proc/self/clear_refs").write_text("5")
-    return peak_mib(CPU)
+from .measure import forget_peak, hardware, markdown, peak_mib
 
 
 def order(args: argparse.Namespace, folder: Path) -> dict:

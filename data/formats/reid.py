@@ -63,7 +63,8 @@ def _read_part(root: Path, part: str, pattern: str | None) -> tuple[list[Shot], 
     # Where folders and names agree, Market's names spell the identity, and otherwise the folders do.
     by_name = bool(pattern) or any(MARKET.match(name := os.path.basename(path)) and "_c" in name for path in paths)
     if not pattern and all(folders) and len(set(folders)) > 1 and (cause := disagreement(folders, identities)):
-        by_name = by_name and len(set(zip(folders, identities, strict=True))) < len(paths)  # else they number the shots
+        may_number_shots = len(set(zip(folders, identities, strict=True))) == len(paths)
+        by_name = by_name and not (may_number_shots and disagreement(folders, cameras))
         way_out = "to choose, pass a .toml with path and name_pattern"
         note(f"{root / part}: {cause}, and the {'names' if by_name else 'folders'} are believed; {way_out}")
     shots = []

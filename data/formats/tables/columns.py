@@ -47,11 +47,13 @@ def find_columns(table: Table, images: list[int]) -> Columns:
     description = table.description
     label, camera = (table.find(key) if key else None for key in (description.label, description.camera))
     filtered = set(map(table.find, description.where))
-    free = [i for i in range(table.width) if i not in (*images, label, camera, *filtered)]
+    free = [i for i in table.used_columns() if i not in (*images, label, camera)]
+    free = [i for i in free if i not in filtered or len(free) == 1 or _role(table, i) == "label"]
     named = [parse_name(path, description.name_pattern) for path in table.column(images[0])] if images else []
     identities, cameras = zip(*named, strict=True) if named else ((), ())
 
-    splits = [i for i in free if _role(table, i) == "split" or {c.lower() for c in table.column(i)} - {""} <= PARTS]
+    values = {i: {cell.lower() for cell in table.column(i)} - {""} for i in free}
+    splits = [i for i in free if _role(table, i) == "split" or (values[i] and values[i] <= PARTS)]
     split = next((i for i in splits if any(table.column(i))), None)
     if camera is None:
         by_values = (i for i in free if not table.titles and len(free) > 1 and _equals(table.column(i), cameras))
@@ -84,15 +86,17 @@ def _label_column(
     candidates = [i for i in free if _could_be_labels(table.column(i))]
     titles = [plain_title(title) for title in table.titles] or [""] * table.width
     titled = [i for i in free if _role(table, i) == "label"]
-    # A column called id often numbers the rows, or names the images.
+    # A column called id or name often numbers the rows, or names the images.
     titled = [
-        i for i in titled if titles[i] != "id" or i in candidates or (free == [i] and not _counts_rows(table.column(i)))
+        i
+        for i in titled
+        if titles[i] not in ("id", "name") or i in candidates or (free == [i] and not _counts_rows(table.column(i)))
     ]
     preferred = [i for title in LABELS for i in titled if titles[i] == title] or titled[: len(titled) == 1]
     as_named = [i for i in candidates if _equals(table.column(i), identities)]
     if table.path.suffix == ".lst" and not table.titles and table.width > 2 and images == [table.width - 1]:
         preferred = [1]  # MXNet's: number, label, path
-    if table.width - len(images) == 1 and free and titles[free[0]] != "id":
+    if len(table.used_columns()) - len(images) == 1 and free and titles[free[0]] != "id":
         return free[0]
     if chosen := preferred or (as_named if len(as_named) == 1 else []):
         if others := [table.name(i) for i in candidates if i != chosen[0]]:
@@ -101,13 +105,15 @@ def _label_column(
                 "to choose another, pass a .toml with path and label"
             )
         return chosen[0]
+    # Without titles, only the first column may be taken for the rows' numbers.
     distinct = [
         i for i in free if i and all(map(str.isalnum, cells := table.column(i))) and len(set(cells)) == len(cells)
     ]
-    if len(candidates) == 1 and not table.titles and not distinct:  # only the first column may number the rows
+    if len(candidates) == 1 and not any(map(role_of, table.titles)) and not distinct:
         return candidates[0]
     paths = table.column(images[0]) if images else []
-    if paths and not candidates and (all(identities) or all(re.search(r"[/\\]", path) for path in paths)):
+    in_folders = len(table.used_columns()) == 1 and all(re.search(r"[/\\]", path) for path in paths)
+    if paths and not candidates and (all(identities) or in_folders):
         return None
 
     def about(i: int) -> str:

@@ -62,19 +62,19 @@ def read_lfw_pairs(table: Table) -> Pairs | None:
 def read_pairs(table: Table, images: list[int]) -> Pairs | None:
     """None if the table is a list of labelled images."""
     description = table.description
-    flags = [
-        i
-        for i in range(table.width)
-        if i not in images and set(map(str.lower, table.column(i))) <= {*_SAME, *_DIFFERENT}
-    ]
     if len(images) < 2:
         return _pairs_on_two_lines(table, images[0]) if images and table.width == 2 and not description.label else None
-    titled = [i for i in flags if table.titles and role_of(table.titles[i]) in ("flag", "label")]
-    flags = [table.find(description.label)] if description.label else titled or flags
-    if table.width == 2:
+    if table.titles and re.search("mask|thumb|depth|segment", table.titles[images[1]], re.IGNORECASE):
+        return None
+    others = [i for i in table.used_columns() if i not in images]
+    if not others:
         raise DataError(f"{table.path} has two images on each line: add a third column, 1 if they show one identity")
-    if not flags or not set(map(str.lower, table.column(flags[0]))) <= {*_SAME, *_DIFFERENT}:
-        return None  # an image, its mask or its thumbnail, and a label
+    flags = [i for i in others if np.mean([cell.lower() in _SAME + _DIFFERENT for cell in table.column(i)]) > 0.7]
+    roles = {i: role_of(table.titles[i]) for i in others if table.titles}
+    flags = [i for i in others if roles.get(i) == "flag"] or [i for i in flags if roles.get(i) == "label"] or flags
+    if not flags and not description.label:
+        return None  # two views of an image, and a label
+    flags = [table.find(description.label)] if description.label else flags
     if len(flags := [i for i in flags if len(set(table.column(i))) > 1] or flags) > 1:
         hint = f"the column that is 1 for one identity; or {', '.join(repr(table.key(i)) for i in flags[1:])}"
         raise description.incomplete(

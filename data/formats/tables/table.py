@@ -51,6 +51,10 @@ class Table:
         """Its cells in the sample."""
         return [row[index] for row in self.sample]
 
+    def used_columns(self) -> list[int]:
+        """Without those that a separator at the end of each line makes."""
+        return [i for i in range(self.width) if any(self.column(i)) or (self.titles and self.titles[i])]
+
     def name(self, index: int) -> str:
         return f"column {self.titles[index]!r}" if self.titles and self.titles[index] else f"column {index + 1}"
 
@@ -145,7 +149,8 @@ class Table:
         return first
 
     def _read_above(self, lines: list[str], split_titles: Split) -> None:
-        for line in reversed(lines):
+        # The header is the last line with titles that we know, or else the last that could be one.
+        for line in sorted(reversed(lines), key=lambda line: not any(map(is_known_title, split_titles(line)))):
             titles = split_titles(line.lstrip("# "))
             while len(titles) > self.width and not titles[-1]:
                 titles.pop()

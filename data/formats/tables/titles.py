@@ -6,7 +6,7 @@ import re
 LABELS = ("label", "identity", "pid", "person_id", "class", "class_id", "person", "id")
 _OTHER_LABELS = re.compile(
     r"(individual|identity|person|subject|vehicle|animal|landmark|product|item|class|label|face|celeb|speaker|instance)"
-    r"s?_?(id|name|label|index|idx|group|no|number)?|target|vid"
+    r"s?_?(id|name|label|index|idx|group|no|number)?|target|vid|name"
 )
 _IMAGES = re.compile(r"(image|img|file|photo|picture|pic)?_?(path|name|file|filename|id)?_?(\d|a|b|left|right)?")
 _CAMERAS = re.compile(r"cam(era)?_?(id|no|number|name|index|idx)?|cid")

@@ -1,0 +1,124 @@
+"""Folders that are not what they seem, several sets at once, and what the plan says of them."""
+
+import json
+import shutil
+
+import pytest
+from helpers import assert_identical, call, metrics, refused, run_train, saved, series, write_identities
+from test_data_formats import contents, encoded, write
+from test_tables import GRID, RIGHT, make
+
+import evaluate
+from data import hold_out, join_sets, open_training_set, open_validation_set, without_small_classes
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (
+            ["train/1.png", "test/2.png", "train.csv"],
+            r"test/, train/, train\.csv; name the table of labels, such as .*train\.csv",
+        ),
+        (["images/1.png", "labels.csv"], r"name the table of labels, such as .*labels\.csv"),
+        (["Train/a/1.png", "val_images/b/1.png"], "--data_path .*Train --val_path .*val_images"),
+        (["train/1.png", "test/2.png"], "a name_pattern"),
+        (
+            ["duke/bounding_box_train/1_c1.png", "faces/train.rec", "x/1.png"],
+            "holds whole sets, not identities: duke, faces",
+        ),
+    ],
+)
+def test_the_parts_of_a_set_are_not_its_classes(tmp_path, files, message):
+    for name in files:
+        write(tmp_path / name)
+    with refused(message):
+        open_training_set(tmp_path)
+
+
+def test_identities_may_be_called_test_or_train(tmp_path):
+    for name in ("ada", "bob", "test", "cy", "train"):
+        write(tmp_path / name / "1.png")
+    assert len(open_training_set(tmp_path).class_names) == 5
+
+
+@pytest.mark.parametrize(
+    ("image", "believed"), [("{p}/00{s}_c{s}.png", "folders"), ("cam{s}/000{p}_c{s}s1_{s}.png", "names")]
+)
+def test_folders_and_names_that_disagree(tmp_path, capsys, image, believed):
+    for part in ("train", "query", "gallery"):
+        make(tmp_path, [], f"{part}/{image}")
+    assert sorted(contents(open_training_set(tmp_path))) == RIGHT
+    assert f"disagree, and the {believed} are believed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("image", ["000{p}_C{s}S1.png", "000{p}/000{p}_00{s}_0{s}_0101noon_0001_0.png"])
+def test_cameras_from_names_in_any_case_and_place(tmp_path, image):
+    for part in ("train", "Query", "Gallery"):
+        make(tmp_path, [], f"{part}/{image}")
+    cameras = [s for _, s in GRID]
+    assert open_validation_set(tmp_path).cameras.tolist() == 2 * cameras
+    for path in (tmp_path, tmp_path / "Query"):
+        found = open_training_set(path)
+        assert found.cameras.tolist() == cameras and found.labels.tolist() == [p for p, _ in GRID]
+
+
+def test_a_name_pattern(tmp_path):
+    make(tmp_path, [], "flat/x{p}{s}.png")
+    path = write(
+        tmp_path / "set.toml",
+        rb"""path = "flat"
+name_pattern = '(?P<identity>\d)(?P<camera>\d)'""",
+    )
+    assert contents(found := open_training_set(path)) == RIGHT and found.cameras.tolist() == [s for _, s in GRID]
+
+
+def test_joining_dropping_and_holding_out_keep_each_image_with_its_class(tmp_path):
+    paths = [make(tmp_path / name, "{p}_{s}.png {p} {s}", above=["path pid cam"]) for name in "ab"]
+    write(paths[1], paths[1].read_bytes().rpartition(b"\n")[0])
+    joined = join_sets([open_training_set(path) for path in paths], paths)
+    expected = [(f"{name}/train.txt/{label}", shade) for name in "ab" for label, shade in RIGHT][:-1]
+    assert contents(joined) == expected and joined.num_cameras == 6
+    assert contents(large := without_small_classes(joined, 3)) == expected[:-2]
+    rest, held = hold_out(large, 2)
+    assert sorted(contents(rest) + contents(held)) == expected[:-2] and len(held.images) == 6
+    assert not set(rest.class_names) & set(held.class_names) and held.labels.tolist() == [0, 0, 0, 1, 1, 1]
+    with refused("--hold_out 6: .* choose from 2 to 5"):
+        hold_out(large, 6)
+
+
+def test_several_sets_with_a_hold_out_resume_exactly_and_are_scored_again(flags, faces, market, tmp_path, capsys):
+    flags += ["--data_path", market, faces / "train", "--hold_out", 4, "--eval_every", 99]
+    run, whole = tmp_path / "run", tmp_path / "whole"
+    run_train(*flags, "--max_steps", 4, "--out_dir", whole)
+    assert "the last --data_path replaces" in capsys.readouterr().err
+    run_train(*flags, "--max_steps", 2)
+    run_train("--resume", run, "--max_steps", 4)
+    assert series(run) == series(whole) and len(set((run / "classes.jsonl").read_text().split())) == 20
+    assert_identical(saved(run), saved(whole))
+    call(evaluate, "--checkpoint", run, "--num_workers", 0, "--json", tmp_path / "scores.json")
+    scores = json.loads((tmp_path / "scores.json").read_text())["hold_out"]
+    assert scores["map"] == pytest.approx(metrics(run)[-1]["val/hold_out/map"], abs=1e-4) and scores["queries"] == 32
+
+
+def test_the_plan_shows_the_labels_and_has_no_false_alarm(flags, faces, tmp_path, capsys):
+    write_identities(tmp_path / "other", range(-3, 0), 4)
+    for folder in list((tmp_path / "other").iterdir()):
+        folder.rename(folder.with_name(f"other-{folder.name}"))
+    run_train(*flags, "--val_path", tmp_path / "other", "--max_steps", 0)
+    out, err = capsys.readouterr()
+    assert "the folder names, such as 'person00', 'person01'" in out and "8 images at least, 8 at the median" in out
+    assert "warning" not in err
+
+
+def test_the_plan_warns_of_misreadings(flags, faces, tmp_path, capsys):
+    def warnings(*more):
+        run_train(*flags, *more, "--max_steps", 0, "--out_dir", tmp_path / f"run{len(list(tmp_path.iterdir()))}")
+        return capsys.readouterr().err
+
+    assert "12 of the 12 classes have one image" in warnings("--data_path", make(tmp_path, "{p}_{s}.png {row}"))
+    rows = [f"{p}_{s}.png w{p}" for p, s in GRID] + ["0_0.png new_whale"] * 8
+    assert "'new_whale' holds 40% of the images" in warnings("--data_path", make(tmp_path, rows))
+    shutil.copytree(faces / "train/person03", tmp_path / "val/person03")
+    write(tmp_path / "val/other/0.png", encoded(5))
+    said = warnings("--val_path", tmp_path / "val")
+    assert "8 images of the validation set val are also trained on" in said and "names of 1 identities" in said
