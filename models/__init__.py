@@ -3,18 +3,22 @@
 from .backbone import Backbone, BackboneError
 from .backbones import iresnet, mobilefacenet, resnet, tiny  # noqa: F401  (they fill the registry)
 from .moving_average import MovingAverage
-from .pretrained import load_weights, read_weights
+from .pretrained import Loaded, load_weights, read_tensors, read_weights
 from .registry import BACKBONES, build_backbone, register
 from .replicas import Replicas
+from .weight_file import read_file
 
 __all__ = [
     "BACKBONES",
     "Backbone",
     "BackboneError",
+    "Loaded",
     "MovingAverage",
     "Replicas",
     "build_backbone",
     "load_weights",
+    "read_file",
+    "read_tensors",
     "read_weights",
     "register",
 ]

@@ -1,58 +1,189 @@
 """Weights from elsewhere: ImageNet's, or a file in our layout or in the backbone's published one."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .backbone import Backbone, BackboneError
+from .matching import COUNTER, Match, find_matches, find_neck, prefixes, unwrapped
+from .registry import BACKBONES, build_backbone
+from .weight_file import read_file
+
+
+class FileWeights(dict[str, Tensor]):
+    """All tensors of a file, by their path of keys, such as "state_dict.backbone.conv1.weight"."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What `load_weights` did. As a string, it is the report for the user."""
+
+    source: str
+    prefix: str  # where in the file the backbone was
+    keys: dict[str, str]  # the backbone's key -> the file's
+    untrained: list[str]  # the backbone's tensors that are as it was built
+    dropped: list[str]  # the file's tensors that were not used
+    unknown: list[str]  # those of `dropped` that lie beside the body's layers, and may have been part of the body
+
+    def __str__(self) -> str:
+        place = f" from {self.prefix}*" if self.prefix else ""
+        report = (
+            f"{self.source}: loaded {len(self.keys)} tensors{place}; "
+            f"dropped {_layers(self.dropped, self.keys.values())}; left untrained {_layers(self.untrained, self.keys)}"
+        )
+        if self.unknown:
+            report += (
+                f"\nwarning: {self.source} is of another network, with layers that this backbone lacks "
+                f"({_layers(self.unknown, self.keys.values())}); without them, the features are not that network's"
+            )
+        return report
 
 
 def read_weights(source: str, backbone: Backbone) -> Mapping[str, Any]:
-    """`source` is "imagenet" or a file."""
-    if source == "imagenet":
-        if backbone.imagenet is None:
-            raise BackboneError("--pretrained imagenet: this backbone has no such weights; pass none or a file")
-        try:
-            return backbone.imagenet()
-        except Exception as error:  # each downloader has errors of its own
-            way_out = "fetch them elsewhere and pass --pretrained FILE, or pass --pretrained none"
-            raise BackboneError(
-                f"--pretrained imagenet: the weights can't be downloaded ({error}); {way_out}"
-            ) from None
+    """`source` is "imagenet", or what `read_tensors` takes."""
+    if source != "imagenet":
+        return read_tensors(source, f"--pretrained {source}")
+    if backbone.imagenet is None:
+        raise BackboneError("--pretrained imagenet: this backbone has no such weights; pass none or a file")
     try:
-        weights = torch.load(source, map_location="cpu", weights_only=True)
-        weights = weights.get("state_dict", weights)
-        return {key.removeprefix("module."): value.detach() for key, value in weights.items()}
-    except OSError as error:
-        raise BackboneError(f"--pretrained {source}: {error.strerror}; give imagenet, none, a file or a run") from None
-    except Exception:  # torch.load's own messages run to paragraphs
-        raise BackboneError(f"--pretrained {source} is not a state dict: save one with torch.save") from None
+        return backbone.imagenet()
+    except Exception as error:  # each downloader has errors of its own
+        way_out = "fetch them elsewhere and pass --pretrained FILE, or pass --pretrained none"
+        raise BackboneError(f"--pretrained imagenet: the weights can't be downloaded ({error}); {way_out}") from None
 
 
-def load_weights(backbone: Backbone, weights: Mapping[str, Tensor], source: str) -> None:
-    """Every given tensor must fit. Only layers that the published layout does not have stay random."""
-    ours = backbone.state_dict()
-    required = set(ours)
-    if not any(key.startswith("body.") for key in weights):
-        renamed = {_our_name(key, backbone.published): value for key, value in weights.items()}
-        weights = {key: value for key, value in renamed.items() if key is not None}
-        required = {key for key in ours if key.startswith(tuple(filter(None, backbone.published.values())))}
-    problems = [f"it lacks {key}" for key in sorted(required - set(weights)) if not key.endswith("num_batches_tracked")]
-    for key, value in weights.items():
-        if key not in ours:
-            problems.append(f"it has {key}, and the backbone does not")
-        elif value.shape != ours[key].shape:
-            problems.append(f"its {key} is {list(value.shape)}, and the backbone's {list(ours[key].shape)}")
-    if problems:
-        more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
-        raise BackboneError(f"{source} doesn't fit: {problems[0]}{more}; check --backbone, --feature_dim, --image_size")
-    backbone.load_state_dict({**ours, **weights})
+def read_tensors(path: str, source: str) -> FileWeights:
+    """`path` is FILE, or FILE:PART for the tensors whose keys start with PART. Errors name `source`."""
+    file, _, part = path.rpartition(":")
+    if os.path.exists(path) or not os.path.isfile(file):
+        file, part = path, ""
+    weights = FileWeights()
+    for wrapped, tensor in _tensors(read_file(file, source)):
+        key = unwrapped(wrapped)
+        if key in weights and not torch.equal(weights[key], tensor):
+            raise BackboneError(f"{source} has both {wrapped} and another {key}: save one of them with torch.save")
+        weights[key] = tensor
+    if not weights:
+        raise BackboneError(f"{source} holds no tensors with names: save a state dict with torch.save")
+    if not part:
+        return weights
+    prefix = unwrapped(part).rstrip(".") + "."
+    chosen = FileWeights({key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)})
+    if not chosen:
+        raise BackboneError(f"{source}: no key starts with {prefix}; leave out :{part} to see what the file offers")
+    return chosen
 
 
-def _our_name(key: str, published: Mapping[str, str | None]) -> str | None:
-    for theirs, ours in published.items():
-        if key.startswith(theirs):
-            return None if ours is None else ours + key.removeprefix(theirs)
-    return key
+def load_weights(backbone: Backbone, weights: Mapping[str, Tensor], source: str) -> Loaded:
+    """The body must fit as a whole. Only layers that the published layout does not have stay random."""
+    # A run's own weights must be exactly the backbone's, as nobody reads a report of them.
+    of_a_run = not isinstance(weights, FileWeights) and any(key.startswith("body.") for key in weights)
+    matches = find_matches(backbone, weights, only_own=of_a_run)
+    if not any(match.fits for match in matches):
+        raise BackboneError(f"{source} doesn't fit: {_why_not(backbone, weights, matches)}")
+    match = _only_one([match for match in matches if match.fits], weights, source)
+    keys, ours = match.keys | find_neck(backbone, weights, match), backbone.state_dict()
+    try:
+        backbone.load_state_dict({**ours, **{key: weights[theirs] for key, theirs in keys.items()}})
+    except RuntimeError:
+        raise BackboneError(f"{source} has quantised, sparse or empty tensors: save plain ones") from None
+    used = set(keys.values())
+    untrained = [key for key in ours if key not in keys and not key.endswith(COUNTER)]
+    in_copies = {key for other in matches if other.fits for key in other.keys.values()}
+    unknown = [key for key in match.unknown if key not in in_copies]
+    return Loaded(source, match.prefix, keys, untrained, [key for key in weights if key not in used], unknown)
+
+
+def _tensors(content: Any, path: tuple[str, ...] = (), parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(content, Tensor) and path:
+        yield ".".join(path), content.detach()
+    elif isinstance(content, Mapping | list | tuple) and id(content) not in parents:
+        for key, value in content.items() if isinstance(content, Mapping) else enumerate(content):
+            if isinstance(key, str | int):
+                yield from _tensors(value, (*path, str(key)), (*parents, id(content)))
+
+
+def _only_one(matches: list[Match], weights: Mapping[str, Tensor], source: str) -> Match:
+    """Of several networks, the main one is taken only where the file makes plain which that is."""
+    first = matches[0]
+    for match in matches:
+        if match.prefix in ("", "state_dict."):
+            return match
+    if all(
+        key in match.keys and torch.equal(weights[theirs], weights[match.keys[key]])
+        for match in matches[1:]
+        for key, theirs in first.keys.items()
+    ):
+        return first
+    # The shortest names that tell them apart, so that a neck beside the body is chosen with it.
+    paths = [match.prefix.split(".")[:-1] for match in matches]
+    for depth in range(1, max(map(len, paths)) + 1):
+        parts = sorted({".".join(path[:depth]) for path in paths})
+        if len(parts) == len(paths):
+            break
+    choices = " or ".join(f"FILE:{part}" for part in parts)
+    raise BackboneError(f"{source} holds {len(matches)} networks that fit: choose one, as {choices}")
+
+
+def _why_not(backbone: Backbone, weights: Mapping[str, Tensor], matches: list[Match]) -> str:
+    ours, way_out = backbone.state_dict(), "check --backbone, --feature_dim, --image_size"
+    problems = [f"its names, such as {next(iter(weights), None)}, are not the backbone's"]
+    if matches and 4 * len(matches[0].keys) > len(matches[0].missing):  # a few names agree by chance
+        match = matches[0]
+        shapes = {key: list(weights[match.keys[key]].shape) for key in match.misshapen}
+        problems = [
+            *(f"it lacks {key}" for key in match.missing),
+            *(f"it has {key}, and the backbone does not" for key in match.surplus),
+            *(f"its {match.keys[key]} is {shapes[key]}, and the backbone's {list(ours[key].shape)}" for key in shapes),
+        ]
+        last = [key for key in ours if ours[key].dim()][-1]
+        if shapes.get(last) and last.startswith(("neck.", "body.projection.")):
+            width, way_out = shapes[last][0], f"check --backbone and --image_size, with --feature_dim {shapes[last][0]}"
+            if len(problems) == len(shapes) and all(shapes[key] == [width, *ours[key].shape[1:]] for key in shapes):
+                return f"its last layer gives {width} features, not {len(ours[last])}; pass --feature_dim {width}"
+        if any(".IN." in key for key in match.surplus):
+            problems[0] = f"it is an IBN network, and {problems[0]}"
+    fitting = [flags for name in BACKBONES if (flags := _flags_that_fit(name, weights))]
+    advice = f"it fits {' or '.join(fitting)}" if fitting else f"it fits no registered backbone either; {way_out}"
+    return problems[0] + f" (and {len(problems) - 1} more)" * (len(problems) > 1) + f"; {advice}"
+
+
+def _flags_that_fit(name: str, weights: Mapping[str, Tensor]) -> str | None:
+    """Building at sizes that nobody uses shows which shapes follow --feature_dim, and which --image_size."""
+    odd_width, size, other_size = 509, (112, 112), (80, 48)
+    if (probe := _on_meta(name, odd_width, size)) is None or not (matches := find_matches(probe, weights)):
+        return None
+    ours, closest = probe.state_dict(), matches[0]
+    if any(odd_width not in ours[key].shape for key in closest.missing):
+        return None
+    last = [weights[theirs] for key, theirs in closest.keys.items() if ours[key].shape[:1] == (odd_width,)]
+    width = len(last[0]) if last and last[0].dim() else odd_width
+    if (backbone := _on_meta(name, width, size)) is None:
+        return None
+    ours, resized = backbone.state_dict(), (_on_meta(name, width, other_size) or backbone).state_dict()
+    by_size = {key for key in ours if key in resized and ours[key].shape != resized[key].shape}
+    for match in find_matches(backbone, weights):
+        if not (match.missing or match.surplus) and by_size.issuperset(match.misshapen):
+            at_size = " (at the --image_size of its training)" * bool(by_size & match.keys.keys())
+            return f"--backbone {name}" + f" --feature_dim {width}" * bool(last) + at_size
+    return None
+
+
+def _on_meta(name: str, feature_dim: int, image_size: tuple[int, int]) -> Backbone | None:
+    try:
+        with torch.device("meta"):
+            return build_backbone(name, feature_dim, image_size)
+    except Exception:  # a fork's factory may refuse these sizes or this device, and that must not hide the refusal
+        return None
+
+
+def _layers(keys: Collection[str], others: Iterable[str], most: int = 6) -> str:
+    """The shortest names that cover `keys` and none of `others`."""
+    taken = {prefix for key in others for prefix in prefixes(key)}
+    shortest = (next((prefix for prefix in prefixes(key) if prefix not in taken), key) for key in keys)
+    names = list(dict.fromkeys(name.rstrip(".") for name in shortest))
+    return (", ".join(names[:most]) or "nothing") + f" and {len(names) - most} more" * (len(names) > most)

@@ -44,7 +44,7 @@ def load_pretrained(replicas: Replicas, options: Options) -> None:
     if source != "none" and not options.resume:
         is_run = source != "imagenet" and os.path.isdir(source)
         weights = read_trained(Path(source))[1] if is_run else read_weights(source, first)
-        load_weights(first, weights, f"--pretrained {source}")
+        print(load_weights(first, weights, f"--pretrained {source}"))
         replicas.load_state_dict(replicas.state_dict())
 
 
