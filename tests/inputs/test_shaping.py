@@ -78,7 +78,8 @@ def test_joining_dropping_and_holding_out_keep_each_image_with_its_class(tmp_pat
     joined = join_sets([open_training_set(path) for path in paths], paths)
     expected = [(f"{name}/train.txt/{label}", shade) for name in "ab" for label, shade in RIGHT][:-1]
     assert contents(joined) == expected and joined.num_cameras == 6
-    assert contents(large := without_small_classes(joined, 3)) == expected[:-2]
+    large = without_small_classes(joined, 3)
+    assert contents(large) == expected[:-2]
     rest, held = hold_out(large, 2)
     assert sorted(contents(rest) + contents(held)) == expected[:-2] and len(held.images) == 6
     assert not set(rest.class_names) & set(held.class_names) and held.labels.tolist() == [0, 0, 0, 1, 1, 1]

@@ -150,7 +150,7 @@ class Table:
 
     def _read_above(self, lines: list[str], split_titles: Split) -> None:
         # The header is the last line with titles that we know, or else the last that could be one.
-        for line in sorted(reversed(lines), key=lambda line: not any(map(is_known_title, split_titles(line)))):
+        for line in sorted(lines[::-1], key=lambda line: not any(map(is_known_title, split_titles(line)))):
             titles = split_titles(line.lstrip("# "))
             while len(titles) > self.width and not titles[-1]:
                 titles.pop()
