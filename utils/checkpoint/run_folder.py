@@ -115,6 +115,15 @@ def write_class_names(run: Path, names: Iterable[object]) -> None:
     write_durably(run / "classes.jsonl", (json.dumps(str(name)).encode() + b"\n" for name in names))
 
 
+def read_class_names(run: Path) -> list[str]:
+    path = run / "classes.jsonl"
+    try:
+        with open(path) as lines:
+            return list(map(json.loads, lines))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} can't be read ({error}): restore it, and keep checkpoints in their run") from None
+
+
 def require_same_classes(run: Path, names: Iterable[object]) -> None:
     path = run / "classes.jsonl"
     try:

@@ -18,17 +18,26 @@ from .run_folder import checkpoint_path, checkpoint_steps, known_options
 from .storage import Checkpoint, DamagedCheckpoint
 
 
-def read_trained(path: str | Path) -> tuple[Options, dict[str, Tensor]]:
-    """`path` is one checkpoint, or a run, which stands for its latest sound one. With --ema it gives the average."""
-    path = Path(path)
+def latest_checkpoint(path: Path) -> Checkpoint:
+    """`path` is one checkpoint, or a run, which stands for its latest one whose backbone is sound."""
+    return _read_latest(path)[0]
+
+
+def read_trained(path: str | Path, averaged: bool = True) -> tuple[Options, dict[str, Tensor]]:
+    """Of that checkpoint. If the run had --ema, it gives the average, unless `averaged` is False."""
+    checkpoint, weights = _read_latest(Path(path), averaged)
+    return Options(**known_options(checkpoint.manifest["options"])), weights
+
+
+def _read_latest(path: Path, averaged: bool = False) -> tuple[Checkpoint, dict[str, Tensor]]:
     folders = (
         [path] if (path / "manifest.json").exists() else [checkpoint_path(path, s) for s in checkpoint_steps(path)]
     )
     for folder in reversed(folders):
         try:
             checkpoint = Checkpoint(folder)
-            weights = checkpoint.read("ema.pt" if "ema.pt" in checkpoint.manifest["files"] else "backbone.pt")
-            return Options(**known_options(checkpoint.manifest["options"])), weights
+            has_average = averaged and "ema.pt" in checkpoint.manifest["files"]
+            return checkpoint, checkpoint.read("ema.pt" if has_average else "backbone.pt")
         except DamagedCheckpoint as error:
             if folder == folders[0]:
                 raise UserError(f"{error}: restore it, or name another checkpoint") from None
