@@ -1,9 +1,7 @@
 """Write a trained run's backbone as ONNX (FILE.onnx) or as a plain state dict (FILE.pt or FILE.pth)."""
 
 import io
-import json
-import logging
-import warnings
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,6 +14,7 @@ from utils.config.flags import Parser
 from utils.config.options import Options
 from utils.errors import UserError, run_script
 from utils.files import require_writable, write_output
+from utils.onnx_export import DEFAULT_OPSET, INSIGHTFACE_SIZE, OPSETS, for_insightface, onnx_file, unreachable
 
 TOLERANCE = 1e-4  # of each feature vector's difference, relative to its length
 Exported = tuple[bytes, Callable[[Tensor], Tensor]]  # the file, and the model that those bytes load as
@@ -39,29 +38,17 @@ def preprocessing(backbone: Backbone, options: Options) -> dict[str, object]:
     }
 
 
-def as_onnx(backbone: Backbone, options: Options) -> Exported:
+def as_onnx(backbone: Backbone, options: Options, opset: int) -> Exported:
     try:
         import onnxruntime
         import onnxscript  # noqa: F401  (torch.onnx needs it)
     except ImportError:
         raise UserError("ONNX needs optional packages: pip install onnx onnxscript onnxruntime") from None
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        program = torch.onnx.export(
-            backbone,
-            (torch.zeros(2, 3, *options.size),),
-            input_names=["images"],
-            output_names=["features"],
-            dynamic_shapes=({0: "batch"},),
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    model = program.model_proto
-    for key, value in preprocessing(backbone, options).items():
-        model.metadata_props.add(key=key, value=json.dumps(value))
-    content = model.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    content = onnx_file(backbone, options.size, opset, preprocessing(backbone, options))
+    try:
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no other base
+        raise unreachable(opset, error) from None
     return content, lambda images: torch.from_numpy(session.run(None, {"images": images.contiguous().numpy()})[0])
 
 
@@ -73,34 +60,60 @@ def as_state_dict(backbone: Backbone, options: Options) -> Exported:
 
 
 @torch.no_grad()
-def largest_difference(backbone: Backbone, exported: Callable[[Tensor], Tensor], size: tuple[int, int]) -> float:
+def largest_difference(
+    backbone: Backbone, exported: Callable[[Tensor], Tensor], feed: Callable[[Tensor], Tensor], size: tuple[int, int]
+) -> float:
+    """`feed` turns pixels into the exported model's input."""
     differences = []
     for batch_size in (1, 3):
-        images = backbone.normalize(torch.randint(256, (batch_size, *size, 3), dtype=torch.uint8))
-        expected = backbone(images)
-        differences.append((exported(images) - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12))
+        pixels = torch.randint(256, (batch_size, *size, 3), dtype=torch.uint8)
+        expected = backbone(backbone.normalize(pixels))
+        differences.append((exported(feed(pixels)) - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12))
     return float(torch.cat(differences).max())
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def parse_flags(argv: Sequence[str] | None) -> Namespace:
+    opsets = f"from {OPSETS[0]} to {OPSETS[-1]}"
     parser = Parser(__doc__)
     parser.add_argument("--checkpoint", required=True, metavar="RUN", help="a run's folder, or one checkpoint in it")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="its suffix chooses the format")
+    parser.add_argument("--opset", type=int, metavar="N", help=f"of the ONNX file, {opsets} (default: {DEFAULT_OPSET})")
+    parser.add_argument("--for", dest="package", choices=["insightface"], help="suit the input that this package feeds")
     args = parser.parse_args(argv)
-    formats = {".onnx": as_onnx, ".pt": as_state_dict, ".pth": as_state_dict}
-    if args.out.suffix not in formats:
+    if args.out.suffix not in (".onnx", ".pt", ".pth"):
         raise UserError(f"--out {args.out}: end the name in .onnx, or in .pt or .pth for a state dict")
+    for flag, value in (("--opset", args.opset), ("--for", args.package)):
+        if value is not None and args.out.suffix != ".onnx":
+            raise UserError(f"{flag} {value} is for ONNX files: end --out in .onnx, or leave {flag} out")
+    if args.opset is not None and args.opset not in OPSETS:
+        cause = "PyTorch writes none so old" if args.opset < OPSETS[0] else "it needs an IR version above 9"
+        raise UserError(f"--opset {args.opset}: {cause}; choose one {opsets}")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_flags(argv)
     require_writable(args.out)
 
     backbone, options = load_backbone(args.checkpoint)
-    content, exported = formats[args.out.suffix](backbone, options)
-    difference = largest_difference(backbone, exported, options.size)
-    if not difference <= TOLERANCE:
+    if args.package and options.size != INSIGHTFACE_SIZE:
         raise UserError(
-            f"{args.out} was not written: it differs from PyTorch by {difference:.1e}; export a .pt instead"
+            f"--for insightface needs images of 112x112, and this run has {options.size[0]}x{options.size[1]}: "
+            "train with --image_size 112, or leave --for out"
         )
+    shipped = for_insightface(backbone) if args.package else backbone
+    if args.out.suffix == ".onnx":
+        content, exported = as_onnx(shipped, options, args.opset or DEFAULT_OPSET)
+    else:
+        content, exported = as_state_dict(shipped, options)
+    difference = largest_difference(backbone, exported, shipped.normalize, options.size)
+    if not difference <= TOLERANCE:
+        way_out = "try another --opset" if args.opset else "export a .pt instead"
+        raise UserError(f"{args.out} was not written: it differs from PyTorch by {difference:.1e}; {way_out}")
     write_output(args.out, content)
     print(f"wrote {args.out}; it matches PyTorch to {difference:.1e}")
+    if args.package and options.flip > 0:
+        print("note: this run's scores add each mirror image's features, and the insightface package does not")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,27 @@
 """export.py: the file alone, with its metadata, must reproduce embed.py."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
-from helpers import assert_identical, call, examples, refused, run_train
+from helpers import ROOT, assert_identical, call, examples, refused, run_train
 
 import embed
 import export
-from models import build_backbone
+from models import BACKBONES, Backbone, build_backbone
+from utils.checkpoint.trained import load_backbone
+
+
+def assert_portable(path, opset, ir_version):
+    import onnx
+
+    content = path.read_bytes()
+    onnx.checker.check_model(model := onnx.load_from_string(content), full_check=True)
+    assert [entry.version for entry in model.opset_import] == [opset] and model.ir_version == ir_version
+    for trace in (str(ROOT), torch.__file__.removesuffix("__init__.py"), str(path.parent), '.py", line'):
+        assert trace.encode() not in content
+    return model
 
 
 @pytest.mark.parametrize("backbone", ["tiny", "resnet18", "iresnet18", "mobilefacenet"])
@@ -36,6 +50,7 @@ def test_onnx_runtime_matches_pytorch_from_the_metadata_alone(flags, faces, tmp_
         "--gpus",
         "cpu",
     )
+    assert_portable(tmp_path / "model.onnx", opset=18, ir_version=8)
     monkeypatch.chdir(tmp_path)
     exec(examples("export.md")[0], namespace := {})
     with np.load(tmp_path / "e.npz") as expected:
@@ -55,3 +70,67 @@ def test_a_state_dict_and_a_failed_check(flags, tmp_path, monkeypatch):
     with refused("was not written: it differs from PyTorch"):
         call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / "wrong.pt")
     assert not (tmp_path / "wrong.pt").exists()
+
+
+class Centred(torch.nn.Module):
+    def forward(self, images):
+        return (images - 0.25) * 3
+
+
+def test_insightface_feeds_an_old_opset_rightly(flags, tmp_path, monkeypatch, capsys):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    mean, std = [0.6, 0.4, 0.3], [0.2, 0.3, 0.4]
+
+    def own(*sizes):  # it starts with a Sub and a Mul, as the models do that the package feeds 0 to 255
+        return Backbone(torch.nn.Sequential(Centred(), BACKBONES["tiny"](*sizes).body), mean=mean, std=std)
+
+    monkeypatch.setitem(BACKBONES, "own", own)
+    run, out = tmp_path / "run", tmp_path / "model.onnx"
+    run_train(*flags, "--backbone", "own", "--image_size", 112, "--gpus", "cpu", "--max_steps", 1)
+    call(export, "--checkpoint", run, "--out", out, "--for", "insightface", "--opset", 11)
+    assert "the insightface package does not" in capsys.readouterr().out
+    nodes = assert_portable(out, opset=11, ir_version=6).graph.node
+
+    session = onnxruntime.InferenceSession(out)
+    (images,), (_,) = session.get_inputs(), session.get_outputs()
+    assert images.shape == ["batch", 3, 112, 112]
+    found_sub = any(node.name.startswith(("Sub", "_minus")) for node in nodes[:8])
+    found_mul = any(node.name.startswith(("Mul", "_mul")) for node in nodes[:8])
+    assert {"Sub", "Mul"} <= {node.op_type for node in nodes[:8]} and not found_sub and not found_mul
+    meta = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+
+    def planes(values):
+        return values.astype(np.float32).transpose(0, 3, 1, 2).copy()
+
+    pixels = np.random.default_rng(0).integers(256, size=(3, 112, 112, 3))
+    expected = load_backbone(run)[0](torch.from_numpy(planes((pixels / 255 - mean) / std))).detach().numpy()
+    for fed in ((pixels - 127.5) / 127.5, (pixels / meta["divide_by"] - meta["mean"]) / meta["std"]):
+        features = session.run(None, {images.name: planes(fed)})[0]
+        assert np.linalg.norm(features - expected) < 1e-4 * np.linalg.norm(expected)
+
+    # With this attribute ONNX Runtime 1.16 gives features that are 23% off, though the installed one is right.
+    (pool,) = (node for node in nodes if node.op_type == "AveragePool")
+    assert not any(attribute.i for attribute in pool.attribute if attribute.name == "count_include_pad")
+
+
+class Attention(torch.nn.Module):
+    def forward(self, features):
+        return torch.nn.functional.scaled_dot_product_attention(*[features[:, None, None]] * 3).flatten(1)
+
+
+def test_what_cannot_be_written_is_refused(flags, tmp_path, monkeypatch, capfd):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.setitem(BACKBONES, "own", lambda *sizes: Backbone(BACKBONES["tiny"](*sizes).body, Attention()))
+    run_train(*flags, "--backbone", "own", "--max_steps", 1)
+    capfd.readouterr()
+    for name, more, message in [
+        ("model.onnx", ["--opset", 13], "--opset 13: .*scaled_dot_product_attention.*try --opset 18"),
+        ("model.onnx", ["--opset", 21], "--opset 21: .*from 9 to 20"),
+        ("model.onnx", ["--opset", 0], "--opset 0: .*from 9 to 20"),
+        ("model.onnx", ["--for", "insightface"], "has 16x16: train with --image_size 112"),
+        ("model.pt", ["--opset", 18], "--opset 18 is for ONNX files"),
+        ("model.pt", ["--for", "insightface"], "--for insightface is for ONNX files"),
+    ]:
+        with refused(message):
+            call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / name, *more)
+        assert not (tmp_path / name).exists() and capfd.readouterr() == ("", "")

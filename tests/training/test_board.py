@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import run_train, series
+from helpers import metrics, run_train, series
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
@@ -40,6 +40,8 @@ def test_every_tab_has_its_content(flags, faces, tmp_path):
     frames = {tuple(pixel) for pixel in np.array(matches)[::70, ::70].reshape(-1, 3)}
     assert batch.size == (8 * 16, 16) and frames == {QUERY, RIGHT, WRONG}
 
+    assert [image.step for image in events.Images("val/curves")] == [0, 6]
+
     labels = (run / "00006/val/metadata.tsv").read_text().splitlines()
     assert len(labels) == 21 and labels[1] == "<b>a\\tb\\n*c*\t0.png" and (run / "00006/val/sprite.png").exists()
     assert np.loadtxt(run / "00006/val/tensors.tsv").shape == (20, 16)
@@ -50,3 +52,21 @@ def test_every_tab_has_its_content(flags, faces, tmp_path):
 
     phases = {event["name"] for event in json.loads((run / "trace.json").read_text())["traceEvents"]}
     assert {"data", "backbone forward", "head forward", "head backward", "backbone backward", "update"} <= phases
+
+
+@pytest.mark.parametrize("sets", [["val"], ["val", "train"]])
+def test_the_first_group_says_whether_it_learns(flags, faces, tmp_path, sets):
+    run_train(*flags, "--val_path", *(faces / name for name in sets), "--max_steps", 2)
+    events = EventAccumulator(str(tmp_path / "run")).Reload()
+    tags = [tag for kind in ("scalars", "images", "histograms") for tag in events.Tags()[kind]]
+    first = min(tag.split("/")[0] for tag in tags)
+    shown = {tag.removeprefix(f"{first}/") for tag in tags if tag.startswith(f"{first}/")}
+
+    prefixes = ["val"] if len(sets) == 1 else [f"val/{name}" for name in sets]
+    scores = {f"{prefix}/{score}" for prefix in prefixes for score in ("map", "rank1")}
+    assert {"train/loss", "train/accuracy", *scores} <= shown
+    assert len(shown) <= 2 + 4 * len(sets)
+    for tag in shown:
+        copy, original = ([(e.step, e.value) for e in events.Scalars(name)] for name in (f"{first}/{tag}", tag))
+        assert copy == original
+    assert not any(tag.startswith(first) for line in metrics(tmp_path / "run") for tag in line)

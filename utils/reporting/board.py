@@ -9,6 +9,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,8 +17,11 @@ from data import Labelled, QueryGallery
 from utils.evaluation.validation import Result
 
 from .pictures import evenly_spaced, grid, nearest_matches, thumbnail
+from .plots import draw_curves
 
 PROJECTED_IMAGES = 600
+# TensorBoard sorts its groups by name and opens the first two, so these tags get a copy in a group that sorts early.
+AT_A_GLANCE = re.compile(r"train/(loss|accuracy)|val/(.+/)?(map|rank1|accuracy|tar_at_far_1e-4)")
 
 
 class Board:
@@ -37,6 +41,8 @@ class Board:
         for tag, value in scalars.items():
             if value is not None:
                 self.writer.add_scalar(tag, value, step)
+                if AT_A_GLANCE.fullmatch(tag):
+                    self.writer.add_scalar(f"at_a_glance/{tag}", value, step)
 
     def close(self) -> None:
         try:
@@ -53,6 +59,10 @@ class Board:
 
     def matches(self, step: int, tag: str, result: Result, image_size: tuple[int, int]) -> None:
         self.writer.add_image(tag, nearest_matches(result, image_size), step, dataformats="HWC")
+
+    def curves(self, step: int, tag: str, result: Result) -> None:
+        if result.curves:
+            self.writer.add_image(tag, np.array(draw_curves([result]).convert("RGB")), step, dataformats="HWC")
 
     def projector(self, step: int, result: Result) -> None:
         """Runs of ten neighbours, which mostly share an identity, from all over the set."""

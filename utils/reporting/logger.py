@@ -123,6 +123,8 @@ class Logger:
                 tqdm.write(f"step {step}: {result}")
                 with self._drawing(f"{prefix}/nearest_matches"):
                     self._board.matches(step, f"{prefix}/nearest_matches", result, self._options.size)
+                with self._drawing(f"{prefix}/curves"):
+                    self._board.curves(step, f"{prefix}/curves", result)
                 if step == self._all_steps.stop - 1:
                     with self._drawing("the projector"):
                         self._board.projector(step, result)
