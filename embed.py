@@ -1,4 +1,4 @@
-"""Embed every image under a folder with a trained run."""
+"""Embed every image under a folder with a trained run, an ONNX file or a file of weights."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,20 +6,21 @@ from pathlib import Path
 import numpy as np
 
 from data import find_images
-from utils.checkpoint.trained import embedding_parser, load_embedder
 from utils.errors import run_script
+from utils.evaluation.any_model import load_embedder, model_parser
 from utils.files import output_file, require_writable
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = embedding_parser(__doc__)
+    parser = model_parser(__doc__)
     parser.add_argument("--data_path", type=Path, required=True, metavar="FOLDER", help="arranged in any way")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="arrays: paths, embeddings")
     args = parser.parse_args(argv)
     require_writable(args.out)
 
     images = find_images(args.data_path)
-    embeddings = load_embedder(args.checkpoint, args.gpus, args.num_workers)(images, args.batch_size)  # [N, D]
+    embedder, _ = load_embedder(args)
+    embeddings = embedder(images, args.batch_size)  # [N, D]
     paths = np.fromiter(images.paths, f"U{max(map(len, images.paths))}", len(images))
     with output_file(args.out) as file:
         np.savez(file, paths=paths, embeddings=embeddings.numpy())

@@ -1,44 +1,65 @@
-"""Score a trained run on validation sets."""
+"""Score a trained run, an ONNX file or a file of weights on validation sets."""
 
+import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from data import builtin_validation_set, rebuilding_indices
-from utils.checkpoint.trained import embedding_parser, load_embedder
+import data
+from utils.config.options import Options
 from utils.errors import UserError, run_script
+from utils.evaluation.any_model import load_embedder, model_parser
 from utils.evaluation.validation import validate
-from utils.files import require_writable, write_output
+from utils.files import output_file, require_writable, write_output
+from utils.reporting.plots import draw_curves
 from utils.training.datasets import HELD_OUT, open_held_out, open_validation_sets
+
+PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".pdf": "PDF"}
+
+
+def open_sets(args: argparse.Namespace, options: Options | None) -> dict[str, data.ValidationSet]:
+    """Those of --val_path, or else the run's own."""
+    class_depth = max(1, args.class_depth or (options.class_depth if options else 1))
+    if args.val_path:
+        return open_validation_sets(args.val_path, class_depth)
+    if options is None or (options.data_path and not (options.val_path or options.hold_out)):
+        raise UserError(f"{args.checkpoint} brings no validation set: name one with --val_path")
+    held_out = {HELD_OUT: open_held_out(options)} if options.hold_out else {}
+    return held_out | open_validation_sets(options.val_path, class_depth) or {"builtin": data.builtin_validation_set()}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = embedding_parser(__doc__)
+    parser = model_parser(__doc__)
     parser.add_argument("--val_path", nargs="+", action="extend", metavar="SET", help="(default: the run's own)")
     parser.add_argument(
         "--class_depth", type=int, metavar="N", help="levels of folders to a class (default: the run's)"
     )
+    parser.add_argument("--rerank", action="store_true", help="k-reciprocal re-ranking, for map and the ranks")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the scores here; several sets go by name")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ROC and CMC curves: .png, .jpg or .pdf")
     parser.add_argument("--rebuild_index", action="store_true", help="scan the sets anew, and not from the cache")
     args = parser.parse_args(argv)
-    if args.json:
-        require_writable(args.json)
+    for path in filter(None, (args.json, args.plot)):
+        require_writable(path)
+    if args.plot and args.plot.suffix.lower() not in PICTURES:
+        raise UserError(f"--plot {args.plot}: end the name in .png, .jpg or .pdf")
 
-    embedder = load_embedder(args.checkpoint, args.gpus, args.num_workers)
-    options = embedder.options
-    with rebuilding_indices(args.rebuild_index):
-        sets = open_validation_sets(args.val_path or options.val_path, max(1, args.class_depth or options.class_depth))
-        if options.hold_out and not args.val_path:
-            sets = {HELD_OUT: open_held_out(options)} | sets
-    if not sets and options.data_path:
-        raise UserError(f"{args.checkpoint} was trained without a validation set: name one with --val_path")
-    results = validate(embedder, sets or {"builtin": builtin_validation_set()}, args.batch_size)
-    print(*results, sep="\n")
+    embedder, options = load_embedder(args)
+    with data.rebuilding_indices(args.rebuild_index):
+        sets = open_sets(args, options)
+    if args.rerank and not any(isinstance(each, data.Labelled | data.QueryGallery) for each in sets.values()):
+        raise UserError("--rerank reorders a gallery, and lists of pairs have none: drop it")
+    results = validate(embedder, sets, args.batch_size, args.rerank)
+    for result in results:
+        print(result, *result.thresholds(), sep="\n    ")
 
     if args.json:
         by_name = {result.name: {"protocol": result.protocol, **result.scores} for result in results}
         scores = by_name if len(results) > 1 else by_name[results[0].name]
         write_output(args.json, json.dumps(scores, indent=2).encode() + b"\n")
+    if args.plot:
+        with output_file(args.plot) as file:
+            draw_curves(results).save(file, PICTURES[args.plot.suffix.lower()])
 
 
 if __name__ == "__main__":

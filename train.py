@@ -39,6 +39,7 @@ from utils.training import build
 from utils.training.components import Components
 from utils.training.datasets import loader_workers, open_datasets
 from utils.training.forgotten import naming_forgotten_modules, note_unsaved_modules, require_added
+from utils.training.growing import keep_centers
 from utils.training.nonfinite import SkipGuard, Snapshot
 from utils.training.out_of_memory import MemoryGuard
 from utils.training.schedule import Schedule
@@ -88,6 +89,8 @@ class Trainer:
         self.replicas = self.add("backbone", replicas)
         build.load_pretrained(self.replicas, options)
         self.head = self.add("head", build.head(options, self.datasets.num_classes, self.devices, self.cluster.nodes))
+        if options.keep_centers and not options.resume:
+            keep_centers(self.head, self.replicas, self.datasets.train, options, self.workers)
         self.loss_scale = self.add("loss_scale", LossScale(enabled=options.precision == "fp16"))
 
     def build_optimizer(self, module: nn.Module, lr: float) -> torch.optim.Optimizer:

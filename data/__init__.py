@@ -6,11 +6,11 @@ from .flipped import with_flipped_classes
 from .formats.folders import find_images
 from .formats.index_cache import rebuilding_indices
 from .formats.recognize import has_query_and_gallery, open_training_set, open_validation_set
-from .loader import Batch, evaluation_batches, training_batches
+from .loader import Batch, evaluation_batches, sound_batches, training_batches
 from .messages import DataError, progress, redraw_seconds
 from .sampler import BatchSampler
-from .sets import Images, Labelled, Pairs, QueryGallery, ValidationSet, image_keys
-from .shaping import hold_out, join_sets, without_small_classes
+from .sets import Images, Labelled, Pairs, QueryGallery, Templates, ValidationSet, image_keys
+from .shaping import ChosenImages, hold_out, join_sets, without_small_classes
 from .transforms import Augmentation
 from .workers import STOP_SIGNALS, Workers
 
@@ -19,11 +19,13 @@ __all__ = [
     "Augmentation",
     "Batch",
     "BatchSampler",
+    "ChosenImages",
     "DataError",
     "Images",
     "Labelled",
     "Pairs",
     "QueryGallery",
+    "Templates",
     "ValidationSet",
     "Workers",
     "builtin_training_set",
@@ -42,6 +44,7 @@ __all__ = [
     "progress",
     "rebuilding_indices",
     "redraw_seconds",
+    "sound_batches",
     "training_batches",
     "with_flipped_classes",
     "without_small_classes",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .sets import Images, Labelled, Pairs, ValidationSet, image_keys
+from .sets import Images, Labelled, Pairs, Templates, ValidationSet, image_keys
 
 _MOST_COMPARED = 100_000  # files
 
@@ -32,6 +32,8 @@ def label_warnings(data: Labelled) -> Iterator[str]:
 
 
 def overlap_warnings(train: Labelled, name: str, validation: ValidationSet) -> Iterator[str]:
+    if isinstance(validation, Templates):  # its files and its numbers say nothing of who is shown
+        return
     if images := _shared_images(train.images, validation.images):
         yield (
             f"{len(images):,} images of the validation set {name} are also trained on, such as {images[0]}, "

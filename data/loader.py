@@ -133,3 +133,24 @@ def evaluation_batches(
 
     with workers.map(_Reader(images, Augmentation(size), 0), requests) as results:
         yield refusing_damage(results)
+
+
+@contextmanager
+def sound_batches(
+    images: Images, size: tuple[int, int], batch_size: int, workers: Workers
+) -> Iterator[Iterator[tuple[Tensor, np.ndarray]]]:
+    """All images in order, only resized, with their indices. A damaged one is named and left out."""
+    starts = range(0, len(images), batch_size)
+    requests = [np.arange(start, min(start + batch_size, len(images))) for start in starts]
+
+    def without_damaged(results: Iterator[tuple[Tensor, list[int], list[str]]]) -> Iterator[tuple[Tensor, np.ndarray]]:
+        for wanted, (pixels, used, complaints) in zip(requests, results, strict=False):
+            if len(used) < len(wanted):
+                raise DataError(f"{complaints[-1]}, and no image near it can be read: check the data and its disk")
+            for complaint in dict.fromkeys(complaints):
+                note(f"passed over: {complaint}")
+            if (is_sound := wanted == used).any():
+                yield pixels if is_sound.all() else pixels[torch.from_numpy(is_sound)], wanted[is_sound]
+
+    with workers.map(_Reader(images, Augmentation(size), 0), ((0, 0, each) for each in requests)) as results:
+        yield without_damaged(results)

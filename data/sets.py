@@ -59,7 +59,19 @@ class QueryGallery:
     class_names: "Names | None" = None  # of the identities, where they compare with a training set's
 
 
-ValidationSet = Labelled | Pairs | QueryGallery
+@dataclass
+class Templates:
+    """Pairs of templates, each of which is several images of one person."""
+
+    images: Images
+    weights: np.ndarray  # [N] the detector's scores
+    templates: np.ndarray  # [N] numbered from 0
+    media: np.ndarray  # [N] the frames of one video share a number
+    pairs: np.ndarray  # [P, 2] of templates
+    same: np.ndarray  # [P]
+
+
+ValidationSet = Labelled | Pairs | QueryGallery | Templates
 
 
 @dataclass

@@ -34,10 +34,16 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.body, self.neck = body, nn.Identity() if neck is None else neck
-        self.mean, self.std = list(mean), list(std)
         self.published, self.imagenet = published or {"": "body."}, imagenet
-        self.register_buffer("gain", 1 / (255 * torch.tensor(std)), persistent=False)
-        self.register_buffer("offset", -torch.tensor(mean) / torch.tensor(std), persistent=False)
+        for name in ("gain", "offset"):
+            self.register_buffer(name, torch.empty(3), persistent=False)
+        self.set_pixel_statistics(mean, std)
+
+    def set_pixel_statistics(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        """Of pixels from 0 to 1."""
+        self.mean, self.std = list(mean), list(std)
+        self.gain.copy_(1 / (255 * torch.tensor(std)))
+        self.offset.copy_(-torch.tensor(mean) / torch.tensor(std))
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """uint8 [B, H, W, 3] -> float [B, 3, H, W], which is channels_last without a copy."""

@@ -26,12 +26,14 @@ class SavedCenters:
     feature_dim: int
     pieces: Callable[[], Iterator[tuple[int, Tensor]]]  # each piece's first row, and its rows [n, D] on the host
     margin_state: dict[str, Any] | None = None  # the loss's name as "loss", and its running values as "state"
+    set_name: str | None = None  # of its training set, if it had just one
     is_insightface: bool = False
 
 
 def read_centers(path: str | Path) -> SavedCenters:
     """`path` is a run, one of its checkpoints, or the folder of an InsightFace run."""
-    path = Path(path)
+    if not (path := Path(path)).is_dir():
+        raise UserError(f"{path} is not a run's folder, so it has no centres: name one")
     return _of_insightface(path) if insightface_shards(path) else _of_run(latest_checkpoint(path))
 
 
@@ -74,7 +76,8 @@ def _of_run(checkpoint: Checkpoint) -> SavedCenters:
     if checkpoint.manifest["format_version"] == 1:
         training = training_state_of_format_1(training, options["loss"])
     margin = {"loss": options["loss"], "state": training["head"]["module"]}
-    return SavedCenters(names, k, options["feature_dim"], pieces, margin)
+    set_name = Path(options["data_path"]).name if isinstance(options["data_path"], str) else None
+    return SavedCenters(names, k, options["feature_dim"], pieces, margin, set_name)
 
 
 def _of_insightface(folder: Path) -> SavedCenters:

@@ -5,14 +5,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from heads.links import all_reduce, move
-from models import Backbone, Replicas, build_backbone, load_weights
+from models import Backbone, build_backbone, load_weights
 from utils.config.flags import Parser
 from utils.config.options import Options
-from utils.distributed.devices import parse_devices, prepare_devices
 from utils.errors import UserError
-from utils.evaluation.embedding import Embedder
-from utils.training.datasets import loader_workers
 
 from .run_folder import checkpoint_path, checkpoint_steps, known_options
 from .storage import Checkpoint, DamagedCheckpoint
@@ -53,30 +49,14 @@ def load_backbone(path: str | Path) -> tuple[Backbone, Options]:
     return backbone.eval(), options
 
 
-def load_embedder(path: str, gpus: str | None, num_workers: int) -> Embedder:
-    devices = parse_devices(gpus)
-    prepare_devices(devices, "fp32")
-    trained, options = load_backbone(path)
-    replicas = Replicas(
-        lambda: build_backbone(options.backbone, options.feature_dim, options.size),
-        devices,
-        move,
-        all_reduce,
-        freeze_bn=True,
-    )
-    replicas.load_state_dict(trained.state_dict())
-    replicas.train(False)
-    return Embedder(replicas, options, loader_workers(num_workers, devices))
-
-
-def embedding_parser(description: str | None) -> Parser:
-    """With the flags that `load_embedder` needs."""
+def embedding_parser(description: str | None, checkpoint: str = "a run's folder, or one checkpoint in it") -> Parser:
+    """With the flags of every script that embeds images."""
 
     def positive(text: str) -> int:
         return int(text) if int(text) > 0 else parser.error(f"--batch_size {text}: it must be above 0")
 
     parser = Parser(description)
-    parser.add_argument("--checkpoint", required=True, metavar="RUN", help="a run's folder, or one checkpoint in it")
+    parser.add_argument("--checkpoint", required=True, metavar="RUN", help=checkpoint)
     parser.add_argument("--gpus", help="such as 0,1,2,3 or cpu (default: all GPUs, else the CPU)")
     parser.add_argument("--batch_size", type=positive, default=256, metavar="N", help="over all GPUs (default: 256)")
     parser.add_argument("--num_workers", type=int, default=8, metavar="N", help="at most one a core (default: 8)")

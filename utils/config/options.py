@@ -86,7 +86,10 @@ class Options:
     flipped_classes: bool = flag(AUGMENT, False, "flipped copies of each class are three more classes, as for letters")
 
     backbone: str = flag(BACKBONE, "resnet50", "tiny, resnetN, resnetN_bnneck, iresnetN, mobilefacenet or timm:NAME")
-    pretrained: str | None = flag(BACKBONE, None, "imagenet, none, a file or a run (default: imagenet where it exists)")
+    pretrained: str | None = flag(
+        BACKBONE, None, "imagenet, none, a run, FILE or FILE:PART (default: imagenet where it exists)"
+    )
+    keep_centers: bool = flag(BACKBONE, False, "with --pretrained RUN, keep the centre of each class that it knows")
     feature_dim: int = flag(BACKBONE, 256, "size of the embedding", POSITIVE)
     freeze_bn: bool = flag(BACKBONE, False, "BatchNorm uses its running statistics, and leaves them alone")
     ema: float = flag(BACKBONE, 0.0, "decay of a moving average of the weights, for validation and export", BELOW_ONE)
@@ -161,6 +164,8 @@ class Options:
             raise UserError(f"--batch_size {self.batch_size}: make it a multiple of --images_per_identity")
         if self.flipped_classes and (self.flip or not self.data_path):
             raise UserError("--flipped_classes needs a --data_path, and --flip 0, since flips then change the class")
+        if self.keep_centers and self.pretrained in (None, "none", "imagenet"):
+            raise UserError("--keep_centers takes the centres from a run: name its folder with --pretrained")
         if (self.hold_out or self.min_images) and not self.data_path:
             raise UserError("--hold_out and --min_images shape a set of your own: name it with --data_path")
         if not self.data_path and not self.num_classes:

@@ -4,7 +4,7 @@ Only the ranks of a query's matches matter. A match's rank is one more than the 
 ahead of it, and those are counted block by block. A tie counts against the match.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from heads.links import move
 from utils.errors import UserError
+
+from .verification import Curve
 
 BLOCK = 2**21  # similarities held at a time
 _QUERIES_AT_ONCE = 512
@@ -28,11 +30,25 @@ class Embedded(NamedTuple):
 
 
 def retrieval_scores(queries: Embedded, gallery: Embedded, devices: Sequence[torch.device]) -> dict[str, float]:
-    """Gallery images with both the query's identity and its camera don't count."""
-    blocks = zip(_query_blocks(queries, gallery), cycle(devices))
+    return retrieve(queries, gallery, devices)[0]
+
+
+def retrieve(
+    queries: Embedded,
+    gallery: Embedded,
+    devices: Sequence[torch.device],
+    distances: Callable[[Tensor], Tensor] | None = None,
+) -> tuple[dict[str, float], Curve]:
+    """The scores, and the CMC curve. Gallery images with both the query's identity and its camera don't count.
+
+    `distances` maps indices of queries to [q, G] on the host, to rank by those and not by the cosines.
+    """
+    at_once = max(1, min(_QUERIES_AT_ONCE, 8 * BLOCK // len(gallery.features))) if distances else _QUERIES_AT_ONCE
+    blocks = zip(_query_blocks(queries, gallery, at_once), cycle(devices))
     # Each device takes a block in turn, and no result is fetched until all are under way.
     results = [
-        _score_block(queries.rows(block, device), gallery, same_identity) for (block, same_identity), device in blocks
+        _score_block(queries.rows(block, device), gallery, same_identity, distances(block) if distances else None)
+        for (block, same_identity), device in blocks
     ]
     scores = torch.cat([torch.zeros(0, 4), *(move(result, torch.device("cpu")) for result in results)]).double()
     scores = scores[scores[:, 0].isfinite()]
@@ -43,13 +59,15 @@ def retrieval_scores(queries: Embedded, gallery: Embedded, devices: Sequence[tor
     averages = {
         name: float(values.mean()) for name, values in zip(("map", "map_trapezoid", "minp"), means, strict=True)
     }
-    return cmc | averages | {"queries": len(scores), "queries_without_match": len(queries.features) - len(scores)}
+    counts = {"queries": len(scores), "queries_without_match": len(queries.features) - len(scores)}
+    ranks = torch.arange(1, 51)
+    return cmc | averages | counts, Curve(ranks.numpy(), (first_rank <= ranks[:, None]).double().mean(1).numpy())
 
 
-def _query_blocks(queries: Embedded, gallery: Embedded) -> Iterator[tuple[Tensor, Tensor]]:
+def _query_blocks(queries: Embedded, gallery: Embedded, at_once: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Indices of some queries, and of all the gallery images that share an identity with one of them."""
     order = queries.identities.argsort(stable=True)
-    waiting = list(order[queries.identities[order] >= 0].split(_QUERIES_AT_ONCE))
+    waiting = list(order[queries.identities[order] >= 0].split(at_once))
     while waiting:
         block = waiting.pop()
         same_identity = torch.isin(gallery.identities, queries.identities[block]).nonzero()[:, 0]
@@ -59,21 +77,28 @@ def _query_blocks(queries: Embedded, gallery: Embedded) -> Iterator[tuple[Tensor
             yield block, same_identity
 
 
-def _score_block(queries: Embedded, gallery: Embedded, same_identity: Tensor) -> Tensor:
+def _score_block(queries: Embedded, gallery: Embedded, same_identity: Tensor, given: Tensor | None) -> Tensor:
     """[q, 4]: the first match's rank, AP, trapezoid AP and INP. The rank is infinite if there is no match."""
     device, step = queries.features.device, BLOCK // max(queries.features.shape)
+
+    def distances_to(index: Tensor | slice) -> tuple[Embedded, Tensor]:
+        part = gallery.rows(index, device)
+        if given is None:
+            return part, (queries.features @ part.features.T).neg_()
+        return part, move(given[:, index].contiguous(), device)
+
     candidates = []
-    for part in (gallery.rows(index, device) for index in same_identity.split(step)):
+    for part, to_part in map(distances_to, same_identity.split(step)):
         is_match = (queries.identities[:, None] == part.identities) & (queries.cameras[:, None] != part.cameras)
-        candidates.append(torch.where(is_match, -(queries.features @ part.features.T), torch.inf))
+        candidates.append(torch.where(is_match, to_part, torch.inf))
     most_matches = int(gallery.identities[same_identity].unique(return_counts=True)[1].max())
     distances = torch.cat(candidates, 1).topk(most_matches, largest=False).values  # [q, M], nearest first
 
     ahead = torch.zeros(len(distances), most_matches + 1, dtype=torch.long, device=device)
     for start in range(0, len(gallery.features), step):
-        part = gallery.rows(slice(start, start + step), device)
+        part, to_part = distances_to(slice(start, start + step))
         is_wrong = (queries.identities[:, None] != part.identities) & (part.identities >= 0)
-        first_match_behind = torch.searchsorted(distances, (queries.features @ part.features.T).neg_())
+        first_match_behind = torch.searchsorted(distances, to_part)
         ahead.scatter_add_(1, first_match_behind, is_wrong.long())
 
     hits = torch.arange(1, most_matches + 1, device=device)

@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from data import Labelled, Pairs, ValidationSet, Workers
+from data import Labelled, Pairs, Templates, ValidationSet, Workers
 from models import MovingAverage, Replicas
 from utils.config.options import Options
 from utils.distributed.cluster import Cluster
 from utils.errors import UserError
 
+from .all_pairs import roc_of_all_pairs
 from .embedding import Embedder, FeaturesOverflow
-from .retrieval import Embedded, retrieval_scores
-from .verification import verification_scores
+from .reranking import Reranked
+from .retrieval import Embedded, retrieve
+from .templates import template_scores
+from .verification import ALL_POWERS, Curve, verify
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Result:
     name: str
     protocol: str
     scores: dict[str, Any]
+    curves: dict[str, Curve]  # "roc" and "cmc", where the protocol has them
     data: ValidationSet
     features: Tensor  # [N, D]
     checksum: str  # of the set's content: scores compare only where it is the same
@@ -34,32 +38,41 @@ class Result:
     @property
     def headline(self) -> float:
         """The score that decides which checkpoint is the best."""
-        return self.scores["accuracy" if isinstance(self.data, Pairs) else "map"]
+        return next(self.scores[key] for key in ("accuracy", "map", "tar_at_far_1e-4") if key in self.scores)
 
     def __str__(self) -> str:
-        def text(value: float | None) -> str:
-            return "undefined" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+        hidden = ("threshold", "best", "tar") if "map" in self.scores else ("threshold", "best")
+        shown = (f"{key} {_text(value)}" for key, value in self.scores.items() if not key.startswith(hidden))
+        return f"{self.name} ({self.protocol}): {', '.join(shown)}"
 
-        return f"{self.name} ({self.protocol}): " + ", ".join(
-            f"{key} {text(value)}" for key, value in self.scores.items()
-        )
+    def thresholds(self) -> Iterator[str]:
+        for key, threshold in self.scores.items():
+            if key.startswith("threshold_at_far") and threshold is not None:
+                rate, accepted = key.rpartition("_")[2], self.scores[key.replace("threshold", "tar")]
+                yield f"a cosine above {threshold:.4f} accepts {rate} of the impostors, and {accepted:.4f} of the matches"
+        threshold, accuracy = self.scores["threshold_at_best_accuracy"], self.scores["best_accuracy"]
+        yield f"a cosine above {threshold:.4f} judges the most pairs rightly, {accuracy:.4f} of them"
 
 
-def validate(embedder: Embedder, sets: dict[str, ValidationSet], batch_size: int) -> list[Result]:
+def _text(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def validate(embedder: Embedder, sets: dict[str, ValidationSet], batch_size: int, rerank: bool = False) -> list[Result]:
+    """The model must be in evaluation mode."""
     results, overflow = [], None
-    with embedder.replicas.averaged():
-        for name, data in sets.items():
-            try:
-                features, pixels = embedder.with_checksum(data.images, batch_size)
-            except FeaturesOverflow as error:  # the other sets are still read, so that a damaged image shows now
-                overflow = error
-                continue
-            try:
-                protocol, scores = score(data, features, embedder.replicas.devices)
-            except UserError as error:
-                raise UserError(f"validation set {name}: {error}") from None
-            mirror = "with mirror images" if embedder.options.flip > 0 else "without mirror images"
-            results.append(Result(name, f"{protocol}, {mirror}", scores, data, features, _checksum(data, pixels)))
+    for name, data in sets.items():
+        try:
+            features, pixels = embedder.with_checksum(data.images, batch_size, unit=not isinstance(data, Templates))
+        except FeaturesOverflow as error:  # the other sets are still read, so that a damaged image shows now
+            overflow = error
+            continue
+        try:
+            protocol, scores, curves = score(data, features, embedder.model.devices, rerank)
+        except UserError as error:
+            raise UserError(f"validation set {name}: {error}") from None
+        mirror = "with mirror images" if embedder.mirror else "without mirror images"
+        results.append(Result(name, f"{protocol}, {mirror}", scores, curves, data, features, _checksum(data, pixels)))
     if overflow:
         raise overflow
     return results
@@ -83,8 +96,10 @@ def validate_during_training(
             average = {key: tensor.clone() for key, tensor in ema.state_dict().items()}
             cluster.nodes.broadcast(list(average.values()))  # BatchNorm's statistics differ from node to node
             stack.enter_context(ema.applied(average))
+        stack.enter_context(replicas.averaged())
         try:
-            return validate(Embedder(replicas, options, workers, cluster), sets, batch_size)
+            embedder = Embedder(replicas, options.size, options.feature_dim, options.flip > 0, workers, cluster)
+            return validate(embedder, sets, batch_size)
         except FeaturesOverflow:
             cause = "as in a deep backbone whose BatchNorm statistics are still untrained"
             tqdm.write(f"step {step}: no scores, because the features are NaN or overflow, {cause}")
@@ -96,17 +111,27 @@ def _checksum(data: ValidationSet, pixels: int) -> str:
     return f"{pixels:08x}{zlib.crc32(b''.join(array.tobytes() for array in answers)):08x}"
 
 
-def score(data: ValidationSet, features: Tensor, devices: Sequence[torch.device]) -> tuple[str, dict[str, Any]]:
-    """The protocol's name, and its scores."""
+def score(
+    data: ValidationSet, features: Tensor, devices: Sequence[torch.device], rerank: bool = False
+) -> tuple[str, dict[str, Any], dict[str, Curve]]:
+    """The protocol's name, its scores and its curves."""
     if isinstance(data, Pairs):
         first, second = features[torch.from_numpy(data.pairs)].unbind(1)
-        return "ten-fold verification", verification_scores(first, second, torch.from_numpy(data.same))
+        scores, roc = verify(first, second, torch.from_numpy(data.same))
+        return "ten-fold verification", scores, roc.curves()
+    if isinstance(data, Templates):
+        scores, roc = template_scores(data, features)
+        return "1:1 verification of templates", scores, roc.curves()
     if isinstance(data, Labelled):
         protocol = "each image against all others" + ", across cameras" * _is_across_cameras(data)
     else:
         protocol = "query against gallery, " + ("across cameras" if data.uses_cameras else "cameras ignored")
+    queries, gallery = queries_and_gallery(data, features)
     with _without_tf32():
-        return protocol, retrieval_scores(*queries_and_gallery(data, features), devices)
+        ranks, cmc = retrieve(queries, gallery, devices, Reranked(queries, gallery, devices) if rerank else None)
+        roc = roc_of_all_pairs(queries, gallery, devices)
+    scores = {**ranks, **roc.at_false_accept_rates(ALL_POWERS), **roc.at_best_accuracy()}
+    return protocol + ", re-ranked" * rerank, scores, roc.curves() | {"cmc": cmc}
 
 
 def queries_and_gallery(data: Any, features: Tensor) -> tuple[Embedded, Embedded]:

@@ -5,7 +5,7 @@ import torch
 from PIL import ImageOps
 from torch import Tensor
 
-from data import Images, Pairs
+from data import Images, Pairs, Templates
 from utils.evaluation.validation import Result, queries_and_gallery
 
 QUERY, RIGHT, WRONG = (40, 90, 220), (30, 170, 60), (220, 40, 40)  # frames
@@ -31,9 +31,17 @@ def evenly_spaced(total: int, most: int) -> list[int]:
 def nearest_matches(result: Result, image_size: tuple[int, int]) -> Tensor:
     """A query in blue on each row, then its nearest images: green where right, red where wrong."""
     size, images = (64, max(1, 64 * image_size[1] // image_size[0])), result.data.images
-    rows = _pair_rows(result, result.data) if isinstance(result.data, Pairs) else _gallery_rows(result)
+    data = _as_pairs(result.data) if isinstance(result.data, Templates) else result.data
+    rows = _pair_rows(result, data) if isinstance(data, Pairs) else _gallery_rows(result)
     width = min(map(len, rows))
     return grid(torch.stack([thumbnail(images, i, size, frame) for row in rows for i, frame in row[:width]]), width)
+
+
+def _as_pairs(data: Templates) -> Pairs:
+    """Some of its pairs, with each template's first image standing for it."""
+    kinds = (np.flatnonzero(data.same == kind) for kind in (True, False))
+    chosen = np.concatenate([each[evenly_spaced(len(each), 1000)] for each in kinds])
+    return Pairs(data.images, np.unique(data.templates, return_index=True)[1][data.pairs[chosen]], data.same[chosen])
 
 
 def _gallery_rows(result: Result) -> list[list[tuple[int, tuple[int, int, int]]]]:
@@ -51,7 +59,7 @@ def _gallery_rows(result: Result) -> list[list[tuple[int, tuple[int, int, int]]]
 def _pair_rows(result: Result, data: Pairs) -> list[list[tuple[int, tuple[int, int, int]]]]:
     """Pairs have no gallery, so these are the hardest: the nearest different pairs, and the farthest same ones."""
     first, second = result.features[torch.from_numpy(data.pairs)].unbind(1)
-    nearest_first = (first * second).sum(1).argsort(descending=True).numpy()
+    nearest_first = torch.cosine_similarity(first, second).argsort(descending=True).numpy()
     same = data.same[nearest_first]
     hardest = [*nearest_first[~same][:4], *nearest_first[same][-4:]]
     return [[(data.pairs[p, 0], QUERY), (data.pairs[p, 1], RIGHT if data.same[p] else WRONG)] for p in hardest]

@@ -13,6 +13,7 @@ from heads.links import move
 from heads.optimizers import HeadAdam
 from heads.tiled.fused import allow_compilations
 from models import Backbone, Replicas, load_weights, read_weights
+from utils.checkpoint.centers import insightface_backbone
 from utils.checkpoint.trained import read_trained
 from utils.config.head_memory import require_room_for_head
 from utils.config.options import Options
@@ -43,7 +44,10 @@ def load_pretrained(replicas: Replicas, options: Options) -> None:
     source = options.pretrained or first.default_weights
     if source != "none" and not options.resume:
         is_run = source != "imagenet" and os.path.isdir(source)
-        weights = read_trained(Path(source))[1] if is_run else read_weights(source, first)
+        if is_run and (file := insightface_backbone(Path(source))) and not (Path(source) / "run.json").exists():
+            source, is_run = str(file), False
+        # Kept centres belong to the training weights, and not to their moving average.
+        weights = read_trained(source, averaged=not options.keep_centers)[1] if is_run else read_weights(source, first)
         print(load_weights(first, weights, f"--pretrained {source}"))
         replicas.load_state_dict(replicas.state_dict())
 

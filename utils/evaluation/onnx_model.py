@@ -1,0 +1,80 @@
+"""An ONNX file, ours or anyone's, as a model that embeds pixels."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from utils.errors import UserError
+
+_INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
+
+
+class OnnxModel:
+    def __init__(self, path: str, devices: list[torch.device]) -> None:
+        try:
+            import onnxruntime
+        except ImportError:
+            raise UserError(f"{path}: ONNX needs an optional package: pip install onnxruntime") from None
+        self.path, self.devices = path, devices  # they still do the scoring
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if devices[0].type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            providers.insert(0, ("CUDAExecutionProvider", {"device_id": devices[0].index, "use_tf32": 0}))
+        elif devices[0].type == "cuda":
+            print(f"note: {path} runs on the CPU; for a GPU, install onnxruntime-gpu in place of onnxruntime")
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 4  # errors are raised
+        try:
+            self._session = onnxruntime.InferenceSession(path, settings, providers)
+        except Exception as error:  # its errors share no other class
+            raise UserError(
+                f"{path} can't be loaded ({_gist(error)}): export it again, or update onnxruntime"
+            ) from None
+
+        self._input, *others = self._session.get_inputs()
+        shape = [side if isinstance(side, int) and side > 0 else None for side in self._input.shape]
+        if others or len(shape) != 4 or 3 not in (shape[1], shape[3]) or self._input.type not in _INPUT_TYPES:
+            found = ", ".join(f"{each.type} {each.shape}" for each in self._session.get_inputs())
+            raise UserError(f"{path} takes {found}: export it with one input of floats, [batch, 3, H, W]")
+        self._channels_first, self._batch_size = shape[1] == 3, shape[0]
+        height, width = shape[2:] if self._channels_first else shape[1:3]
+        self.size = (height, width) if height and width else None
+        self._output, *unused = (output.name for output in self._session.get_outputs())
+        if unused:
+            print(f"note: the features are {path}'s first output, {self._output}, and not {' or '.join(unused)}")
+
+    def preprocessing(self) -> dict[str, Any]:
+        """What export.py has stored in the file, or nothing."""
+        stored = self._session.get_modelmeta().custom_metadata_map
+        is_ours = stored.keys() >= {"format_version", "divide_by", "add_mirror", "mean", "std", "channels"}
+        return {key: json.loads(stored[key]) for key in ("mean", "std", "add_mirror")} if is_ours else {}
+
+    def set_pixel_statistics(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self._mean, self._std = np.array(mean, np.float32), np.array(std, np.float32)
+
+    def embed(self, images: Tensor, mirror: bool) -> Tensor:
+        inputs = (images.numpy() / np.float32(255) - self._mean) / self._std
+        views = [inputs, inputs[:, :, ::-1]] if mirror else [inputs]
+        return torch.from_numpy(np.sum([self._run(view) for view in views], axis=0))
+
+    def _run(self, inputs: np.ndarray) -> np.ndarray:
+        inputs, parts = inputs.transpose(0, 3, 1, 2) if self._channels_first else inputs, []
+        size = self._batch_size or len(inputs)
+        for start in range(0, len(inputs), size):
+            rows = np.arange(start, start + size).clip(max=len(inputs) - 1)  # a fixed batch is filled with repeats
+            feed = {self._input.name: np.ascontiguousarray(inputs[rows], _INPUT_TYPES[self._input.type])}
+            try:
+                (features,) = self._session.run([self._output], feed)
+            except Exception as error:
+                raise UserError(f"{self.path} fails ({_gist(error)}): try --batch_size 1, or --image_size") from None
+            if features.ndim < 2 or len(features) != size or features[0].size != max(features.shape[1:]):
+                raise UserError(f"{self.path} gives {list(features.shape)}: export it with one vector for each image")
+            parts.append(features.reshape(size, -1).astype(np.float32))
+        return np.concatenate(parts)[: len(inputs)]
+
+
+def _gist(error: Exception) -> str:
+    return str(error).splitlines()[0].rpartition(" : ")[2][:200]

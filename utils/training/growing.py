@@ -1,0 +1,107 @@
+"""--keep_centers: a new run starts from the centres of an earlier one, which are matched to its classes by name."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import data
+from heads import ShardedHead
+from heads.links import move
+from models import Replicas
+from utils.checkpoint.centers import SavedCenters, read_centers
+from utils.config.options import Options
+from utils.errors import UserError
+
+
+@torch.no_grad()
+def keep_centers(
+    head: ShardedHead, replicas: Replicas, train: data.Labelled, options: Options, workers: data.Workers
+) -> None:
+    source = Path(options.pretrained or "")
+    saved = read_centers(source)
+    for name in ("feature_dim", "sub_centers"):
+        if getattr(saved, name) != getattr(options, name):
+            raise UserError(f"--keep_centers: {source} has --{name} {getattr(saved, name)}: pass that too")
+    old_class = _match(saved, list(map(str, train.class_names)), options)  # [C], and -1 for a new class
+    kept, is_new = np.flatnonzero(old_class >= 0), old_class < 0
+    dropped = len(saved.names) - len(np.unique(old_class[kept]))
+    print(f"centres:    {len(kept):,} kept from {source}, {is_new.sum():,} new and {dropped:,} dropped", flush=True)
+
+    k, kept = head.sub_centers, kept[np.argsort(old_class[kept])]
+    new_rows, old_rows = ((classes[:, None] * k + np.arange(k)).ravel() for classes in (kept, old_class[kept]))
+    total_norm, count = 0.0, 0
+    for first, rows in saved.pieces():
+        if not rows.isfinite().all():
+            raise UserError(f"--keep_centers: some centres of {source} are NaN or inf: name an earlier checkpoint")
+        total_norm, count = total_norm + float(rows.float().norm(dim=1).sum()), count + len(rows)
+        here = slice(*np.searchsorted(old_rows, [first, first + len(rows)]))
+        _set_rows(head, new_rows[here], rows[old_rows[here] - first])
+    if saved.margin_state and saved.margin_state["loss"] == options.loss:
+        head.margin.load_state_dict(saved.margin_state["state"], strict=False)
+
+    is_new[: head.am_branches[0].classes.start] = is_new[head.am_branches[-1].classes.stop :] = False  # other nodes'
+    with replicas.averaged():
+        means = _mean_features(replicas, train, is_new, options, workers)
+    has_images = means.any(1).numpy()
+    classes, means = np.flatnonzero(is_new)[has_images], F.normalize(means[has_images]).repeat_interleave(k, 0)
+    if k > 1:  # equal sub-centres would never part
+        means = F.normalize(means + 0.1 * F.normalize(torch.randn(means.shape, generator=torch.Generator())))
+    # As long as the others, because a centre's length sets how fast it turns.
+    _set_rows(head, (classes[:, None] * k + np.arange(k)).ravel(), means * (total_norm / count))
+
+
+def _match(saved: SavedCenters, names: list[str], options: Options) -> np.ndarray:
+    """A class of one set is called NAME, and among several SET/NAME. Either spelling finds the other."""
+    number, sets = {name: i for i, name in enumerate(saved.names)}, [Path(path).name for path in options.data_paths]
+    if saved.is_insightface:  # its classes are the numbers of the first set
+        prefix = names[0].rpartition("/")[0] + "/" if len(sets) > 1 else ""
+        labels = (name.removeprefix(prefix) if name.startswith(prefix) else "" for name in names)
+        old_class = np.array([int(label) if label.isdecimal() and len(label) < 12 else -1 for label in labels])
+        if not 0 <= old_class.max() < len(saved.names):
+            found = f"labels up to {old_class.max():,}" if old_class.max() >= 0 else "no numbers as labels"
+            raise UserError(
+                f"--keep_centers: {options.pretrained} has {len(saved.names):,} centres, but {options.data_paths[0]} has "
+                f"{found}, so the head is short of rows or of another set: name the set that it was trained on "
+                "first, and new identities as a second set"
+            )
+        return old_class
+    if len(sets) > 1 and saved.set_name:
+        number = {f"{saved.set_name}/{name}": i for name, i in number.items()}
+    elif len(sets) == 1 and not saved.set_name:
+        number |= {name.removeprefix(f"{sets[0]}/"): i for name, i in number.items()}
+    return np.array([number.get(name, -1) for name in names])
+
+
+def _set_rows(head: ShardedHead, indices: np.ndarray, rows: Tensor) -> None:
+    """`indices` count the whole head's rows. Those of other nodes are left out."""
+    for branch in head.am_branches:
+        local = indices - branch.classes.start * head.sub_centers
+        here = np.flatnonzero((local >= 0) & (local < len(branch.weight)))
+        for part in np.array_split(here, len(here) // 16384 + 1):  # the GPU has little room beside its shard
+            values = move(rows[part].to(branch.weight.dtype), branch.device)
+            branch.weight.index_copy_(0, move(torch.from_numpy(local[part]), branch.device), values)
+
+
+def _mean_features(
+    replicas: Replicas, train: data.Labelled, is_new: np.ndarray, options: Options, workers: data.Workers
+) -> Tensor:
+    """[new classes, D] the sum of each one's unit features, which points where their mean does."""
+    indices, sums = np.flatnonzero(is_new[train.labels]), torch.zeros(int(is_new.sum()), options.feature_dim)
+    rows = torch.from_numpy(np.cumsum(is_new) - 1)[train.labels[indices]]
+    batch_size = max(1, options.batch_size // options.micro_batches)
+    bar = data.progress(desc="embedding the new classes", total=len(indices), unit=" images")
+    with (
+        bar,
+        data.sound_batches(data.ChosenImages(train.images, indices), options.size, batch_size, workers) as batches,
+    ):
+        for pixels, places in batches:
+            sums.index_add_(0, rows[places], F.normalize(replicas.embed(pixels, mirror=options.flip > 0)))
+            bar.update(len(places))
+    if not sums.isfinite().all():
+        raise UserError(
+            f"--keep_centers: the features of {options.pretrained} are NaN or overflow: use another checkpoint"
+        )
+    return sums
