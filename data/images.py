@@ -90,6 +90,9 @@ class ImageFiles:
         return np.fromiter(map(zlib.crc32, chain.from_iterable(parts)), np.uint32).reshape(-1, 2)
 
     def load(self, index: int) -> Image.Image:
+        return decode(self.read(index), self.name(index))
+
+    def read(self, index: int) -> bytes:
         path = self.name(index)
         try:
             with open(path, "rb", buffering=0) as file:
@@ -99,7 +102,7 @@ class ImageFiles:
             raise DataError(f"{path} can't be read ({getattr(error, 'strerror', error)})") from None
         if too_large:
             raise DataError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
-        return decode(encoded, path)
+        return encoded
 
 
 @dataclass

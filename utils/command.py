@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-SCRIPTS = ("train", "evaluate", "embed", "export")
+SCRIPTS = ("train", "evaluate", "embed", "export", "prepare")  # each lies at the top, or in tools/
 
 
 def main() -> None:
@@ -16,4 +16,5 @@ def main() -> None:
         sys.exit(usage)
     root = Path(__file__).resolve().parents[1]
     sys.path.insert(0, str(root))  # first, so that `utils` and `data` are ours in any folder, and in spawned workers
-    runpy.run_path(str(root / f"{sys.argv.pop(1)}.py"), run_name="__main__")
+    script = f"{sys.argv.pop(1)}.py"
+    runpy.run_path(str(root / script if (root / script).exists() else root / "tools" / script), run_name="__main__")

@@ -5,8 +5,10 @@ from pathlib import Path
 from ..messages import DataError
 from ..sets import Labelled, ValidationSet
 from ..shaping import without_labels
+from .archives.finding import require_packed
 from .description import Description, describe
 from .folders import read_folder
+from .ijb import is_ijb, read_ijb
 from .recordio import read_recordio
 from .reid import read_query_and_gallery, read_training_part, reid_layout
 from .several_sets import require_one_set
@@ -35,6 +37,10 @@ def _read_labelled(description: Description, class_depth: int) -> Labelled:
     if (path.suffix.lower() == ".rec" and path.is_file()) or (path / "train.rec").is_file():
         description.allow_only("RecordIO", "skip_labels")
         return read_recordio(path if path.is_file() else path / "train.rec")
+    if not (description.name_pattern and path.is_dir()):
+        require_packed(path)
+    if is_ijb(path):
+        raise DataError(f"{path} holds IJB's pairs of templates, not classes: pass it as --val_path")
     if path.is_dir():
         description.allow_only("a folder", "skip_labels", "name_pattern")
         if layout := reid_layout(path):
@@ -53,9 +59,13 @@ def _read_validation_set(description: Description, class_depth: int) -> Validati
     if path.suffix.lower() == ".bin" and path.is_file():
         description.allow_only("a .bin of pairs")
         return read_bin(path)
+    if is_ijb(path):
+        description.allow_only("an IJB root")
+        return read_ijb(path)
     if layout := reid_layout(path):
         description.allow_only("a folder", "skip_labels", "name_pattern")
         return read_query_and_gallery(path, *layout[1:], description.name_pattern)
     if path.is_dir() or path.suffix.lower() == ".rec":
         return _read_labelled(description, class_depth)
+    require_packed(path)
     return read_validation_table(description)

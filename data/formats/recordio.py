@@ -13,6 +13,7 @@ from PIL import Image
 from ..images import MAX_BYTES, decode
 from ..messages import DataError, progress
 from ..sets import Labelled, Names
+from .archives.side_files import read_side_files, side_files
 from .index_cache import Index, cached_index
 from .text_files import numbered_lines
 
@@ -20,6 +21,8 @@ _MAGIC = struct.pack("<I", 0xCED7230A)
 _PART = struct.Struct("<4sI")  # the magic; 3 bits of kind and 29 of length
 _HEADER = struct.Struct("<IfQQ")  # number of labels that follow, label, id, id2
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+MOST_CLASSES = 2**24 + 1  # float32 rounds the labels of any more
+MAX_IMAGE_BYTES = MAX_BYTES - _HEADER.size - len(_MAGIC)
 
 
 @dataclass
@@ -39,18 +42,35 @@ class Records:
         return np.column_stack([np.zeros_like(lengths), lengths])
 
     def load(self, index: int) -> Image.Image:
+        return decode(self.read(index), self.name(index))
+
+    def read(self, index: int) -> bytes:
         try:
             with open(self.path, "rb") as file:
                 file.seek(self.offsets[index])
                 payload = _read_payload(file)
-            return decode(payload[_parse(payload)[1] :], self.name(index))
+            return payload[_parse(payload)[1] :]
         except (OSError, ValueError) as error:
             raise DataError(f"{self.name(index)} can't be read ({error})") from None
 
 
 def read_recordio(path: Path) -> Labelled:
     index = cached_index(path, ("recordio", path.with_suffix(".idx").resolve()), lambda: _scan(path))
-    return Labelled(Records(str(path), index.places), index.labels, index.class_names, source="the records")
+    return Labelled(Records(str(path), index.places), index.labels, index.class_names, index.cameras, "the records")
+
+
+def image_record(key: int, label: int, encoded: bytes) -> bytes:
+    """As MXNet writes it: cut wherever the payload holds the magic at a multiple of four bytes."""
+    payload = _HEADER.pack(0, label, key, 0) + encoded
+    parts, start, found = [], 0, -1
+    while (found := payload.find(_MAGIC, found + 1)) >= 0:
+        if found % 4 == 0:
+            parts.append(payload[start:found])
+            start = found + len(_MAGIC)
+    parts.append(payload[start:])
+    kinds = [_WHOLE] if len(parts) == 1 else [_FIRST, *[_MIDDLE] * (len(parts) - 2), _LAST]
+    framed = (_PART.pack(_MAGIC, kind << 29 | len(part)) + part for kind, part in zip(kinds, parts, strict=True))
+    return b"".join(framed) + bytes(-len(payload) % 4)
 
 
 def _read_payload(file: BinaryIO) -> bytes:
@@ -133,6 +153,8 @@ def _scan(path: Path) -> Index:
     if not wanted.any():
         raise DataError(f"{path} holds no images{' that its .idx lists' * idx.exists()}: check the path")
     classes, numbers = np.unique(raw_labels[wanted], return_inverse=True)
-    watched = Names.pack(map(os.path.abspath, [path, idx]))
-    names = Names.pack(map(str, classes.tolist()))
-    return Index(offsets[wanted], np.zeros(0, np.uint8), numbers.astype(np.int32), names, watched, Names.pack(notes))
+    known_names, cameras = read_side_files(path, raw_labels[raw_labels >= 0]) or (None, None)
+    names = Names.pack(known_names[label] if known_names else str(label) for label in classes.tolist())
+    cameras = None if cameras is None else cameras[wanted[raw_labels >= 0]]
+    watched, told = Names.pack(map(os.path.abspath, [path, idx, *side_files(path)])), Names.pack(notes)
+    return Index(offsets[wanted], np.zeros(0, np.uint8), numbers.astype(np.int32), names, watched, told, cameras)

@@ -7,7 +7,7 @@ import zipfile
 from helpers import ROOT, fork, python, series
 
 
-def test_the_wheel_installs_one_name_and_trains_anywhere(flags, tmp_path):
+def test_the_wheel_installs_one_name_and_trains_anywhere(flags, faces, tmp_path):
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, cwd=fork(tmp_path / "source"))
     (wheel,) = tmp_path.glob("*.whl")
     assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"shardhead"}
@@ -15,7 +15,7 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(flags, tmp_path):
 
     theirs = tmp_path / "their project"
     (theirs / "data").mkdir(parents=True)
-    for name in ("utils.py", "models.py", "data/__init__.py"):
+    for name in ("utils.py", "models.py", "tools.py", "data/__init__.py"):
         (theirs / name).write_text("raise ImportError('the wrong module')")
     settings = {"cwd": theirs, "env": os.environ | {"PYTHONPATH": f"{theirs}{os.pathsep}{tmp_path / 'site'}"}}
     command = tmp_path / "site/bin/shardhead"
@@ -23,7 +23,11 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(flags, tmp_path):
         more = ["--recipe", "omniglot", "--num_workers", 1, "--worker_start", start_method, "--resume", "auto"]
         python(command, "train", *flags, *more, "--max_steps", step, **settings)
     assert len(series(tmp_path / "run")) == 2
-    assert "usage: shardhead train|evaluate|embed|export" in python(command, "nope", status=1, **settings)
+    assert "usage: shardhead train|evaluate|embed|export|prepare" in python(command, "nope", status=1, **settings)
+    spawning = "import multiprocessing as m, shardhead.utils.command as c; m.set_start_method('spawn'); c.main()"
+    for out, program in (("forked", [command]), ("spawned", ["-c", spawning])):
+        packing = ["--data_path", faces / "val", "--out", out, "--num_workers", 1]
+        assert "packed 20 images of 5 classes" in python(*program, "prepare", *packing, **settings)
     python("-c", "from shardhead.heads import ShardedHead; ShardedHead(4, 9, ['cpu'])", **settings)
 
 

@@ -1,0 +1,51 @@
+"""The standard 112x112 face crop, from five landmarks. Points are complex numbers x + iy here."""
+
+import numpy as np
+from PIL import Image
+
+SIZE = 112
+# The eye on the image's left, the other eye, the nose and the mouth's corners. Whole numbers are pixels' centres.
+TEMPLATE = np.array(
+    [[38.2946, 51.6963], [73.5318, 51.5014], [56.0252, 71.7366], [41.5493, 92.3655], [70.7299, 92.2041]]
+)
+
+
+def align(image: Image.Image, landmarks: np.ndarray) -> Image.Image:
+    """`image` is L or RGB, and `landmarks` [5, 2]. Raises ValueError if they can't be those of a face in it."""
+    factor, shift = fit_similarity(landmarks)
+    if not 0 < abs(factor) < SIZE:
+        raise ValueError("its landmarks are not five separate points")
+    if not all(0 <= mean < side for mean, side in zip(np.mean(landmarks, axis=0), image.size, strict=True)):
+        raise ValueError(f"its landmarks lie outside its {image.width}x{image.height} pixels")
+
+    # Pillow repeats an image's edge where OpenCV blends it with black, so the image gets a black border.
+    bordered = image.crop((-1, -1, image.width + 1, image.height + 1))
+    half = 0.5 + 0.5j  # Pillow's whole numbers are pixels' corners
+    step, origin = 1 / factor, (-half - shift) / factor + half + (1 + 1j)
+    to_source = step.real, -step.imag, origin.real, step.imag, step.real, origin.imag
+    bands = []
+    for band in bordered.split():  # as floats, because Pillow rounds bytes down
+        warped = band.convert("F").transform((SIZE, SIZE), Image.Transform.AFFINE, to_source, Image.Resampling.BILINEAR)
+        bands.append(Image.fromarray(np.asarray(warped).round().astype(np.uint8)))
+    return Image.merge(image.mode, bands)
+
+
+def fit_similarity(landmarks: np.ndarray) -> tuple[complex, complex]:
+    """The least-squares `factor * point + shift` onto the template. The factor is 0 where there is none."""
+    points, targets = _complex(landmarks), _complex(TEMPLATE)
+    if not np.isfinite(points).all() or (points == points[0]).all():
+        return 0, 0
+    centered = points - points.mean()
+    factor = np.vdot(centered, targets) / np.vdot(centered, centered)
+    return complex(factor), complex(targets.mean() - factor * points.mean())
+
+
+def misfit(landmarks: np.ndarray) -> float:
+    """How far the aligned landmarks lie from the template: the root mean square, in the crop's pixels."""
+    factor, shift = fit_similarity(landmarks)
+    return float(np.linalg.norm(factor * _complex(landmarks) + shift - _complex(TEMPLATE)) / np.sqrt(len(TEMPLATE)))
+
+
+def _complex(points: np.ndarray) -> np.ndarray:
+    x, y = np.asarray(points, np.float64).reshape(5, 2).T
+    return x + 1j * y

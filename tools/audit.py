@@ -1,0 +1,151 @@
+"""Find wrong labels, identities that have two classes, and classes that hold several, with a trained run."""
+
+import argparse
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from data import Labelled
+from data.formats.description import describe
+from data.messages import note
+from tools.auditing import page, pass_list, tables
+from tools.auditing.class_scores import find_mixed, find_pairs
+from tools.auditing.features import compute_features
+from tools.auditing.findings import Findings
+from tools.auditing.image_scores import dominant_centers, score_images
+from tools.auditing.trained_run import TrainedRun, read_run
+from utils.config.flags import Parser
+from utils.distributed.devices import parse_devices, prepare_devices
+from utils.errors import UserError, is_out_of_memory, run_script
+from utils.files import write_output
+from utils.training.datasets import loader_workers
+
+RECORD = "audit.json"  # it marks a folder whose results may be replaced
+PASS_LISTS = (pass_list.TABLE, pass_list.FOLDER)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser(__doc__, prog="python -m tools.audit")
+    add = parser.add_argument
+    add("--checkpoint", type=Path, required=True, metavar="RUN", help="a run's folder, or one checkpoint in it")
+    add("--data_path", nargs="+", metavar="DATA", help="any sets that train.py reads (default: the run's own)")
+    add("--out", type=Path, required=True, metavar="FOLDER", help="for the tables and the page")
+    add("--threshold", type=float, metavar="COSINE", help="also list the images with this cosine or more, to train on")
+    add("--keep_unknown", action="store_true", help="let the images of classes that the run does not know pass")
+    add("--class_depth", type=int, metavar="N", help="how many levels of folders name a class (default: the run's)")
+    add("--gpus", help="such as 0,1,2,3 or cpu (default: all GPUs, else the CPU)")
+    add("--batch_size", type=int, default=256, metavar="N", help="over all GPUs (default: 256)")
+    add("--num_workers", type=int, default=8, metavar="N", help="at most one a core (default: 8)")
+    args = parser.parse_args(argv)
+    for name in ("batch_size", "class_depth"):
+        if (value := getattr(args, name)) is not None and value < 1:
+            parser.error(f"--{name} {value}: it must be above 0")
+    if args.threshold is not None and not -1 <= args.threshold <= 1:
+        parser.error(f"--threshold {args.threshold:g}: it must be a cosine, from -1 to 1")
+    if args.keep_unknown and args.threshold is None:
+        parser.error("--keep_unknown adds to the images that pass, so it needs --threshold")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    devices = parse_devices(args.gpus)
+    prepare_devices(devices, "fp32")
+    run = read_run(args.checkpoint)
+    data = run.open_data(args.data_path, args.class_depth)
+    labels = run.labels_of(data)
+    try:
+        claim_folder(args, run)
+        found = audit(run, data, labels, devices, args)
+        summary = summarize(found, run)
+        tables.write_tables(found, args.out)
+        page.write_page(found, summary, args.out)
+        print(*summary, f"open {args.out / page.PAGE}; the tables are beside it", sep="\n")
+        print(write_passed(found, run, args))
+    except OSError as error:
+        cause = f"{error.filename or args.out} can't be written ({error.strerror})"
+        raise UserError(f"{cause}: make room, or name another folder by --out") from None
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        cause = f"the {len(run.names):,} classes don't fit into the GPUs' free memory"
+        raise UserError(f"{cause}: free the GPUs, or name more --gpus") from None
+
+
+def claim_folder(args: argparse.Namespace, run: TrainedRun) -> None:
+    """It replaces an earlier audit's files, and nobody else's."""
+    out, sources = args.out, list(map(os.path.abspath, args.data_path or run.options.data_paths))
+    results = tables.IMAGES, tables.CLASSES, tables.NOT_AUDITED, page.PAGE, *PASS_LISTS
+    if out.exists() and not out.is_dir():
+        raise UserError(f"--out {out} is a file: name a folder")
+    if not (out / RECORD).exists() and (taken := [name for name in results if (out / name).exists()]):
+        raise UserError(f"--out {out} holds {taken[0]}, which no audit wrote: name another folder")
+    for source in sources:
+        path = describe(Path(source)).path
+        places = path.resolve(), path.parent.resolve()  # the second for passed/train.rec, which may be a link
+        if any(out.resolve() / name in places for name in results):
+            raise UserError(f"--out {out} holds {source}, which is being audited: name another folder")
+    out.mkdir(parents=True, exist_ok=True)
+    write_output(out / RECORD, json.dumps({"checkpoint": os.path.abspath(run.folder), "data_path": sources}).encode())
+
+
+def audit(
+    run: TrainedRun, data: Labelled, labels: np.ndarray, devices: list[torch.device], args: argparse.Namespace
+) -> Findings:
+    workers, replicas = loader_workers(args.num_workers, devices), run.replicas(devices)
+    features = compute_features(data.images, labels, replicas, run.options, args.batch_size, workers, args.out)
+    scores = score_images(features, dominant_centers(features, run.centers), devices)
+    pairs, mixed = find_pairs(features, devices), find_mixed(features)
+    return Findings(data, run.names, features, scores, pairs, mixed, unknown=np.flatnonzero(labels < 0))
+
+
+def summarize(found: Findings, run: TrainedRun) -> list[str]:
+    scores, count = found.scores, len(found.features.labels)
+    misplaced = np.count_nonzero(scores.nearest_cosine > scores.cosine)
+    shares = (0.01, 0.05, 0.1, 0.5)
+    quantiles = zip(shares, np.quantile(scores.cosine, shares), strict=True)
+    lines = [
+        f"audited {count:,} images of {len(np.unique(found.features.labels)):,} classes with {run.folder}",
+        f"{misplaced:,} images ({misplaced / count:.1%}) are nearer to another class than to their own",
+        f"cosines to the own class: {', '.join(f'{share:.0%} are below {x:.3f}' for share, x in quantiles)}",
+        f"{len(found.pairs):,} pairs of classes may be one identity, and {len(found.mixed):,} classes may hold several",
+    ]
+    if len(found.unknown):
+        classes = np.unique(found.data.labels[found.unknown])
+        lines.append(
+            f"not audited: {len(found.unknown):,} images of {len(classes):,} classes that the run does not know, "
+            f"such as {str(found.data.class_names[classes[0]])!r}; {tables.NOT_AUDITED} names them"
+        )
+    if found.features.damaged:
+        lines.append(f"not audited: {len(found.features.damaged):,} damaged images; {tables.NOT_AUDITED} names them")
+    if misplaced > count / 2:
+        lines.append("warning: most images look wrong, so the run is undertrained, or these names mean other classes")
+    return lines
+
+
+def write_passed(found: Findings, run: TrainedRun, args: argparse.Namespace) -> str:
+    if args.threshold is None:
+        for earlier in (args.out / name for name in PASS_LISTS if (args.out / name).exists()):
+            note(f"{earlier} is from an earlier audit")
+        return "add --threshold COSINE for a list of the images that pass, which train.py takes as --data_path"
+    passes = found.scores.cosine.astype(float).round(4) >= args.threshold  # as images.csv shows it
+    labels = found.features.labels
+    classes, left = len(np.unique(labels)), len(np.unique(labels[passes]))
+    if left < min(2, classes):
+        cause = f"--threshold {args.threshold:g} leaves fewer than two classes, so no list is written"
+        raise UserError(f"{cause}: choose a lower one from {args.out / tables.IMAGES}")
+    unknown = found.unknown if args.keep_unknown else found.unknown[:0]
+    indices = np.sort(np.concatenate([found.features.indices[passes], unknown]))
+    path = pass_list.write_pass_list(found.data, indices, run.options.size, args.out)
+    lines = [f"--threshold {args.threshold:g} drops {(~passes).sum():,} images, and {classes - left:,} whole classes"]
+    if len(found.unknown) and not args.keep_unknown:
+        lines.append(f"the {len(found.unknown):,} images of unknown classes are dropped too; --keep_unknown keeps them")
+    return "\n".join([*lines, f"train on the {len(indices):,} images that pass with --data_path {path}"])
+
+
+if __name__ == "__main__":
+    run_script(main)

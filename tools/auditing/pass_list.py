@@ -1,0 +1,101 @@
+"""The images that pass, in a form that --data_path reads with the same class names, from any working folder."""
+
+import io
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import redirect_stderr
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from data import DataError, Images, Labelled, open_training_set
+from data.formats.archives.side_files import side_files
+from data.formats.recordio import Records
+from data.images import ImageFiles
+from data.messages import note
+from data.shaping import ChosenImages, JoinedImages, with_classes
+from tools.packing.output import unfinished, write_set
+from utils.files import write_durably
+
+from .tables import Row, write_csv
+
+TABLE, FOLDER = "passed.csv", "passed"
+
+
+def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], out: Path) -> Path:
+    """`indices` are ascending. It replaces an earlier list, and gives the path to train on."""
+    (out / TABLE).unlink(missing_ok=True)
+    if (out / FOLDER).exists():
+        shutil.rmtree(out / FOLDER)
+    cameras = None if data.cameras is None else data.cameras[indices]
+    passed = replace(data, images=ChosenImages(data.images, indices), labels=data.labels[indices], cameras=cameras)
+    passed = with_classes(passed, np.bincount(passed.labels, minlength=len(data.class_names)) > 0)
+
+    parts = _parts(data.images)
+    if all(isinstance(part, ImageFiles) for part in parts):
+        write_csv(out / TABLE, _rows(passed))
+        if _reads_back(out / TABLE, passed):
+            return out / TABLE
+        (out / TABLE).unlink()
+        note("a table would change some of these names, as it does 'NA', so the images that pass are packed instead")
+    elif len(parts) == 1 and isinstance(parts[0], Records):
+        offsets = [_innermost(data.images, int(index))[1] for index in indices]
+        _select_records(Path(parts[0].path), parts[0].offsets[offsets], out / FOLDER)
+        return out / FOLDER
+    with unfinished(out / FOLDER) as work:
+        write_set(work, passed, (_encoded(passed.images, index) for index in range(len(indices))), size)
+    return out / FOLDER
+
+
+def _rows(passed: Labelled) -> Iterator[Row]:
+    cameras = passed.cameras
+    yield ("path", "label") if cameras is None else ("path", "label", "camera")
+    for index, label in enumerate(passed.labels):
+        camera = [] if cameras is None else [int(cameras[index]) if cameras[index] >= 0 else ""]
+        yield os.path.abspath(passed.images.name(index)), str(passed.class_names[label]), *camera
+
+
+def _reads_back(table: Path, passed: Labelled) -> bool:
+    """The table reader drops labels such as NA, trims spaces, joins 7 with 7.0, and more. So ask it."""
+    try:
+        with redirect_stderr(io.StringIO()):
+            read = open_training_set(table)
+    except DataError:
+        return False
+    return len(read.labels) == len(passed.labels) and all(
+        read.images.name(index) == os.path.abspath(passed.images.name(index))
+        and read.class_names[read.labels[index]] == str(passed.class_names[label])
+        for index, label in enumerate(passed.labels)
+    )
+
+
+def _select_records(rec: Path, offsets: np.ndarray, folder: Path) -> None:
+    """A train.idx that lists only these, beside links to the set. The link to the records comes last."""
+    folder.mkdir()
+    write_durably(folder / "train.idx", (b"%d\t%d\n" % each for each in enumerate(offsets)))
+    link = folder / "train.rec"
+    for source, name in zip([*side_files(rec), rec], [*side_files(link), link], strict=True):
+        if source.exists():
+            name.symlink_to(source.resolve())
+
+
+def _parts(images: Images) -> list[Images]:
+    if isinstance(images, ChosenImages):
+        return _parts(images.images)
+    return [part for each in images.parts for part in _parts(each)] if isinstance(images, JoinedImages) else [images]
+
+
+def _innermost(images: Images, index: int) -> tuple[Images, int]:
+    if isinstance(images, ChosenImages):
+        return _innermost(images.images, int(images.indices[index]))
+    return _innermost(*images.find(index)) if isinstance(images, JoinedImages) else (images, index)
+
+
+def _encoded(images: Images, index: int) -> bytes:
+    images, index = _innermost(images, index)
+    if hasattr(images, "read"):
+        return images.read(index)
+    images.load(index).save(png := io.BytesIO(), "PNG")
+    return png.getvalue()

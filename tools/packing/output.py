@@ -1,0 +1,81 @@
+"""The folder of --out. train.rec appears in it last, so a folder with that file holds a whole set."""
+
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from data import Labelled, progress
+from data.formats.archives.finding import UNFINISHED
+from data.formats.archives.side_files import side_file_contents
+from data.formats.recordio import MOST_CLASSES, image_record
+from utils.errors import UserError
+from utils.files import sync_folder, write_durably
+
+_RECORDS = "records.partial"
+
+
+def require_empty(out: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise UserError(f"--out {out} is a file: name a new or an empty folder")
+    if out.exists() and (found := sorted(set(os.listdir(out)) - {UNFINISHED, "lost+found"})):
+        raise UserError(f"--out {out} already holds {found[0]}: name a new or an empty folder")
+
+
+@contextmanager
+def unfinished(out: Path) -> Iterator[Path]:
+    """A folder to work in. Its files move into `out` if the block ends well, and are deleted otherwise."""
+    work, is_new = out / UNFINISHED, not out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    with _locked(out):
+        require_empty(out)
+        shutil.rmtree(work, ignore_errors=True)  # what a killed run left
+        work.mkdir()
+        try:
+            yield work
+            for file in set(work.iterdir()) - {work / _RECORDS}:
+                file.rename(out / file.name)
+            sync_folder(out)
+            (work / _RECORDS).rename(out / "train.rec")
+            sync_folder(out)
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+            if is_new:
+                with suppress(OSError):  # it holds the set
+                    out.rmdir()
+
+
+def write_set(work: Path, data: Labelled, images: Iterable[bytes], size: tuple[int, int]) -> None:
+    """`images` stands in for `data.images`. Without InsightFace's float32 header, its readers take every key."""
+    if len(data.class_names) > MOST_CLASSES:
+        cause = f"RecordIO's float32 labels can tell only {MOST_CLASSES:,} classes apart"
+        raise UserError(f"--data_path has {len(data.class_names):,} classes, and {cause}: pack it in several parts")
+    with open(work / _RECORDS, "wb", buffering=2**20) as records, open(work / "train.idx", "wb") as idx:
+        written = 0
+        counted = progress(images, desc="writing train.rec", total=len(data.labels), unit=" images")
+        for key, (encoded, label) in enumerate(zip(counted, data.labels, strict=True)):
+            idx.write(b"%d\t%d\n" % (key, written))
+            written += records.write(image_record(key, label, encoded))
+        for file in (records, idx):
+            file.flush()
+            os.fsync(file.fileno())
+    write_durably(work / "property", [b"%d,%d,%d\n" % (len(data.class_names), *size)])
+    for path, content in side_file_contents(work / "train.rec", data, written):
+        write_durably(path, content)
+
+
+@contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    descriptor = os.open(out, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno == errno.EWOULDBLOCK:  # any other error is a file system without locks
+                raise UserError(f"another process is packing into --out {out}: wait, or name another folder") from None
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,143 @@
+"""A worker's part: it checks a job's images, aligns them, and saves them end to end as one piece."""
+
+import io
+import os
+import zlib
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from PIL import Image
+from torch.utils.data import Dataset
+
+from data import DataError, Images, Labelled
+from data.alignment import align
+from data.formats.archives.entries import Entry, LeftOut, Sample, Stray
+from data.formats.archives.webdataset import read_shard
+from data.formats.recordio import MAX_IMAGE_BYTES
+from data.images import ImageFiles, decode
+from data.shaping import ChosenImages, JoinedImages
+
+from .landmarks import Landmarks
+from .sources import Job
+
+
+@dataclass
+class Column:
+    """A text for each image, at four bytes an image."""
+
+    texts: dict[str | None, int] = field(default_factory=dict)
+    rows: array = field(default_factory=lambda: array("i"))
+
+    def append(self, text: str | None) -> None:
+        self.rows.append(self.texts.setdefault(text, len(self.texts)))
+
+    def extend(self, other: "Column") -> None:
+        numbers = [self.texts.setdefault(text, len(self.texts)) for text in other.texts]
+        self.rows.extend(numbers[row] for row in other.rows)
+
+
+@dataclass
+class Piece:
+    """What became of a job."""
+
+    labels: Column = field(default_factory=Column)
+    cameras: Column = field(default_factory=Column)
+    sizes: Counter[tuple[int, int]] = field(default_factory=Counter)  # height and width
+    left_out: list[str] = field(default_factory=list)
+    strays: int = 0
+    a_stray: str = ""
+    encoded_anew: int = 0
+    landmark_rows: array = field(default_factory=lambda: array("i"))
+    name_checksums: array = field(default_factory=lambda: array("I"))
+
+
+@dataclass
+class PieceMaker(Dataset):
+    data: Labelled | None
+    landmarks: Landmarks | None
+
+    def __getitem__(self, request: tuple[Path, Job]) -> Piece | DataError | OSError:
+        """An error is returned, because a DataLoader would put a traceback into its message."""
+        path, job = request
+        piece = Piece()
+        try:
+            with open(path, "wb") as file:
+                for entry in self._entries(job):
+                    if isinstance(entry, Stray):
+                        piece.strays, piece.a_stray = piece.strays + 1, piece.a_stray or entry.name
+                    elif isinstance(entry, LeftOut):
+                        piece.left_out.append(entry.message)
+                    else:
+                        try:
+                            encoded = self._add(entry, piece)
+                            file.writelines([len(encoded).to_bytes(4), encoded])
+                        except DataError as error:
+                            piece.left_out.append(str(error))
+        except (DataError, OSError) as error:
+            return error
+        return piece
+
+    def _entries(self, job: Job) -> Iterable[Entry]:
+        if isinstance(job, range):
+            return map(self._entry, job)
+        return read_shard(job) if isinstance(job, Path) else job
+
+    def _entry(self, index: int) -> Entry:
+        assert self.data is not None
+        camera = -1 if self.data.cameras is None else self.data.cameras[index]
+        images, inner = _innermost(self.data.images, index)
+        try:
+            encoded = images.read(inner) if hasattr(images, "read") else _png(images.load(inner))
+        except DataError as error:
+            return LeftOut(str(error))
+        name = images.name(inner)
+        path = os.path.abspath(name) if isinstance(images, ImageFiles) else ""
+        return Sample(name, path, encoded, str(self.data.labels[index]), None if camera < 0 else str(camera))
+
+    def _add(self, sample: Sample, piece: Piece) -> bytes:
+        """The bytes for its record."""
+        image, encoded = decode(sample.encoded, sample.name), sample.encoded
+        if self.landmarks:
+            image = _aligned(image, sample, self.landmarks, piece)
+        if self.landmarks or encoded.startswith(b"GIF"):  # MXNet's OpenCV reads no GIF
+            encoded = _png(image)
+        if len(encoded) > MAX_IMAGE_BYTES:
+            raise DataError(f"{sample.name} is too large for a record")
+        piece.labels.append(sample.label)
+        piece.cameras.append(sample.camera)
+        piece.sizes[image.height, image.width] += 1
+        piece.encoded_anew += encoded is not sample.encoded
+        return encoded
+
+
+def images_in(piece: Path) -> Iterator[bytes]:
+    with open(piece, "rb") as file:
+        while length := file.read(4):
+            yield file.read(int.from_bytes(length))
+
+
+def _aligned(image: Image.Image, sample: Sample, landmarks: Landmarks, piece: Piece) -> Image.Image:
+    if not sample.path:
+        raise DataError(f"{sample.name} has no file name by which to find its landmarks")
+    if (row := landmarks.row_of(sample.path)) is None:
+        raise DataError(f"{sample.name} has no landmarks in {landmarks.path}, whose names are like {landmarks.example}")
+    piece.landmark_rows.append(row)
+    piece.name_checksums.append(zlib.crc32(os.fsencode(sample.name)))
+    try:
+        return align(image, landmarks.points[row])
+    except ValueError as error:
+        raise DataError(f"{sample.name} can't be aligned: {error}") from None
+
+
+def _innermost(images: Images, index: int) -> tuple[Images, int]:
+    if isinstance(images, ChosenImages):
+        return _innermost(images.images, int(images.indices[index]))
+    return _innermost(*images.find(index)) if isinstance(images, JoinedImages) else (images, index)
+
+
+def _png(image: Image.Image) -> bytes:
+    image.save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
