@@ -2,6 +2,7 @@
 
 import io
 from argparse import Namespace
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -53,7 +54,11 @@ def as_onnx(backbone: Backbone, options: Options, opset: int) -> Exported:
 
 
 def as_state_dict(backbone: Backbone, options: Options) -> Exported:
-    torch.save(dict(backbone.state_dict()), file := io.BytesIO())
+    state = OrderedDict(backbone.state_dict())
+    # For evaluate.py. `load_state_dict` looks only for its own layers' names there, so it stays a plain state dict.
+    about = {"backbone": options.backbone, "feature_dim": options.feature_dim, **preprocessing(backbone, options)}
+    state._metadata = {"shardhead": about}  # type: ignore[attr-defined]
+    torch.save(state, file := io.BytesIO())
     loaded = build_backbone(options.backbone, options.feature_dim, options.size).eval()
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     return file.getvalue(), loaded

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
@@ -22,6 +23,10 @@ class Augmentation:
     erase: float = 0.0
     affine: float = 0.0
     transform: Callable[[Image.Image], Image.Image] | None = None  # your own, such as one of torchvision's
+    auto_augment: float = 0.0
+    blackout: float = 0.0
+    low_resolution: float = 0.0
+    jitter_chance: float = 1.0
 
     def __call__(self, image: Image.Image, draw: random.Random) -> np.ndarray:  # -> [H, W, 3]
         height, width = self.size
@@ -32,18 +37,49 @@ class Augmentation:
             if not isinstance(image, Image.Image):
                 raise TypeError("the transform must return a PIL image: leave out ToTensor and Normalize")
             image = image.resize((width, height), RESAMPLING)
+        if self.auto_augment and draw.random() < self.auto_augment:
+            image = _auto_augment()(image.convert("RGB"))  # it draws from torch's generator, which the loader seeds
+        if self.blackout and draw.random() < self.blackout:
+            image = _black_out(image, draw)
+        if self.low_resolution and draw.random() < self.low_resolution:
+            image = _shrink_and_enlarge(image, draw)
         if self.affine:
             image = _warp(image, self.affine, draw)
         if self.pad:
             left, top = draw.randint(-self.pad, self.pad), draw.randint(-self.pad, self.pad)
             image = image.crop((left, top, left + width, top + height))  # black beyond the edge
-        if self.color_jitter:
+        if self.color_jitter and (self.jitter_chance == 1 or draw.random() < self.jitter_chance):
             for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
                 image = enhancer(image).enhance(1 + draw.uniform(-self.color_jitter, self.color_jitter))
         if draw.random() < self.flip:
             image = ImageOps.mirror(image)
         pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
         return _erase(pixels, draw) if draw.random() < self.erase else pixels
+
+
+@cache
+def _auto_augment() -> Callable[[Image.Image], Image.Image]:
+    from torchvision.transforms import AutoAugment  # here, because it takes seconds
+
+    return AutoAugment()
+
+
+def _black_out(image: Image.Image, draw: random.Random) -> Image.Image:
+    """All but a box of 20% to 100% of the area, which stays in its place (Kim et al., 2022)."""
+    area, aspect = draw.uniform(0.2, 1), (4 / 3) ** draw.uniform(-1, 1)
+    across = min(1, max(area, math.sqrt(area * aspect)))  # the box's share of the width
+    width, height = math.ceil(across * image.width), min(image.height, math.ceil(area / across * image.height))
+    left, top = draw.randint(0, image.width - width), draw.randint(0, image.height - height)
+    black = Image.new(image.mode, image.size)
+    black.paste(image.crop((left, top, left + width, top + height)), (left, top))
+    return black
+
+
+def _shrink_and_enlarge(image: Image.Image, draw: random.Random) -> Image.Image:
+    """By 0.2 to 1, each way with a filter chosen at random (Kim et al., 2022)."""
+    factor, filters = draw.uniform(0.2, 1), sorted(Image.Resampling)
+    small = image.resize((math.ceil(factor * image.width), math.ceil(factor * image.height)), draw.choice(filters))
+    return small.resize(image.size, draw.choice(filters))
 
 
 def _warp(image: Image.Image, strength: float, draw: random.Random) -> Image.Image:

@@ -40,10 +40,11 @@ class Branch(nn.Module):
         smoothing: bool,
         workspace_bytes: int,
         dtype: torch.dtype,
+        std: float,
     ) -> None:
         super().__init__()
         rows = range(classes.start * sub_centers, classes.stop * sub_centers)
-        self.weight = nn.Parameter(initial_centers(rows, feature_dim, seed, device, dtype))  # [classes * K, D]
+        self.weight = nn.Parameter(initial_centers(rows, feature_dim, std, seed, device, dtype))  # [classes * K, D]
         self.classes, self.sub_centers, self.normalize, self.smoothing = classes, sub_centers, normalize, smoothing
         self.uses_autograd = adjusts or sub_centers > 1
         self.workspace_bytes = workspace_bytes

@@ -8,13 +8,15 @@ from torch import Tensor
 _BLOCK_ROWS = 4096
 
 
-def initial_centers(rows: range, feature_dim: int, seed: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Those rows of the whole head, as N(0, 0.01^2). Each block of rows has a generator of its own."""
+def initial_centers(
+    rows: range, feature_dim: int, std: float, seed: int, device: torch.device, dtype: torch.dtype
+) -> Tensor:
+    """Those rows of the whole head, as N(0, std^2). Each block of rows has a generator of its own."""
     centers = torch.empty(len(rows), feature_dim, device=device, dtype=dtype)
 
     def fill(first: int) -> None:
         generator = torch.Generator().manual_seed(seed + first // _BLOCK_ROWS)
-        block = torch.empty(_BLOCK_ROWS, feature_dim).normal_(0, 0.01, generator=generator)
+        block = torch.empty(_BLOCK_ROWS, feature_dim).normal_(0, std, generator=generator)
         start, stop = max(first, rows.start), min(first + _BLOCK_ROWS, rows.stop)
         centers[start - rows.start : stop - rows.start].copy_(block[start - first : stop - first])
 

@@ -67,6 +67,7 @@ class ShardedHead(nn.Module):
         workspace_mib: float = 512,
         negative_filter: float | None = None,
         center_dtype: torch.dtype | None = None,
+        center_std: float = 0.01,
         nodes: Nodes | None = None,
     ) -> None:
         super().__init__()
@@ -82,6 +83,7 @@ class ShardedHead(nn.Module):
             (0 < sample_rate <= 1, f"sample_rate must be in (0, 1], not {sample_rate}"),
             (min(feature_dim, sub_centers) >= 1, "feature_dim and sub_centers must be at least 1"),
             (center_dtype != torch.float16, "center_dtype can be torch.bfloat16, but float16 has too small a range"),
+            (center_std > 0, f"center_std must be positive, not {center_std}"),
             (workspace_mib > 0, f"workspace_mib must be positive, not {workspace_mib}"),
             (negative_filter is None or self.margin.normalize, "negative_filter needs a loss on cosines, such as am"),
         ]:
@@ -101,6 +103,7 @@ class ShardedHead(nn.Module):
                 smoothing=label_smoothing > 0,
                 workspace_bytes=int(workspace_mib * 2**20),
                 dtype=center_dtype or torch.get_default_dtype(),
+                std=center_std,
             )
             for shard, device in zip(self.nodes.mine(shards), devices, strict=True)
         )  # fmt: skip

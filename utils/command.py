@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-SCRIPTS = ("train", "evaluate", "embed", "export", "prepare")  # each lies at the top, or in tools/
+SCRIPTS = ("train", "evaluate", "embed", "export", "prepare", "audit")  # each lies at the top, or in tools/
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..backbone import Backbone
 from ..registry import register
+from .layers import Float32Linear
 
 STAGE_DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3), 200: (6, 26, 60, 6)}
 
@@ -38,7 +39,7 @@ def iresnet(depths: tuple[int, ...], feature_dim: int, image_size: tuple[int, in
         blocks = [_Block(inputs, width, 2), *(_Block(width, width, 1) for _ in range(depth - 1))]
         layers[f"layer{stage}"], inputs = nn.Sequential(*blocks), width
     cells = math.prod(math.ceil(side / 16) for side in image_size)
-    layers.update(bn2=nn.BatchNorm2d(512), flatten=nn.Flatten(), fc=nn.Linear(512 * cells, feature_dim))
+    layers.update(bn2=nn.BatchNorm2d(512), flatten=nn.Flatten(), fc=Float32Linear(512 * cells, feature_dim))
     neck = nn.BatchNorm1d(feature_dim)
     neck.weight.requires_grad_(False)
     return Backbone(nn.Sequential(layers), neck, published={"features.": "neck.", "": "body."})

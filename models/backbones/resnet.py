@@ -1,21 +1,48 @@
 """torchvision's ResNets: as they are, and as re-identification uses them."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
 from ..registry import register
+from ..weight_file import read_file
+from .layers import IBN, GeM
+
+_IBN_WEIGHTS = "https://github.com/XingangPan/IBN-Net/releases/download/v1.0/resnet{}_ibn_a-{}.pth"
+_TIMM_RESNET18 = "https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/model.safetensors"
+_IBN_CHECKSUMS = {18: "2f571257", 34: "94bc1577", 50: "d9d0bb7b", 101: "59ea0ac6"}
 
 
-def resnet(name: str, bn_neck: bool, feature_dim: int, image_size: tuple[int, int]) -> Backbone:
+def resnet(
+    depth: int,
+    feature_dim: int,
+    image_size: tuple[int, int],
+    *,
+    bn_neck: bool = False,
+    gem: bool = False,
+    ibn: bool = False,
+    last_stage: bool = True,
+) -> Backbone:
     """With `bn_neck`: last stride 1, and a BatchNorm without shift after the features (Luo et al., 2019)."""
-    from torchvision.models import get_model, get_model_weights  # here, because it takes seconds
+    from torchvision.models import get_model  # here, because it takes seconds
 
-    trunk = get_model(name)
+    trunk = get_model(f"resnet{depth}")
     width, trunk.fc = trunk.fc.in_features, nn.Identity()
-    projection = nn.Identity() if bn_neck and feature_dim == width else nn.Linear(width, feature_dim)
+    published: dict[str, str | None] = {"fc.": None, "": "body.trunk."}
+    if not last_stage:
+        width, trunk.layer4, published = width // 2, nn.Identity(), {"layer4.": None, **published}
+    if ibn:
+        for block in (*trunk.layer1, *trunk.layer2, *trunk.layer3):
+            block.bn1 = IBN(block.bn1.num_features)
+    body = OrderedDict[str, nn.Module](trunk=trunk)
+    if gem:  # outside the trunk, since published weights don't have its exponent
+        body.update(trunk=nn.Sequential(OrderedDict(list(trunk.named_children())[:-2])), pool=GeM())
+    body["projection"] = nn.Identity() if bn_neck and feature_dim == width else nn.Linear(width, feature_dim)
     neck = None
     if bn_neck:
         for layer in trunk.layer4.modules():
@@ -23,16 +50,44 @@ def resnet(name: str, bn_neck: bool, feature_dim: int, image_size: tuple[int, in
                 layer.stride = (1, 1)
         neck = nn.BatchNorm1d(feature_dim)
         neck.bias.requires_grad_(False)
-    return Backbone(
-        nn.Sequential(OrderedDict(trunk=trunk, projection=projection)),
-        neck,
-        IMAGENET_MEAN,
-        IMAGENET_STD,
-        published={"fc.": None, "": "body.trunk."},
-        imagenet=partial(get_model_weights(name)["IMAGENET1K_V1"].get_state_dict, check_hash=True),
-    )
+    imagenet = partial(_imagenet, depth, ibn) if last_stage else _timm_resnet18
+    return Backbone(nn.Sequential(body), neck, IMAGENET_MEAN, IMAGENET_STD, published, imagenet)
+
+
+def _imagenet(depth: int, ibn: bool) -> Mapping[str, Tensor]:
+    from torchvision.models import get_model_weights
+
+    if ibn:
+        url = _IBN_WEIGHTS.format(depth, _IBN_CHECKSUMS[depth])
+    else:
+        url = get_model_weights(f"resnet{depth}")["IMAGENET1K_V1"].url
+    return _downloaded(url, url.rpartition("/")[2])
+
+
+def _timm_resnet18() -> Mapping[str, Tensor]:
+    """From "ResNet strikes back" (Wightman et al., 2021). recipes/reid_small.toml has rates that suit them."""
+    return _downloaded(_TIMM_RESNET18, "resnet18_a1_in1k-80c49dee.safetensors")
+
+
+def _downloaded(url: str, name: str) -> Mapping[str, Tensor]:
+    """Into torch.hub's cache, where a name ends in the start of the file's SHA-256."""
+    path = Path(torch.hub.get_dir(), "checkpoints", name)
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2])
+    except (OSError, RuntimeError) as error:
+        raise OSError(f"{error}; {url} belongs at {path}") from None
+    return read_file(path)
 
 
 for depth in (18, 34, 50, 101, 152):
-    register(f"resnet{depth}")(partial(resnet, f"resnet{depth}", False))
-    register(f"resnet{depth}_bnneck")(partial(resnet, f"resnet{depth}", True))
+    register(f"resnet{depth}")(partial(resnet, depth))
+    register(f"resnet{depth}_bnneck")(partial(resnet, depth, bn_neck=True))
+    register(f"resnet{depth}_gem")(partial(resnet, depth, bn_neck=True, gem=True))
+for depth in _IBN_CHECKSUMS:
+    register(f"resnet{depth}_ibn")(partial(resnet, depth, bn_neck=True, ibn=True))
+    register(f"resnet{depth}_ibn_gem")(partial(resnet, depth, bn_neck=True, ibn=True, gem=True))
+# ResNet-18 without its last stage, which holds three quarters of its weights.
+register("resnet14_bnneck")(partial(resnet, 18, bn_neck=True, last_stage=False))
+register("resnet14_gem")(partial(resnet, 18, bn_neck=True, last_stage=False, gem=True))

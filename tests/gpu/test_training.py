@@ -1,14 +1,16 @@
 """The CUDA path gives the right numbers."""
 
+import json
 import math
 
 import pytest
 import torch
 from dense import DenseHead, error, whole
-from helpers import after_each_step, assert_identical, run_train, saved, series
+from helpers import after_each_step, assert_identical, call, run_train, saved, series
 from test_head import check_contract, make_batch, make_head, run, run_dense
 from torch import nn
 
+import evaluate
 import train
 from heads import MARGINS, HeadSGD
 from models import BACKBONES, Backbone
@@ -104,3 +106,25 @@ def test_a_run_of_four_gpus_continues_on_any_others(flags, gpus, tmp_path, monke
         run_train("--resume", run, "--gpus", ",".join(devices), "--max_steps", step)
         assert_identical(loaded, [before["head/weight"], before["head/momentum_buffer"]])
         assert len(series(run)) == step and math.isfinite(series(run)[-1])
+
+
+def test_growing_and_scoring_on_gpus_equal_the_cpu_s(flags, faces, market, gpus, tmp_path):
+    run_train(*flags, "--gpus", "cpu", "--max_steps", 3)
+    results = []
+    for devices in ("cpu", ",".join(str(gpu.index) for gpu in gpus[::-1])):
+        grown, common = tmp_path / devices, ["--gpus", devices, "--num_workers", 0]
+        more = ["--pretrained", tmp_path / "run", "--keep_centers", "--data_path", market, faces / "train"]
+        run_train(*flags, *common, *more, "--val_path", market, "--max_steps", 0, "--out_dir", grown)
+        call(evaluate, *common, "--checkpoint", grown, "--rerank", "--json", grown / "scores.json")
+        results.append((saved(grown)["head/weight"], json.loads((grown / "scores.json").read_text())))
+    torch.testing.assert_close(results[1][0], results[0][0], atol=1e-3, rtol=0)  # TF32, on real GPUs
+    assert results[1][1] == pytest.approx(results[0][1], abs=0.02)
+
+
+@pytest.mark.parametrize(("recipe", "backbone"), [("reid_strong", "resnet18_ibn_gem"), ("adaface", "iresnet18")])
+def test_a_recipe_s_own_layers_train_in_fp16_as_graphs(recipe, backbone, faces, gpus, tmp_path, capsys):
+    small = ["--backbone", backbone, "--pretrained", "none", "--image_size", 32, "--feature_dim", 16, "--batch_size", 4]
+    small += ["--images_per_identity", 2, "--freeze_body_steps", 0, "--num_workers", 0, "--log_every", 1]
+    more = ["--gpus", gpus[0].index, "--max_steps", 2, "--out_dir", tmp_path]
+    run_train("--recipe", recipe, "--data_path", faces / "train", *small, *more)
+    assert all(map(math.isfinite, series(tmp_path))) and "CUDA graphs" not in capsys.readouterr().err

@@ -30,7 +30,7 @@ def inputs(faces, size, mean=MEAN, std=STD):
 
 def test_a_run_and_its_exports_get_the_same_scores(flags, faces, tmp_path, capsys):
     pytest.importorskip("onnxruntime")
-    run_train(*flags, "--image_size", "24x16", "--max_steps", 4)
+    run_train(*flags, "--image_size", "24x16", "--num_epochs", 4, "--log_every", 99)
     scores = []
     for name in ("run", "model.onnx", "model.pt"):
         if name != "run":

@@ -23,11 +23,13 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(flags, faces, tmp_path)
         more = ["--recipe", "omniglot", "--num_workers", 1, "--worker_start", start_method, "--resume", "auto"]
         python(command, "train", *flags, *more, "--max_steps", step, **settings)
     assert len(series(tmp_path / "run")) == 2
-    assert "usage: shardhead train|evaluate|embed|export|prepare" in python(command, "nope", status=1, **settings)
+    assert "usage: shardhead train|evaluate|embed|export|prepare|audit" in python(command, "nope", status=1, **settings)
     spawning = "import multiprocessing as m, shardhead.utils.command as c; m.set_start_method('spawn'); c.main()"
     for out, program in (("forked", [command]), ("spawned", ["-c", spawning])):
         packing = ["--data_path", faces / "val", "--out", out, "--num_workers", 1]
         assert "packed 20 images of 5 classes" in python(*program, "prepare", *packing, **settings)
+    auditing = ["--checkpoint", tmp_path / "run", "--out", "audit", "--gpus", "cpu", "--num_workers", 1]
+    assert "audited 96 images of 12 classes" in python("-c", spawning, "audit", *auditing, **settings)
     python("-c", "from shardhead.heads import ShardedHead; ShardedHead(4, 9, ['cpu'])", **settings)
 
 

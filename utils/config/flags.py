@@ -11,14 +11,14 @@ from typing import Any, NoReturn
 from utils.checkpoint.run_folder import checkpoint_steps, has_results, read_options
 from utils.errors import UserError
 
-from .options import DEFAULTS, FLAGS, GROUPS, Options, plain_type
+from .options import DEFAULTS, FLAGS, GROUPS, Options, item_type, plain_type
 from .recipes import read_recipe, recipe_edits
 
 _FOR_ONE_START = ("profile", "rebuild_index")  # a resumed run does not repeat them
 _SHORTHANDS = {"loss": "am", "precision": "fp16"}
 _METAVARS = {
     "data_path": "DATA", "val_path": "SET", "out_dir": "RUN", "resume": "RUN", "gpus": "LIST",
-    "image_size": "HxW", "pretrained": "SOURCE", "loss_args": "K=V",
+    "image_size": "HxW", "pretrained": "SOURCE", "loss_args": "K=V", "lr_drops": "EPOCH",
 }  # fmt: skip
 
 
@@ -62,6 +62,8 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     for layer in (beneath, saved, recipe_edits(flags.get("recipe"), recipe, saved, beneath), flags):
         if layer.get("loss", values.get("loss")) != values.get("loss") and "loss" in values:
             values |= {"margin": None, "scale": None, "loss_args": []}  # they were meant for the other loss
+        if layer.get("schedule", "multistep") != "multistep":
+            values["lr_drops"] = []  # likewise
         if "warmup_steps" in layer or "warmup_epochs" in layer:
             values |= {"warmup_steps": 0, "warmup_epochs": 0.0}  # either one replaces the other
         values |= layer
@@ -126,7 +128,9 @@ def _parser() -> Parser:
             group.add_argument(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
         else:
             metavar = _METAVARS.get(name) or {int: "N", float: "X"}.get(kind, "NAME")
-            reading: dict[str, Any] = {"nargs": "+", "action": "extend"} if kind is list else {"type": kind}
+            reading: dict[str, Any] = {"type": kind}
+            if kind is list:
+                reading = {"nargs": "+", "action": "extend", "type": item_type(name)}
             reading = {"nargs": "+", "action": _LastOneWins} if name == "data_path" else reading
             group.add_argument(f"--{name}", metavar=metavar, help=help, **reading)
         if value := _SHORTHANDS.get(name):

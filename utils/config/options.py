@@ -28,6 +28,7 @@ SIZE = Limit(
     "a side, such as 112, or height x width, such as 384x192",
     lambda text: text.count("x") <= 1 and all(side.isdecimal() and int(side) > 0 for side in text.split("x")),
 )
+EPOCHS = Limit("epochs above 0", lambda epochs: all(0 < epoch < math.inf for epoch in epochs))
 SETTINGS = Limit("of the form name=value", lambda texts: all("=" in text[1:] for text in texts))
 
 
@@ -47,7 +48,7 @@ class Options:
     They are frozen once parsed. What a run learns later is the trainer's, such as `head.num_classes`.
     """
 
-    recipe: str | None = flag(RUN, None, "a set of defaults: face, reid, omniglot, or a FILE.toml of flag = value")
+    recipe: str | None = flag(RUN, None, "a set of defaults, such as face, reid or reid_small; or a FILE.toml")
     out_dir: str | None = flag(RUN, None, "folder for events, metrics and checkpoints (default: runs/DATE-TIME)")
     resume: str | None = flag(RUN, None, "a run to continue; or auto, which continues --out_dir if it can")
     max_steps: int | None = flag(RUN, None, "validate, save and stop after this step (default: none)", NOT_NEGATIVE)
@@ -81,11 +82,15 @@ class Options:
     flip: float = flag(AUGMENT, 0.5, "chance of mirroring; above 0, validation mirrors too", SHARE)
     pad: int = flag(AUGMENT, 0, "pad by this many black pixels, then crop at random", NOT_NEGATIVE)
     color_jitter: float = flag(AUGMENT, 0.0, "largest change of brightness, contrast and saturation", SHARE)
+    jitter_chance: float = flag(AUGMENT, 1.0, "chance of applying --color_jitter", SHARE)
+    auto_augment: float = flag(AUGMENT, 0.0, "chance of torchvision's AutoAugment, with its ImageNet policy", SHARE)
+    blackout: float = flag(AUGMENT, 0.0, "chance of blacking out all but a box of 20 to 100 percent of the area", SHARE)
+    low_resolution: float = flag(AUGMENT, 0.0, "chance of shrinking by 0.2 to 1, and enlarging again", SHARE)
     erase: float = flag(AUGMENT, 0.0, "chance of covering a rectangle with noise", SHARE)
     affine: float = flag(AUGMENT, 0.0, "strength of warps; 1 turns by up to 15 degrees", NOT_NEGATIVE)
     flipped_classes: bool = flag(AUGMENT, False, "flipped copies of each class are three more classes, as for letters")
 
-    backbone: str = flag(BACKBONE, "resnet50", "tiny, resnetN, resnetN_bnneck, iresnetN, mobilefacenet or timm:NAME")
+    backbone: str = flag(BACKBONE, "resnet50", "tiny, resnetN[_bnneck|_gem|_ibn], iresnetN, mobilefacenet or timm:NAME")
     pretrained: str | None = flag(
         BACKBONE, None, "imagenet, none, a run, FILE or FILE:PART (default: imagenet where it exists)"
     )
@@ -108,6 +113,7 @@ class Options:
     )
     workspace_mib: float = flag(HEAD, 512.0, "scratch memory of each shard", POSITIVE)
     center_dtype: str = flag(HEAD, "fp32", "type in which the centres are stored", choices=("fp32", "bf16"))
+    center_std: float = flag(HEAD, 0.01, "standard deviation of the centres at the start", POSITIVE)
     plain_head: bool = flag(HEAD, False, "build all the logits at once, and not tile by tile")
     triplet: float = flag(
         HEAD, 0.0, "weight of a batch-hard triplet loss on the features before the neck", NOT_NEGATIVE
@@ -125,8 +131,12 @@ class Options:
     body_lr: float | None = flag(TRAINING, None, "peak rate of the pretrained body (default: --lr)", NOT_NEGATIVE)
     freeze_body_steps: int = flag(TRAINING, 0, "keep the pretrained body frozen for this many steps", NOT_NEGATIVE)
     schedule: str = flag(
-        TRAINING, "constant", "decay of the rate; step divides it by 10 at 1/3 and 7/12", choices=SCHEDULES
+        TRAINING,
+        "constant",
+        "decay of the rate; step divides it by 10 at 1/3 and 7/12 after the warm-up",
+        choices=SCHEDULES,
     )
+    lr_drops: list[float] = flag(TRAINING, [], "epochs after which --schedule multistep divides the rate by 10", EPOCHS)
     warmup_steps: int = flag(TRAINING, 0, "steps over which the rate rises linearly", NOT_NEGATIVE)
     warmup_epochs: float = flag(TRAINING, 0.0, "length of the warm-up in epochs, in place of steps", NOT_NEGATIVE)
     momentum: float = flag(TRAINING, 0.9, "SGD's momentum, or Adam's first beta", BELOW_ONE)
@@ -158,6 +168,10 @@ class Options:
                 raise UserError(f"--{option.name} {value}: choose from {', '.join(choices)}")
         if self.warmup_steps and self.warmup_epochs:
             raise UserError("--warmup_steps and --warmup_epochs both set the length of the warm-up: give only one")
+        if (self.schedule == "multistep") != bool(self.lr_drops):
+            raise UserError(
+                "--schedule multistep and --lr_drops go together, as in --schedule multistep --lr_drops 40 70"
+            )
         if self.plain_head and self.sample_rate < 1:
             raise UserError("--plain_head builds every logit, so it can't go with --sample_rate: drop one of them")
         if self.images_per_identity and self.batch_size % self.images_per_identity:
@@ -195,3 +209,8 @@ def plain_type(name: str) -> Any:
     """Of that option: int for `int | None`, list for `list[str]`."""
     hint = Options.__annotations__[name]
     return typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else typing.get_origin(hint) or hint
+
+
+def item_type(name: str) -> Any:
+    """Of a list's items."""
+    return float if Options.__annotations__[name] == list[float] else str

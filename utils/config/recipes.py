@@ -8,7 +8,7 @@ from typing import Any
 
 from utils.errors import UserError
 
-from .options import DEFAULTS, plain_type
+from .options import DEFAULTS, item_type, plain_type
 
 RECIPES = Path(__file__).resolve().parents[2] / "recipes"
 
@@ -34,7 +34,10 @@ def read_recipe(name: str) -> dict[str, Any]:
         if (kind, type(value)) in ((float, int), (str, int)):
             value = kind(value)
         elif kind is list or (key == "data_path" and isinstance(value, list)):
-            value = [str(item) for item in value] if isinstance(value, list) else [str(value)]
+            items = value if isinstance(value, list) else [value]
+            if item_type(key) is float and not all(type(item) in (int, float) for item in items):
+                raise UserError(f"--recipe {name}: {key} = {value!r} must be a list of numbers")
+            value = list(map(item_type(key), items))
         elif type(value) is not kind:
             raise UserError(f"--recipe {name}: {key} = {value!r} must be of type {kind.__name__}")
         recipe[key] = value

@@ -49,7 +49,7 @@ class Result:
         for key, threshold in self.scores.items():
             if key.startswith("threshold_at_far") and threshold is not None:
                 rate, accepted = key.rpartition("_")[2], self.scores[key.replace("threshold", "tar")]
-                yield f"a cosine above {threshold:.4f} accepts {rate} of the impostors, and {accepted:.4f} of the matches"
+                yield f"a cosine above {threshold:.4f} accepts {rate} of impostors, and {accepted:.4f} of matches"
         threshold, accuracy = self.scores["threshold_at_best_accuracy"], self.scores["best_accuracy"]
         yield f"a cosine above {threshold:.4f} judges the most pairs rightly, {accuracy:.4f} of them"
 

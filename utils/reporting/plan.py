@@ -35,5 +35,7 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
     print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()), flush=True)
     for warning in datasets.warnings:
         print(f"warning: {warning}", file=sys.stderr)
+    if late := [f"{epoch:g}" for epoch in options.lr_drops if epoch >= options.num_epochs]:
+        print(f"warning: the run ends before the rate drops at epoch {' and '.join(late)}: set --lr_drops to suit it")
     if options.triplet and options.images_per_identity < 2:
         print("warning: --triplet needs two images of an identity in a batch: pass --images_per_identity 4")

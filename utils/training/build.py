@@ -67,6 +67,7 @@ def head(options: Options, num_classes: int, devices: list[torch.device], nodes:
             workspace_mib=options.workspace_mib,
             negative_filter=options.negative_filter,
             center_dtype=DTYPES[options.center_dtype],
+            center_std=options.center_std,
             nodes=nodes,
         )
 

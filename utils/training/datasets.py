@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import torch
@@ -68,7 +68,8 @@ def open_datasets(options: Options) -> Datasets:
         validation = validation or {"builtin": data.builtin_validation_set()}
     num_classes = max(options.num_classes, len(train.class_names))
     sampler = data.BatchSampler(train.labels, options.batch_size, options.seed, options.images_per_identity)
-    strengths = {name: getattr(options, name) for name in ("flip", "pad", "color_jitter", "erase", "affine")}
+    names = (field.name for field in fields(data.Augmentation) if field.name not in ("size", "transform"))
+    strengths = {name: getattr(options, name) for name in names if hasattr(options, name)}
     return Datasets(
         train,
         validation,

@@ -63,9 +63,9 @@ def _match(saved: SavedCenters, names: list[str], options: Options) -> np.ndarra
         if not 0 <= old_class.max() < len(saved.names):
             found = f"labels up to {old_class.max():,}" if old_class.max() >= 0 else "no numbers as labels"
             raise UserError(
-                f"--keep_centers: {options.pretrained} has {len(saved.names):,} centres, but {options.data_paths[0]} has "
-                f"{found}, so the head is short of rows or of another set: name the set that it was trained on "
-                "first, and new identities as a second set"
+                f"--keep_centers: {options.pretrained} has {len(saved.names):,} centres, "
+                f"but {options.data_paths[0]} has {found}, so the head is short of rows or of another set: "
+                "name the set that it was trained on first, and new identities as a second set"
             )
         return old_class
     if len(sets) > 1 and saved.set_name:

@@ -1,0 +1,184 @@
+"""Every recipe runs, and `face` and `reid` take the steps that their papers describe."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from helpers import ROOT, assert_same_change, part, refused, run_train, saved, series
+from PIL import Image
+from test_forking import literal_triplet
+from torch import nn
+
+from data import Augmentation, builtin_validation_set
+from models import build_backbone, load_weights
+from models.backbones.layers import GeM
+from train import Trainer
+from utils.config.flags import parse_options
+from utils.training.schedule import Schedule
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in ROOT.glob("recipes/*.toml")))
+def test_every_recipe_trains(recipe, faces, market, tmp_path):
+    """With its own backbone, on small images. Half precision is left to the GPU tests, since a CPU crawls in it."""
+    data = ["--data_path", market, "--images_per_identity", 2] if "reid" in recipe else ["--data_path", faces / "train"]
+    small = [
+        "--batch_size",
+        4,
+        "--image_size",
+        32 if "reid" in recipe else 16,
+        "--precision",
+        "fp32",
+        "--pretrained",
+        "none",
+    ]
+    run = ["--gpus", "cpu", "--num_workers", 0, "--max_steps", 3, "--log_every", 1, "--out_dir", tmp_path]
+
+    class Unsaved(Trainer):  # these backbones are hundreds of megabytes
+        def save(self, at_the_end=False):
+            pass
+
+    run_train("--recipe", recipe, *data, *small, *run, trainer=Unsaved)
+    assert len(set(series(tmp_path))) == 3 and series(tmp_path, "train/skipped_steps")[-1] == 0
+
+
+def rates(recipe, steps, *more):
+    options = parse_options(["--recipe", recipe, "--data_path", "x", *more])
+    return [options.lr * Schedule(options, 100).lr_factor(step) for step in steps]
+
+
+def test_the_published_rates():
+    steps = [1, 500, 1000, 1001, 4000, 4001, 7000, 7001, 12000]
+    peaks = [0.001, 0.5, 1, 1, 1, 0.1, 0.1, 0.01, 0.01]
+    assert rates("reid", steps) == pytest.approx([3.5e-4 * share for share in peaks])
+    assert rates("face", [1, 501, 1001, 2000]) == pytest.approx([0.1, 0.075, 0.05, 0.1 / 2000])
+    assert rates("reid", [6501], "--schedule", "cosine") == pytest.approx([3.5e-4 / 2])  # without the drops
+    with refused("go together"):
+        rates("face", [1], "--lr_drops", "3")
+
+
+def one_update(recipe, data, tmp_path, *more):
+    """The backbone and the centres before and after the first step, and that step's batch."""
+    seen = {}
+
+    class Watched(Trainer):
+        def train_step(self, batch):
+            centers = torch.cat([branch.weight.detach() for branch in self.head.am_branches])
+            seen.update(batch=batch, start=self.replicas.state_dict() | {"centers": centers})
+            super().train_step(batch)
+
+    flags = ["--data_path", data, "--pretrained", "none", "--precision", "fp32", "--gpus", "cpu", "--num_workers", 0]
+    run_train(
+        "--recipe", recipe, *flags, "--batch_size", 16, *more, "--max_steps", 1, "--out_dir", tmp_path, trainer=Watched
+    )
+    after = saved(tmp_path)
+    return seen["start"], part(after, "backbone/") | {"centers": after["head/weight"]}, seen["batch"]
+
+
+def plain_model(name, dim, size, start):
+    backbone = build_backbone(name, dim, size).double()
+    backbone.load_state_dict({key: value for key, value in start.items() if key != "centers"})
+    return backbone, nn.Parameter(start["centers"].double())
+
+
+def test_one_update_of_face(faces, tmp_path):
+    start, after, batch = one_update("face", faces / "train", tmp_path, "--backbone", "iresnet18", "--image_size", 16)
+    backbone, centers = plain_model("iresnet18", 512, (16, 16), start)
+    features = backbone((batch.images.permute(0, 3, 1, 2).double() - 127.5) / 127.5)
+    cos, own = F.normalize(features) @ F.normalize(centers).T, F.one_hot(batch.labels, 12).bool()
+    F.cross_entropy(64 * torch.where(own, (cos.acos() + 0.5).cos(), cos), batch.labels).backward()
+    nn.utils.clip_grad_norm_(backbone.parameters(), 5)
+    torch.optim.SGD([*backbone.parameters(), centers], 0.1, momentum=0.9, weight_decay=5e-4).step()
+    expected = {key: p.detach() for key, p in [*backbone.named_parameters(), ("centers", centers)]}
+    expected = {key: p for key, p in expected.items() if (p - start[key]).norm() > 1e-9}
+    assert len(expected) > 60  # the others are biases that a later BatchNorm cancels
+    assert_same_change({key: after[key] for key in expected}, expected, start, 1e-2)
+
+
+def test_one_update_of_reid(market, tmp_path):
+    small = ["--backbone", "resnet18_bnneck", "--feature_dim", 512, "--image_size", "64x32"]
+    start, _, batch = one_update("reid", market, tmp_path, *small)
+    assert start["centers"].std() == pytest.approx(0.001, rel=0.05) and batch.labels.bincount().max() == 4
+    backbone, centers = plain_model("resnet18_bnneck", 512, (64, 32), start)
+    normalize = torchvision.transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    pooled = backbone.body(normalize(batch.images.permute(0, 3, 1, 2).double() / 255))
+    loss = F.cross_entropy(backbone.neck(pooled) @ centers.T, batch.labels, label_smoothing=0.1)
+    (loss + literal_triplet(pooled, batch.labels, 0.3)).backward()
+    optimizer = torch.optim.Adam(
+        [*backbone.parameters(), centers], 3.5e-4 / (10 * 6), weight_decay=5e-4
+    )  # 6 steps an epoch
+    optimizer.step()
+    after, conv = saved(tmp_path), backbone.body.trunk.conv1.weight
+    # Adam's first step is nearly its rate times a sign, so the first moment shows more than the weights do.
+    moments = {"head/exp_avg": centers, "training/backbone/optimizer/state/body.trunk.conv1.weight/exp_avg": conv}
+    for key, parameter in moments.items():
+        expected = optimizer.state[parameter]["exp_avg"]
+        assert (after[key] - expected).norm() < 1e-2 * expected.norm()
+    expected = {key: value.detach() for key, value in (backbone.state_dict() | {"centers": centers}).items()}
+    assert_same_change(part(after, "backbone/") | {"centers": after["head/weight"]}, expected, start, 0.1)
+
+
+def test_an_iresnet_s_last_layer_and_neck_ignore_autocast():
+    backbone, seen = build_backbone("iresnet18", 8, (16, 16)), []
+    backbone.body.bn2.register_forward_hook(lambda _, __, maps: seen.append(maps))
+    with torch.autocast("cpu", torch.bfloat16):
+        features = backbone(torch.randn(2, 3, 16, 16))
+    exact = backbone.neck(F.linear(seen[0].flatten(1).float(), backbone.body.fc.weight, backbone.body.fc.bias))
+    assert seen[0].dtype == torch.bfloat16 and torch.equal(features, exact)
+
+
+def test_gem_lies_between_the_mean_and_the_maximum_and_learns():
+    maps = 200 * torch.rand(2, 3, 4, 5) + 1
+    torch.testing.assert_close(GeM(1.0)(maps), maps.mean((2, 3)))
+    pooled = (gem := GeM())(maps.half())
+    torch.testing.assert_close(pooled, F.lp_pool2d(maps.half().float(), 3, (4, 5)).flatten(1) / 20 ** (1 / 3))
+    pooled.sum().backward()
+    assert gem.p.grad > 0
+
+
+def test_published_ibn_weights_load():
+    weights = {key: value + 0.1 for key, value in torchvision.models.resnet18().state_dict().items()}
+    for key in [key for key in weights if ".bn1." in key and not key.startswith("layer4")]:
+        value = weights.pop(key)
+        halves = value.chunk(2) if value.dim() else (value, value)
+        weights[key.replace("bn1", "bn1.BN")] = halves[1]
+        if key.endswith(("weight", "bias")):
+            weights[key.replace("bn1", "bn1.IN")] = halves[0]
+    backbone = build_backbone("resnet18_ibn_gem", 512, (64, 32)).eval()
+    loaded = load_weights(backbone, weights, "ibn.pth")
+    assert loaded.dropped == ["fc.weight", "fc.bias"] and not [key for key in loaded.untrained if "trunk" in key]
+    maps = torch.randn(2, 64, 5, 3)
+    first = (maps[:, :32] - maps[:, :32].mean((2, 3), True)) / (maps[:, :32].var((2, 3), False, True) + 1e-5).sqrt()
+    expected = 1.1 * torch.cat([first, (maps[:, 32:] - 0.1) / math.sqrt(1.1 + 1e-5)], 1) + 0.1
+    torch.testing.assert_close(backbone.body.trunk.layer1[1].bn1(maps), expected)
+
+
+def test_adaface_s_augmentations_and_auto_augment():
+    def outputs(image, **chances):
+        return np.stack([Augmentation(image.size, **chances)(image, random.Random(seed)) for seed in range(200)])
+
+    kept = (outputs(Image.new("RGB", (40, 40), "white"), blackout=1) > 0)[..., 0]
+    assert (kept == kept.any(1)[:, None] & kept.any(2)[:, :, None]).all()  # one box
+    assert 0.2 <= kept.mean((1, 2)).min() < 0.25 and kept.mean() == pytest.approx(0.6, abs=0.06)
+    image = builtin_validation_set().images.load(0)
+    torch.manual_seed(0)
+    for chances in (
+        {"blackout": 0.2},
+        {"low_resolution": 0.2},
+        {"color_jitter": 0.5, "jitter_chance": 0.2},
+        {"auto_augment": 0.2},
+    ):
+        assert 0.1 < (outputs(image, **chances) != np.asarray(image)).any((1, 2, 3)).mean() < 0.27
+
+
+def test_weights_that_cannot_be_downloaded_have_a_place(flags, tmp_path, monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no route")
+
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr(torch.hub, "download_url_to_file", offline)
+    with refused(rf"no route; https://\S+ belongs at {tmp_path}/hub/checkpoints/resnet18_a1"):
+        run_train(*flags, "--backbone", "resnet14_gem")
