@@ -18,9 +18,9 @@ from data import progress
 from .features import BLOCK_ROWS, Features
 from .nearest import ClassSearch
 
-SAME_ABOVE = 0.7  # the cosine between the mean features of two sets of images
-DIFFERENT_BELOW = 0.5
-PARTNERS = 3  # that are looked at for each class
+SAME_ABOVE = 0.7  # the corrected cosine between two classes' mean features
+DIFFERENT_BELOW = 0.8  # between the means of a class's two groups; high, because training has pulled them together
+PARTNERS = 5  # that are looked at for each class
 LEAST_GROUP = 3  # images
 _ROUNDS = 6
 
@@ -43,11 +43,7 @@ def find_pairs(features: Features, devices: Sequence[torch.device]) -> list[Pair
     present = np.unique(features.labels)
     if len(present) < 2:
         return []
-    means, done = torch.empty(len(present), features.rows.shape[1]), 0
-    for _, rows, labels in features.blocks():
-        sums = _sums(rows, labels.unique_consecutive(return_inverse=True)[1])
-        means[done : (done := done + len(sums))] = normalize(sums)
-
+    means = _corrected_means(features, len(present))
     search, pairs = ClassSearch(means, devices), dict[tuple[int, ...], float]()
     for own in progress(torch.arange(len(means)).split(BLOCK_ROWS), desc="comparing classes", unit=" blocks"):
         cosines, others = search.nearest_others(means[own], own, PARTNERS)
@@ -67,9 +63,9 @@ def find_mixed(features: Features) -> list[Mixed]:
             sums, sizes = _group_sums(rows, classes, sides)
             cosines = vecdot(*normalize(sums, dim=2).unbind(1))
             # Wrong labels also leave a group that is far from the rest, but its images are unlike each other.
-            within = (sums.square().sum(2) - sizes) / (sizes * (sizes - 1)).clamp(min=1)  # [c, 2] mean cosines
-            is_mixed = (cosines < DIFFERENT_BELOW) & (sizes >= LEAST_GROUP).all(1)
-            is_mixed &= within.amin(1) > (within.amax(1) + cosines) / 2 - 0.1
+            within, between = _cosine_within(sums, sizes), vecdot(*(sums / sizes.clamp(min=1)[..., None]).unbind(1))
+            hold_together = within.amin(1) > (within.amax(1) + between) / 2
+            is_mixed = (cosines < DIFFERENT_BELOW) & (sizes >= LEAST_GROUP).all(1) & hold_together
             members = torch.arange(places.start, places.stop).split(counts.tolist())
             for each in is_mixed.nonzero()[:, 0].tolist():
                 side = sides[members[each] - places.start]
@@ -77,6 +73,29 @@ def find_mixed(features: Features) -> list[Mixed]:
                 mixed.append(Mixed(float(cosines[each]), int(present[each]), *groups))
             bar.update(len(rows))
     return sorted(mixed, key=lambda each: each.cosine)
+
+
+def _corrected_means(features: Features, count: int) -> Tensor:
+    """[c, D], whose products estimate the cosine that two classes' means would have with endless images.
+
+    The mean of a few images is noisy, so the halves of a split class look less alike than two large lookalikes.
+    Dividing by the cosines within each class undoes that. It is Spearman's correction for attenuation.
+    """
+    sums, sizes, done = torch.empty(count, features.rows.shape[1]), torch.empty(count), 0
+    for _, rows, labels in features.blocks():
+        _, classes, counts = labels.unique_consecutive(return_inverse=True, return_counts=True)
+        places = slice(done, done := done + len(counts))
+        sums[places], sizes[places] = _sums(rows, classes), counts
+    within, pairs = _cosine_within(sums, sizes), sizes * (sizes - 1) / 2
+    typical = max(0.1, float(within[pairs > 0].median())) if pairs.any() else 1.0
+    # A class of one or two images says little about its own spread, so the typical class lends it one pair.
+    within = ((pairs * within + typical) / (pairs + 1)).clamp(min=typical / 2)
+    return sums.div_((sizes * within.sqrt())[:, None])
+
+
+def _cosine_within(sums: Tensor, sizes: Tensor) -> Tensor:
+    """The mean cosine between two different images of a group, from the sum [..., D] of its unit features."""
+    return (sums.norm(dim=-1).square() - sizes) / (sizes * (sizes - 1)).clamp(min=1)
 
 
 def _two_means(rows: Tensor, classes: Tensor) -> Tensor:
