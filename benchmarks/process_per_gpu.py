@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 from models import Backbone
 
@@ -52,6 +53,8 @@ def one_process(
     rank, copies, shard = dist.get_rank(), gpus // dist.get_world_size(), classes // gpus
     body = body.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     model = nn.parallel.DistributedDataParallel(body, [device], broadcast_buffers=False, gradient_as_bucket_view=True)
+    if copies > 1:  # alone, it would be charged for gloo's copies through the host, which NCCL does not make
+        model.register_comm_hook(None, noop_hook)
     weight = torch.empty(shard, 512, device=device).normal_(0, 0.01).requires_grad_()
     optimizer = torch.optim.SGD([*body.parameters(), weight], LR, MOMENTUM, weight_decay=DECAY, fused=True)
 

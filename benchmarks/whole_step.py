@@ -87,7 +87,7 @@ def usual_step(
 
     def step() -> None:
         optimizer.zero_grad()
-        with autocast(devices, args.precision):
+        with autocast(devices, args.precision.replace("bf16", "fp16")):  # as DataParallel's threads would
             cos = cosines(body.normalize(move(images, devices[0])))
             loss = margin_cross_entropy(cos, move(labels, devices[0]) % cos.shape[1])
         loss.backward()
@@ -152,9 +152,7 @@ def main() -> None:
     parser.add_argument("--backbone", default="resnet18", help="as in train.py")
     parser.add_argument("--image_size", type=int, default=112, help="a side")
     parser.add_argument("--loss", default="cosface", help="for our step; the others compute CosFace")
-    parser.add_argument(
-        "--precision", choices=DTYPES, default="fp16", help="DataParallel's threads turn bf16 into fp16"
-    )
+    parser.add_argument("--precision", choices=DTYPES, default="fp16", help="DataParallel gets fp16 in place of bf16")
     parser.add_argument(
         "--ours_only", action="store_const", dest="steps", const=["shardhead"], help="--steps shardhead"
     )

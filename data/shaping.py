@@ -60,6 +60,13 @@ class JoinedImages:
         raise IndexError(index)
 
 
+def innermost(images: Images, index: int) -> tuple[Images, int]:
+    """The files or records behind a shaped set's image, and its index there."""
+    if isinstance(images, ChosenImages):
+        return innermost(images.images, int(images.indices[index]))
+    return innermost(*images.find(index)) if isinstance(images, JoinedImages) else (images, index)
+
+
 def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
     """Their identities and their cameras stay apart. A class is then called SET/NAME."""
     if len(sets) == 1:

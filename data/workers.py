@@ -68,6 +68,6 @@ def _explaining_deaths(results: Iterator[Any], processes: list[BaseProcess]) -> 
                 cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
                 raise DataError(
                     f"a loader worker {cause} (SIGKILL usually means that memory ran out, and SIGBUS that "
-                    "/dev/shm did): try fewer --num_workers, and continue with --resume"
+                    "/dev/shm did): try fewer --num_workers"
                 ) from error
         raise

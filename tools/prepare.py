@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from data import DataError, Workers, describe_labels, join_sets, label_warnings, progress
+from data import Workers, describe_labels, join_sets, label_warnings, progress
 from data.messages import note
 from tools.packing.landmarks import Landmarks
 from tools.packing.output import require_empty, unfinished, write_set
@@ -137,11 +137,9 @@ def killed_on_failure(workers: set[BaseProcess]) -> Iterator[None]:
     """A DataLoader would wait for each worker to finish its shard."""
     try:
         yield
-    except BaseException as error:
+    except BaseException:
         for process in workers:
             process.kill()
-        if isinstance(error, DataError) and "--resume" in str(error):
-            raise DataError(str(error).replace("continue with --resume", "start again")) from None
         raise
 
 

@@ -15,7 +15,7 @@ from data.formats.archives.side_files import side_files
 from data.formats.recordio import Records
 from data.images import ImageFiles
 from data.messages import note
-from data.shaping import ChosenImages, JoinedImages, with_classes
+from data.shaping import ChosenImages, JoinedImages, innermost, with_classes
 from tools.packing.output import unfinished, write_set
 from utils.files import write_durably
 
@@ -41,7 +41,7 @@ def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], 
         (out / TABLE).unlink()
         note("a table would change some of these names, as it does 'NA', so the images that pass are packed instead")
     elif len(parts) == 1 and isinstance(parts[0], Records):
-        offsets = [_innermost(data.images, int(index))[1] for index in indices]
+        offsets = [innermost(data.images, int(index))[1] for index in indices]
         _select_records(Path(parts[0].path), parts[0].offsets[offsets], out / FOLDER)
         return out / FOLDER
     with unfinished(out / FOLDER) as work:
@@ -87,14 +87,8 @@ def _parts(images: Images) -> list[Images]:
     return [part for each in images.parts for part in _parts(each)] if isinstance(images, JoinedImages) else [images]
 
 
-def _innermost(images: Images, index: int) -> tuple[Images, int]:
-    if isinstance(images, ChosenImages):
-        return _innermost(images.images, int(images.indices[index]))
-    return _innermost(*images.find(index)) if isinstance(images, JoinedImages) else (images, index)
-
-
 def _encoded(images: Images, index: int) -> bytes:
-    images, index = _innermost(images, index)
+    images, index = innermost(images, index)
     if hasattr(images, "read"):
         return images.read(index)
     images.load(index).save(png := io.BytesIO(), "PNG")

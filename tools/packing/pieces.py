@@ -12,13 +12,13 @@ from pathlib import Path
 from PIL import Image
 from torch.utils.data import Dataset
 
-from data import DataError, Images, Labelled
+from data import DataError, Labelled
 from data.alignment import align
 from data.formats.archives.entries import Entry, LeftOut, Sample, Stray
 from data.formats.archives.webdataset import read_shard
 from data.formats.recordio import MAX_IMAGE_BYTES
 from data.images import ImageFiles, decode
-from data.shaping import ChosenImages, JoinedImages
+from data.shaping import innermost
 
 from .landmarks import Landmarks
 from .sources import Job
@@ -88,7 +88,7 @@ class PieceMaker(Dataset):
     def _entry(self, index: int) -> Entry:
         assert self.data is not None
         camera = -1 if self.data.cameras is None else self.data.cameras[index]
-        images, inner = _innermost(self.data.images, index)
+        images, inner = innermost(self.data.images, index)
         try:
             encoded = images.read(inner) if hasattr(images, "read") else _png(images.load(inner))
         except DataError as error:
@@ -130,12 +130,6 @@ def _aligned(image: Image.Image, sample: Sample, landmarks: Landmarks, piece: Pi
         return align(image, landmarks.points[row])
     except ValueError as error:
         raise DataError(f"{sample.name} can't be aligned: {error}") from None
-
-
-def _innermost(images: Images, index: int) -> tuple[Images, int]:
-    if isinstance(images, ChosenImages):
-        return _innermost(images.images, int(images.indices[index]))
-    return _innermost(*images.find(index)) if isinstance(images, JoinedImages) else (images, index)
 
 
 def _png(image: Image.Image) -> bytes:
