@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import data
+from utils.checkpoint.run_folder import read_class_names, read_options
 from utils.config.options import Options
 from utils.errors import UserError, run_script
 from utils.evaluation.any_model import load_embedder, model_parser
@@ -18,19 +20,30 @@ PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".pdf": "PDF"}
 
 
 def open_sets(args: argparse.Namespace, options: Options | None) -> dict[str, data.ValidationSet]:
-    """Those of --val_path, or else the run's own."""
+    """Those of --val_path, or else the run's own. A run as --val_path stands for its sets too."""
+    paths = args.val_path
+    if paths and len(paths) == 1 and Path(paths[0], "run.json").exists():
+        options, paths = Options(**read_options(Path(paths[0]))), None
     class_depth = max(1, args.class_depth or (options.class_depth if options else 1))
-    if args.val_path:
-        return open_validation_sets(args.val_path, class_depth)
+    if paths:
+        return open_validation_sets(paths, class_depth)
     if options is None or (options.data_path and not (options.val_path or options.hold_out)):
-        raise UserError(f"{args.checkpoint} brings no validation set: name one with --val_path")
+        raise UserError(f"{(args.val_path or [args.checkpoint])[0]} brings no validation set: name one with --val_path")
     held_out = {HELD_OUT: open_held_out(options)} if options.hold_out else {}
     return held_out | open_validation_sets(options.val_path, class_depth) or {"builtin": data.builtin_validation_set()}
 
 
+def warn_of_trained_identities(checkpoint: Path, sets: dict[str, data.ValidationSet]) -> None:
+    for run in (checkpoint, checkpoint.resolve().parent.parent):
+        if (run / "classes.jsonl").exists():
+            names = read_class_names(run)
+            for warning in (text for named in sets.items() for text in data.identity_warnings(names, *named)):
+                print(f"warning: {warning}", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = model_parser(__doc__)
-    parser.add_argument("--val_path", nargs="+", action="extend", metavar="SET", help="(default: the run's own)")
+    parser.add_argument("--val_path", nargs="+", action="extend", metavar="SET", help="or a run, for its own sets")
     parser.add_argument(
         "--class_depth", type=int, metavar="N", help="levels of folders to a class (default: the run's)"
     )
@@ -47,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     embedder, options = load_embedder(args)
     with data.rebuilding_indices(args.rebuild_index):
         sets = open_sets(args, options)
+    if options and args.val_path:
+        warn_of_trained_identities(Path(args.checkpoint), sets)
     if args.rerank and not any(isinstance(each, data.Labelled | data.QueryGallery) for each in sets.values()):
         raise UserError("--rerank reorders a gallery, and lists of pairs have none: drop it")
     results = validate(embedder, sets, args.batch_size, args.rerank)

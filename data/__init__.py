@@ -1,7 +1,7 @@
 """Finding, reading, augmenting and batching images. It knows nothing of the models or the head."""
 
 from .builtin import builtin_training_set, builtin_validation_set
-from .checks import describe_labels, label_warnings, overlap_warnings
+from .checks import describe_labels, identity_warnings, label_warnings, overlap_warnings
 from .flipped import with_flipped_classes
 from .formats.folders import find_images
 from .formats.index_cache import rebuilding_indices
@@ -35,6 +35,7 @@ __all__ = [
     "find_images",
     "has_query_and_gallery",
     "hold_out",
+    "identity_warnings",
     "image_keys",
     "join_sets",
     "label_warnings",

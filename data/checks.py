@@ -2,7 +2,7 @@
 
 import filecmp
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def label_warnings(data: Labelled) -> Iterator[str]:
     if (singles := np.count_nonzero(counts == 1)) >= 0.8 * len(counts):
         yield f"{singles:,} of the {len(counts):,} classes have one image: are the labels row numbers or file names?"
     largest, share = int(counts.argmax()), counts.max() / counts.sum()
-    times = counts.max() / np.median(np.delete(counts, largest))
+    times = counts.max() / np.median(np.delete(counts, largest)) if len(counts) > 1 else 1
     if (share >= 0.2 and times >= 2.5) or (share >= 0.05 and times >= 20):
         yield (
             f"the label {str(data.class_names[largest])!r} holds {share:.0%} of the images; "
@@ -39,12 +39,18 @@ def overlap_warnings(train: Labelled, name: str, validation: ValidationSet) -> I
             f"{len(images):,} images of the validation set {name} are also trained on, such as {images[0]}, "
             "so its scores will be too high"
         )
+    yield from identity_warnings(train.class_names, name, validation)
+
+
+def identity_warnings(trained: Iterable[object], name: str, validation: ValidationSet) -> Iterator[str]:
+    if isinstance(validation, Templates):
+        return
     if isinstance(validation, Pairs):
         paths = map(validation.images.name, range(len(validation.images)))
         theirs = {os.path.basename(os.path.dirname(path)) for path in paths}
     else:
         theirs = set(map(str, validation.class_names or ()))
-    if shared := [each for each in map(str, train.class_names) if each in theirs]:
+    if shared := [each for each in map(str, trained) if each in theirs]:
         yield (
             f"training and the validation set {name} share the names of {len(shared):,} identities, such as "
             f"{shared[0]!r}; if they are the same individuals, its scores will be too high"

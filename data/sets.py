@@ -36,6 +36,7 @@ class Labelled:
     cameras: np.ndarray | None = None  # [N] numbered from 0, and -1 where the data names none
     source: str = ""  # of the labels, for the plan
     across_cameras: bool = False  # in validation, a match must come from another camera
+    set_names: Sequence[str] = ()  # if several sets were joined: what stands before a / in the class names
 
     @property
     def num_cameras(self) -> int:

@@ -1,6 +1,7 @@
 """Joining sets, and leaving out classes. No image is copied."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
@@ -86,6 +87,7 @@ def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
         ),
         np.concatenate(cameras) if num_cameras else None,
         "; ".join(f"{each.source} ({prefix})" for prefix, each in zip(prefixes, sets, strict=True)),
+        set_names=prefixes,
     )
 
 
@@ -140,9 +142,12 @@ def hold_out(data: Labelled, count: int) -> tuple[Labelled, Labelled]:
             f"the data has {len(counts):,} identities, {len(usable):,} with two images or more, and training needs two"
         )
         raise DataError(f"--hold_out {count}: {cause}; " + (f"choose from 2 to {most:,}" if most > 1 else "drop it"))
-    order = [blake2b(os.fsencode(str(data.class_names[i])), digest_size=8).digest() for i in usable.tolist()]
+    # Without its set's name, so that adding a set never moves a class from training into validation.
+    prefix = re.compile("|".join(f"^{re.escape(name)}/" for name in data.set_names) or "^")
+    names = (prefix.sub("", str(data.class_names[i])) for i in usable.tolist())
+    order = [blake2b(os.fsencode(name), digest_size=8).digest() for name in names]
     held = np.zeros(len(counts), bool)
-    held[usable[np.argsort(order)[:count]]] = True
+    held[usable[np.argsort(order, kind="stable")[:count]]] = True
     return with_classes(data, ~held), replace(with_classes(data, held), across_cameras=True)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ..images import ImageFiles, is_image_name
 from ..messages import DataError, note, progress
 from ..sets import Labelled, Names, number_cameras, number_classes
+from .description import Description
 from .file_names import disagreement, parse_name
 from .index_cache import Index, cached_index
 
@@ -103,8 +104,14 @@ def _scan(root: Path, class_depth: int, pattern: str | None) -> Index:
 
     paths = Names.pack(in_classes())
     if not classes:
-        way_out = "put each identity's images in a folder of its own, or pass a .toml with path and name_pattern"
-        raise DataError(f"{root} holds no folders of images: {way_out}")
+        if not is_image_name(walk.example):
+            raise DataError(f"{root} holds no folders of images: put each identity's images in a folder of its own")
+        lines = {
+            "name_pattern": ("^(?P<identity>[^_]+)_", f"the part of a name such as {walk.example} that is the identity")
+        }
+        raise Description(root).incomplete(
+            "it holds no folders of images, so only their names can give the labels", lines
+        )
     labels, class_names = number_classes(classes)
     notes = walk.notes()
     if all_deeper:

@@ -47,7 +47,7 @@ def _read_labelled(description: Description, class_depth: int) -> Labelled:
             return read_training_part(path, layout[0], description.name_pattern)
         if path.name in ("bounding_box_train", "image_train"):
             return read_training_part(path.parent, path.name, description.name_pattern)
-        require_one_set(path, class_depth)
+        require_one_set(description, class_depth)
         return read_folder(path, class_depth, description.name_pattern)
     if path.suffix.lower() == ".bin":
         raise DataError(f"{path} holds pairs, not classes: pass it as --val_path")

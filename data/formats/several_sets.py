@@ -1,12 +1,14 @@
 """A folder whose subfolders are sets, or parts of one, is not a set with those as its classes."""
 
 import os
+import re
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from ..images import is_image_name
 from ..messages import DataError, note
+from .description import Description
 from .file_names import names_a_part
 from .reid import reid_layout
 
@@ -15,17 +17,26 @@ _TABLES = (".csv", ".tsv", ".txt", ".lst", ".toml", ".bin", ".rec")
 _NO_TABLES = ("readme", "license", "licence", "sample_submission")
 
 
-def require_one_set(root: Path, class_depth: int) -> None:
+def require_one_set(description: Description, class_depth: int) -> None:
+    root = description.path
     folders, files = _entries(root)
     if len(folders) > _MOST_SETS:
         return
     tables = [name for name in files if name.lower().endswith(_TABLES) and not name.lower().startswith(_NO_TABLES)]
     tables.sort(key=lambda name: "train" not in name.lower())
     sets = [name for name in folders if reid_layout(root / name) or (root / name / "train.rec").exists()]
-    sets += [name for name in folders if name not in sets and _are_parts(_entries(root / name)[0], least=2)]
+    sets += [name for name in folders if name not in sets and _has_parts_with_identities(root / name)]
     parts = sorted(filter(names_a_part, folders), key=lambda name: "train" not in name.lower())
     if sets and class_depth == 1 and (len(sets) > 1 or len(folders) < 4):
         raise DataError(f"{root} holds whole sets, not identities: {_listed(sets)}; name one, such as {root / sets[0]}")
+    if (
+        len(folders) > 1
+        and all(re.fullmatch(r"(?i)cam(era)?[_ -]?(\d+|[a-z])", name) for name in folders)
+        and class_depth == 1
+        and not description.name_pattern
+    ):
+        lines = {"name_pattern": (r"^(?P<identity>\d+)", "where a file's name gives the identity")}
+        raise description.incomplete(f"its folders are cameras, not identities: {_listed(folders)}", lines)
     if _are_parts(folders, least=min(2, len(folders))) or (tables and len(folders) < 2):
         nested = [name for name in parts or folders if _entries(root / name)[0]]
         found = _listed([*(f"{name}/" for name in folders), *tables])
@@ -42,10 +53,18 @@ def require_one_set(root: Path, class_depth: int) -> None:
             raise DataError(f"{root} holds the parts of a set, not identities: {found}; {way_out}")
     elif tables and len(folders) < 4:
         note(f"{root}: its {len(folders)} folders are the classes; if the labels are in {tables[0]}, name that file")
+    elif len(parts) > 1:
+        note(f"{root}: {_listed(parts)} are taken for identities; if they are parts of a set, name one of them")
 
 
 def _are_parts(folders: list[str], least: int) -> bool:
-    return sum(map(names_a_part, folders)) >= max(1, least, len(folders) / 2)
+    return sum(map(names_a_part, folders)) >= max(least, len(folders) // 2 + 1)
+
+
+def _has_parts_with_identities(folder: Path) -> bool:
+    """One identity may have a train/ and a test/ of its own, which hold only images."""
+    inner = _entries(folder)[0]
+    return _are_parts(inner, least=2) and any(_entries(folder / name)[0] for name in inner)
 
 
 def _entries(root: Path) -> tuple[list[str], list[str]]:

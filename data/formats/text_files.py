@@ -1,6 +1,7 @@
 """Text as editors, shells and spreadsheets save it, read without holding it in memory."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from ..messages import DataError, note
 
 _BLOCK = 2**20  # characters; no line is longer
+_MOST_LINES_IN_A_CELL = 50
 
 
 class TextFile:
@@ -30,10 +32,12 @@ class TextFile:
         with open(self.path, **self._decoding) as file:  # type: ignore[call-overload]
             first = 1
             while lines := list(islice(file, size)):
+                if '"' in "".join(lines):
+                    _join_quoted_breaks(lines, file)
                 # A spreadsheet's blank row is its separators.
                 yield [(n, line.rstrip("\n ")) for n, line in enumerate(lines, first) if line.strip(',;|" \t\n\xa0')]
                 next(islice(file, gap, gap), None)
-                first += size + gap
+                first += len(lines) + gap
 
     def _count_lines(self) -> int:
         count = 1
@@ -43,6 +47,16 @@ class TextFile:
                     raise DataError(f"{self.path} is not a text file of lines: if it should be, save it as UTF-8")
                 count += block.count("\n")
         return count
+
+
+def _join_quoted_breaks(lines: list[str], rest: Iterator[str]) -> None:
+    """A quoted cell may hold line breaks. Its further lines become blank, so that all keep their numbers."""
+    for start, line in enumerate(lines):
+        if line.count('"') % 2 and re.search(r'(^|[,;|\t])"(""|[^"])*$', line):
+            lines += islice(rest, max(0, start + _MOST_LINES_IN_A_CELL - len(lines)))
+            following = range(start + 1, min(len(lines), start + _MOST_LINES_IN_A_CELL))
+            if stop := next((i + 1 for i in following if lines[i].count('"') % 2), None):
+                lines[start:stop] = ["".join(lines[start:stop]).replace("\n", " "), *[""] * (stop - start - 1)]
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -9,6 +9,7 @@ from test_data_formats import contents, encoded, write
 from test_tables import GRID, RIGHT, make
 
 import evaluate
+import export
 from data import hold_out, join_sets, open_training_set, open_validation_set, without_small_classes
 
 
@@ -22,6 +23,7 @@ from data import hold_out, join_sets, open_training_set, open_validation_set, wi
         (["images/1.png", "labels.csv"], r"name the table of labels, such as .*labels\.csv"),
         (["Train/a/1.png", "val_images/b/1.png"], "--data_path .*Train --val_path .*val_images"),
         (["train/1.png", "test/2.png"], "a name_pattern"),
+        (["cam_a/000_0.png", "cam_b/000_45.png"], "its folders are cameras"),
         (
             ["duke/bounding_box_train/1_c1.png", "faces/train.rec", "x/1.png"],
             "holds whole sets, not identities: duke, faces",
@@ -37,7 +39,8 @@ def test_the_parts_of_a_set_are_not_its_classes(tmp_path, files, message):
 
 def test_identities_may_be_called_test_or_train(tmp_path):
     for name in ("ada", "bob", "test", "cy", "train"):
-        write(tmp_path / name / "1.png")
+        write(tmp_path / name / "train/1.png")
+        write(tmp_path / name / "test/2.png")
     assert len(open_training_set(tmp_path).class_names) == 5
 
 
@@ -123,3 +126,20 @@ def test_the_plan_warns_of_misreadings(flags, faces, tmp_path, capsys):
     write(tmp_path / "val/other/0.png", encoded(5))
     said = warnings("--val_path", tmp_path / "val")
     assert "8 images of the validation set val are also trained on" in said and "names of 1 identities" in said
+
+
+def test_adding_a_set_holds_out_no_identity_that_was_trained_on(faces, market):
+    paths = [faces / "train", market]
+    alone, joined = (hold_out(join_sets(list(map(open_training_set, each)), each), 6)[1] for each in (paths[:1], paths))
+    again = {name.removeprefix("train/") for name in joined.class_names if name.startswith("train/")}
+    assert again and again <= set(alone.class_names)
+
+
+def test_an_export_is_scored_on_its_run_s_hold_out_and_trained_identities_are_warned_of(flags, faces, tmp_path, capsys):
+    expected = run_train(*flags, "--hold_out", 4, "--max_steps", 2)["val/map"]
+    call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / "model.pt")
+    more = ["--num_workers", 0, "--json", tmp_path / "scores.json"]
+    call(evaluate, "--checkpoint", tmp_path / "model.pt", "--val_path", tmp_path / "run", *more)
+    assert json.loads((tmp_path / "scores.json").read_text())["map"] == pytest.approx(expected, abs=1e-4)
+    call(evaluate, "--checkpoint", tmp_path / "run/checkpoints/best", "--val_path", faces / "train", *more)
+    assert "share the names of 8 identities" in capsys.readouterr().err

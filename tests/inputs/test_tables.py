@@ -208,3 +208,40 @@ def test_a_spoilt_flag_is_named_and_an_empty_label_column_is_refused(tmp_path):
     with refused("no row is left"):
         open_training_set(make(tmp_path, "id{p}/{s}.png,", "id{p}/{s}.png", above=["path,label"]))
     assert contents(open_training_set(make(tmp_path, "{p}_{s}.png,{p},", above=["image,who,"]))) == RIGHT
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ([], "{row} {p}/{s}.png"),
+        (["path,camera"], "{p}/{s}.png,{s}"),
+        (["mask,image,label"], "masks/{s}.png,{p}/{s}.png,{p}"),
+        (["path,partition"], "{p}/{s}.png,{p}"),
+        (["url,path,label"], "http://host/{s}.png,{p}/{s}.png,{p}"),
+        (["image,title,label"], '{p}/{s}.png,"two\nlines",{p}'),
+    ],
+)
+def test_columns_that_are_not_what_they_seem(tmp_path, header, row):
+    assert contents(open_training_set(make(tmp_path, row, "{p}/{s}.png", "repair.csv", header))) == RIGHT
+
+
+def test_the_folder_is_offered_as_the_label_and_prose_is_no_header(tmp_path):
+    text = description_of(make(tmp_path, "{p}/{s}.png {s} 1{s}", "{p}/{s}.png", above=["# one image, class"]))
+    assert contents(open_training_set(write(tmp_path / "set.toml", text.encode()))) == RIGHT
+
+
+def test_a_split_of_ones_and_zeros_and_a_label_of_words_and_numbers(tmp_path):
+    path = make(tmp_path, [f"{p}_{s}.png,{p},{int(p > 1)}" for p, s in GRID], above=["path,class,is_test"])
+    assert contents(open_training_set(path)) == RIGHT[:6] and contents(open_validation_set(path)) == RIGHT[6:]
+    assert list(open_training_set(make(tmp_path, "{p}_{s}.png cow{half} {p}")).class_names)[::3] == ["cow0 0", "cow1 3"]
+
+
+@pytest.mark.parametrize(
+    ("header", "row"), [(["a,b,is_different"], "{0},{1},{2:d}"), ([], "{0}\n{1}"), ([], "{0} {1} {3:d}")]
+)
+def test_pairs_turned_around_or_without_flags_or_with_spaces(tmp_path, header, row):
+    name = "P x{0}/P_{1}.png".format
+    lines = [row.format(name(*a), name(*b), a[0] != b[0], a[0] == b[0]) for a, b in PAIRS]
+    found = open_validation_set(make(tmp_path, lines, "P x{p}/P_{s}.png", "pair_list.txt", header))
+    assert shades(found) == [[10 * p + s for p, s in pair] for pair in PAIRS]
+    assert found.same.tolist() == [True] * 4 + [False] * 4

@@ -154,6 +154,6 @@ def test_on_virtual_gpus_graphs_change_no_bit(flags, tmp_path):
     flags += ["--no_freeze_bn", "--gpus", "0,1,2,3", "--batch_size", 16, "--max_steps", 3, "--gradient_dtype", "fp16"]
     flags += ["--num_classes", 200, "--sample_rate", 0.5]
     command = [*torchrun("--nproc_per_node", 2), "-m", "examples.center_loss", *flags]
-    assert "CUDA graphs" not in python(*command, prefix=vgpu())
+    assert "without CUDA graphs" not in python(*command, prefix=vgpu())
     python(*command, "--no_cuda_graphs", "--out_dir", tmp_path / "eager", prefix=vgpu())
     assert_identical(saved(tmp_path / "run"), saved(tmp_path / "eager"))

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -82,6 +83,10 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     options = Options(**values)
     if run:
         _print_changes(read_options(run), options)
+    if run and "recipe" not in flags and Path(name := saved.get("recipe") or "").is_file():
+        with suppress(UserError):  # it is not in use now
+            if read_recipe(name) != saved.get("recipe_values"):
+                print(f"note: {name} may have changed since the run read it; add --recipe {name} to apply that")
     return options
 
 
@@ -90,7 +95,9 @@ def _print_changes(saved: Mapping[str, Any], options: Options) -> None:
         was, now = saved.get(name, default), getattr(options, name)
         is_only_resolved = name == "num_classes" and now <= was  # the run recorded the data's number
         if was != now and not is_only_resolved and name not in ("resume", "out_dir", *_FOR_ONE_START):
-            print(f"changed:    --{name} is now {now}, and was {was} in the saved run")
+            print(
+                f"changed:    --{name} is now {'its default' if now is None else now}, and was {was} in the saved run"
+            )
 
 
 def _run_to_continue(flags: dict[str, Any]) -> Path | None:

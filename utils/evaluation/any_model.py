@@ -101,7 +101,7 @@ def _from_onnx(
 ) -> tuple[OnnxModel, Preprocessing]:
     model = OnnxModel(args.checkpoint, devices)
     if size and model.size not in (None, size):
-        raise UserError(f"{args.checkpoint} takes {model.size} pixels: drop --image_size")
+        raise UserError(f"{args.checkpoint} takes {'x'.join(map(str, model.size or ()))} pixels: drop --image_size")
     if not (size := size or model.size):
         raise UserError(f"{args.checkpoint} leaves the size of its input open: give --image_size")
     if stored := model.preprocessing():

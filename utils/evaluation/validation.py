@@ -48,10 +48,10 @@ class Result:
     def thresholds(self) -> Iterator[str]:
         for key, threshold in self.scores.items():
             if key.startswith("threshold_at_far") and threshold is not None:
-                rate, accepted = key.rpartition("_")[2], self.scores[key.replace("threshold", "tar")]
-                yield f"a cosine above {threshold:.4f} accepts {rate} of impostors, and {accepted:.4f} of matches"
+                rate, accepted = 100 * float(key.rpartition("_")[2]), self.scores[key.replace("threshold", "tar")]
+                yield f"a cosine above {threshold:.4f} accepts {rate:g}% of impostors, and {accepted:.2%} of matches"
         threshold, accuracy = self.scores["threshold_at_best_accuracy"], self.scores["best_accuracy"]
-        yield f"a cosine above {threshold:.4f} judges the most pairs rightly, {accuracy:.4f} of them"
+        yield f"a cosine above {threshold:.4f} judges the most pairs rightly, {accuracy:.2%} of them"
 
 
 def _text(value: float | None) -> str:

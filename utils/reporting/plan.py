@@ -21,13 +21,16 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
     sizes = " + ".join(f"{len(classes):,}" for classes in even_ranges(datasets.num_classes, shards))
     kept, working = shard_bytes(options, datasets.num_classes, shards)
     paths = " and ".join(options.data_paths) or "built in"
+    given = {name: getattr(options, name) for name in ("lr", "body_lr", "head_lr")}
+    rates = ", ".join(f"{name} {rate}" for name, rate in given.items() if rate is not None)
+    graphs = "; CUDA graphs" * (options.cuda_graphs and devices[0].type == "cuda")
     lines = {
-        "devices": f"{', '.join(names)}; {options.precision}",
+        "devices": f"{', '.join(names)}; {options.precision}{graphs}",
         "data": f"{images:,} images of {len(datasets.train.class_names):,} classes, {paths}",
         "labels": describe_labels(datasets.train),
         "validation": validation or "none; --hold_out N validates on N of the identities",
         "epochs": f"{options.num_epochs}, of {steps:,} batches of {options.batch_size}{left_over}",
-        "optimiser": f"{options.optimizer}, lr {options.lr} ({options.schedule}), weight decay {options.weight_decay}",
+        "optimiser": f"{options.optimizer}, {rates} ({options.schedule}), weight decay {options.weight_decay}",
         "backbone": f"{options.backbone}, {options.image_size} pixels to {options.feature_dim} features",
         "head": f"{options.loss}; classes per shard: {sizes}",
         "memory": f"a shard takes {size_text(kept)} for weights and optimiser, and up to {size_text(working)} more",
@@ -35,6 +38,8 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
     print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()), flush=True)
     for warning in datasets.warnings:
         print(f"warning: {warning}", file=sys.stderr)
+    if (options.warmup_steps or options.warmup_epochs * steps) > options.num_epochs * steps:
+        print("warning: the run ends before its warm-up does, so it never reaches --lr: shorten the warm-up")
     if late := [f"{epoch:g}" for epoch in options.lr_drops if epoch >= options.num_epochs]:
         print(f"warning: the run ends before the rate drops at epoch {' and '.join(late)}: set --lr_drops to suit it")
     if options.triplet and options.images_per_identity < 2:

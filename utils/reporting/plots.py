@@ -12,7 +12,7 @@ from utils.evaluation.verification import Curve
 
 _COLORS = ("#1f6fb4", "#d9651a", "#2a9248", "#b8324b", "#7a55b3", "#5c5c5c")
 _TITLES = {
-    "roc": ("ROC: true-accept rate", "false-accept rate"),
+    "roc": ("ROC of the cosines: true-accept rate", "false-accept rate"),
     "cmc": ("CMC: share of queries with a match", "rank"),
 }
 _WIDTH, _HEIGHT = 1000, 760  # drawn at twice the final size, for smooth lines
@@ -37,7 +37,8 @@ def _panel(kind: str, lines: list[tuple[str, str, Curve]]) -> Image.Image:
         ticks = {power: f"1e{power}" if power else "1" for power in range(first, 1)}
     else:
         ticks = {rank: str(rank) for rank in (1, 10, 20, 30, 40, 50)}
-    lowest = min(0.95, math.floor(20 * min(curve.y.min() for _, _, curve in lines)) / 20)
+    least = min(curve.y.min() for _, _, curve in lines)
+    lowest = next(start for start in (0.95, 0.9, 0.75, 0.5, 0) if start <= least)  # which give round ticks
 
     def point(x: float, y: float) -> tuple[float, float]:
         across, up = (x - min(ticks)) / (max(ticks) - min(ticks)), (y - lowest) / (1 - lowest)
@@ -55,5 +56,7 @@ def _panel(kind: str, lines: list[tuple[str, str, Curve]]) -> Image.Image:
     canvas.text(((_LEFT + _RIGHT) / 2, _BOTTOM + 80), _TITLES[kind][1], "black", font, "mm")
     for row, (name, color, curve) in enumerate(lines):
         canvas.line([point(x, y) for x, y in zip(*curve, strict=True)], color, 5, "curve")
-        canvas.text((_RIGHT - 16, _BOTTOM - 34 * (len(lines) - row)), name, color, font, "rm")
+        legend_y = _BOTTOM - 34 * (len(lines) - row)
+        canvas.line([(_RIGHT - 60, legend_y), (_RIGHT - 16, legend_y)], color, 5)
+        canvas.text((_RIGHT - 72, legend_y), name, color, font, "rm")
     return panel

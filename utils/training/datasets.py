@@ -89,7 +89,7 @@ def shape_training_set(sets: list[data.Labelled], options: Options) -> tuple[dat
         names = f", {str(train.class_names[0])!r}" if len(train.class_names) else " at most"
         raise data.DataError(
             f"{options.data_path}: all its {len(train.images):,} images are of one class{names}, "
-            "which can teach nothing: check the labels, or --class_depth"
+            "which can teach nothing: check the labels, and for folders --class_depth"
         )
     train = data.without_small_classes(train, options.min_images)
     return data.hold_out(train, options.hold_out) if options.hold_out else (train, None)

@@ -1,5 +1,6 @@
 """--keep_centers: a new run starts from the centres of an earlier one, which are matched to its classes by name."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,10 @@ def keep_centers(
     kept, is_new = np.flatnonzero(old_class >= 0), old_class < 0
     dropped = len(saved.names) - len(np.unique(old_class[kept]))
     print(f"centres:    {len(kept):,} kept from {source}, {is_new.sum():,} new and {dropped:,} dropped", flush=True)
+
+    if not len(kept):
+        sides = f"its first class is {saved.names[0]!r}, and the data's {str(train.class_names[0])!r}"
+        print(f"warning: --keep_centers knows no class of {source}: {sides}", file=sys.stderr)
 
     k, kept = head.sub_centers, kept[np.argsort(old_class[kept])]
     new_rows, old_rows = ((classes[:, None] * k + np.arange(k)).ravel() for classes in (kept, old_class[kept]))

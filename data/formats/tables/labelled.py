@@ -15,7 +15,7 @@ from ..description import Description
 from ..file_names import GALLERY, QUERY, parse_name
 from ..index_cache import Index, cached_index
 from ..query_gallery import Shot, query_and_gallery
-from .columns import Columns, find_columns, image_columns, part_for
+from .columns import FOLDER, Columns, find_columns, image_columns, part_for
 from .labels import JUNK, Labels
 from .pairs import read_lfw_pairs, read_pairs
 from .rows import ImagePaths, chosen_rows
@@ -89,11 +89,10 @@ def _rows_to_keep(table: Table, columns: Columns, training: bool) -> dict[int, s
 
 
 def _junk(table: Table, columns: Columns) -> frozenset[str]:
-    """Among other negative labels, -1 is one more."""
-    labels = [] if columns.label is None else table.column(columns.label)
-    return (
-        JUNK - {"-1"} if any(label[:1] == "-" and label[1:].isdecimal() and label != "-1" for label in labels) else JUNK
-    )
+    """Among other negative labels, or beside 1 alone, -1 is one more label."""
+    labels = set() if columns.label is None else set(table.column(columns.label)) - {"-1"}
+    is_label = labels == {"1"} or any(label[:1] == "-" and label[1:].isdecimal() for label in labels)
+    return JUNK - {"-1"} if is_label else JUNK
 
 
 def _cached(description: Description, purpose: object, scan: Callable[[], Index]) -> Labelled:
@@ -112,6 +111,11 @@ def _scan(
     image_paths = ImagePaths(table, [image], root)
     named = [parse_name(path, pattern) for path in image_paths.sample]
     names_identity, names_camera = ((any if pattern else all)(side) for side in zip(*named, strict=True))
+    names_identity &= table.description.label != FOLDER
+    if columns.label is None and not names_identity and image_paths.sample[0].count("/") > 1:
+        table.notes.append(
+            f"{table.path}: an image's class is its whole folder, such as {os.path.dirname(image_paths.sample[0])}"
+        )
     if len(images) > 1:
         table.notes.append(f"{table.path}: the images are {table.name(image)}, and not {table.name(images[1])}")
 

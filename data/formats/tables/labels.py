@@ -8,9 +8,8 @@ import numpy as np
 
 from ...sets import Names, number_classes
 
-JUNK = frozenset(
-    ["", "-1", "-1.0", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "#VALUE!"]
-)
+JUNK = frozenset({"", "-1", "-1.0", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "<NA>", "null", "NULL", "None"})
+JUNK |= {"#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!"}  # a spreadsheet's errors
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0*")
 _ROUNDED = re.compile(r"\d([.,]\d{1,5})?E\+\d\d")
 

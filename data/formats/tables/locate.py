@@ -41,12 +41,18 @@ def folders_holding(names: Sequence[str], description: Description) -> list[Path
     for folders in [] if description.images else _folders_near(own):
         held = {folder: _count_held(folder, probes) for folder in folders}
         if found := [folder for folder in folders if held[folder] == max(1, *held.values())]:
-            return [folder for folder in found if folder.name == description.path.stem] or found
+            part = re.split(r"[_-]", description.path.stem)[0]  # val.csv goes with val/ or val_images/
+            return [
+                folder for folder in found if re.fullmatch(rf"{re.escape(part)}([_-]ima?ge?s)?", folder.name)
+            ] or found
     return []
 
 
 def image_folder(names: Sequence[str], description: Description, notes: list[str], first_wins: bool = False) -> Path:
     found, path = folders_holding(names, description), description.path
+    if not found and (other := folders_holding([os.path.splitext(name)[0] for name in names], description)):
+        cause = f"it lists {names[0]}, but the images in {other[0]} have another extension"
+        raise DataError(f"{path}: {cause}; replace it in the list, or delete it there")
     if not found and description.images:
         missing = description.folder / ("" if description.template else description.images) / names[0]
         raise DataError(f"{path} lists {missing}, which is missing: correct images in {description.file}")

@@ -16,21 +16,10 @@ from .rows import ImagePaths, chosen_rows
 from .table import MOST_LINES_ABOVE, Table
 from .titles import role_of
 
-_SAME = ("1", "1.0", "true", "yes", "same", "match", "genuine", "positive", "pos")
-_DIFFERENT = (
-    "0",
-    "0.0",
-    "-1",
-    "false",
-    "no",
-    "different",
-    "diff",
-    "mismatch",
-    "impostor",
-    "imposter",
-    "negative",
-    "neg",
-)
+_SAME = ("1", "1.0", "true", "yes", "same", "match", "genuine", "positive")
+_DIFFERENT = ("0", "0.0", "-1", "false", "no", "different", "diff", "mismatch", "impostor", "imposter", "negative")
+_YES_OR_NO = (*_SAME[:4], *_DIFFERENT[:5])  # whose meaning a title such as is_different turns around
+_CALLED_PAIRS = re.compile(r"(?<![A-Za-z])pairs?(list)?(?![a-z])|Pairs?(?![a-z])|(?<![A-Z])PAIR")
 
 
 def read_lfw_pairs(table: Table) -> Pairs | None:
@@ -63,9 +52,7 @@ def read_pairs(table: Table, images: list[int]) -> Pairs | None:
     """None if the table is a list of labelled images."""
     description = table.description
     if len(images) < 2:
-        return _pairs_on_two_lines(table, images[0]) if images and table.width == 2 and not description.label else None
-    if table.titles and re.search("mask|thumb|depth|segment", table.titles[images[1]], re.IGNORECASE):
-        return None
+        return _pairs_on_two_lines(table, images[0]) if images and table.width <= 2 and not description.label else None
     others = [i for i in table.used_columns() if i not in images]
     if not others:
         raise DataError(f"{table.path} has two images on each line: add a third column, 1 if they show one identity")
@@ -82,13 +69,17 @@ def read_pairs(table: Table, images: list[int]) -> Pairs | None:
         )
     description.allow_only("a list of pairs", *("label", "where"), *["images"] * (not description.template))
 
+    if is_turned := table.titles and re.search(
+        "diff|mismatch|impost|no[nt].?(match|same)", table.titles[flags[0]].lower()
+    ):
+        table.notes.append(f"{table.path}: 1 in {table.name(flags[0])} is read as two different identities")
     image_paths, names, same = ImagePaths(table, images[:2]), list[str](), list[bool]()
     for chunk in chosen_rows(table, {}):
         names += [name for pair in zip(*(image_paths(chunk, i) for i in images[:2]), strict=True) for name in pair]
         for number, flag in zip(chunk[0], chunk[1][flags[0]], strict=True):
             if flag.lower() not in _SAME + _DIFFERENT:
                 raise DataError(f"{table.path}, line {number}: {flag[:80]!r} is neither 1 for a match nor 0: mend it")
-            same.append(flag.lower() in _SAME)
+            same.append((flag.lower() in _SAME) != bool(is_turned and flag.lower() in _YES_OR_NO))
     return _pairs(table, image_paths.root, names, same)
 
 
@@ -97,14 +88,15 @@ def _pairs_on_two_lines(table: Table, image: int) -> Pairs | None:
 
     A sorted list of a few classes can look the same, so the file's name or the images' names must say that it is pairs.
     """
-    folds = {str(number) for number in range(11)}
-    if not {"0"} < set(table.column(1 - image)) <= folds:
+    folds, is_called_pairs = {str(number) for number in range(11)}, _CALLED_PAIRS.search(table.path.stem)
+    if not (is_called_pairs if table.width == 1 else {"0"} < set(table.column(1 - image)) <= folds):
         return None
-    rows = [row for _, cells in table.chunks() for row in zip(cells[image], cells[1 - image], strict=True)]
+    rows = [row for _, cells in table.chunks() for row in zip(cells[image], cells[-1 - image], strict=True)]
     people = [re.sub(r"\d+(\.\w+)?$|\.\w+$", "", name) for name, _ in rows]
+    if table.width == 1:  # as SLLFW's, where only the names say who is who
+        rows = [(name, str(int(len(set(people[i - i % 2 : i - i % 2 + 2])) == 1))) for i, (name, _) in enumerate(rows)]
     same = np.array([flag != "0" for _, flag in rows[::2]])[: len(rows) // 2]
     is_alike = np.array([one == other for one, other in zip(people[::2], people[1::2], strict=False)])
-    is_called_pairs = "pair" in table.path.stem.lower()
     if not is_called_pairs and not (
         same.any() and is_alike[same].mean() > 0.8 and (~is_alike[~same]).sum() > 0.8 * (~same).sum()
     ):
@@ -130,6 +122,10 @@ def _pairs(table: Table, root: Path, names: Sequence[str], same: Sequence[bool])
         name = distinct[paths.index(None)]
         name += "" if is_image_name(name) else Path(next(filter(None, paths), ".jpg")).suffix
         raise DataError(f"{table.path} names {root / name}, which is missing: restore it")
+    if all(same) or not any(same):
+        table.notes.append(
+            f"{table.path}: all its pairs are read as {'one identity' if same[0] else 'two'}: is that right?"
+        )
     numbers = {name: number for number, name in enumerate(distinct)}
     pairs = np.array([numbers[name] for name in names]).reshape(-1, 2)
     return Pairs(ImageFiles(str(root), Names.pack(filter(None, paths))), pairs, np.array(same))

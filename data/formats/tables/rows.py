@@ -32,8 +32,10 @@ def chosen_rows(
         if numbers:
             yield numbers, cells
     reasons = [
-        f"{values.total():,} rows whose {table.name(column)} is {' or '.join(map(repr, list(values)[:5]))}"
-        + ", among others" * (len(values) > 5)
+        f"{values.total():,} row{'s' * (values.total() > 1)} "
+        f"whose {table.name(column)} is {' or '.join(map(repr, list(values)[:5]))}"
+        + ", among others"
+        * (len(values) > 5)
         for column, values in passed_over.items()
     ]
     if not count:

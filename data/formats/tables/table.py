@@ -1,25 +1,18 @@
 """From a text file to rows of cells: its separator, its header, and what stands above that."""
 
-import csv
-import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from pathlib import Path
 
-from ...images import EXTENSIONS, is_image_name
+from ...images import is_image_name
 from ...messages import DataError, progress
 from ..description import Description
-from ..file_names import PARTS
 from ..text_files import TextFile
+from .separators import EXTENSION, Split, commonest, find_separator, is_number
 from .titles import is_known_title, plain_title
 
-Split = Callable[[str], list[str]]
 MOST_LINES_ABOVE = 10
-_EXTENSION = "|".join(map(re.escape, EXTENSIONS))
-_NAMES_AN_IMAGE = re.compile(rf"\S(?:{_EXTENSION})(?![\w.])", re.IGNORECASE)
-_PATH_FIRST = re.compile(rf'\s*"?(.*?(?:{_EXTENSION}))"?\s+(.+)', re.IGNORECASE)
+_IMAGE_NAME = re.compile(rf"\S(?:{EXTENSION})(?![\w.])", re.IGNORECASE)
 
 
 class Table:
@@ -30,19 +23,20 @@ class Table:
         self._text = TextFile(self.path)
         lines = self._sample_lines()
         self.lines = [(number, line) for number, line in lines if not _is_comment(line)]
-        with_images = [line for _, line in self.lines if _NAMES_AN_IMAGE.search(line)]
+        with_images = [line for _, line in self.lines if _names_an_image(line)]
         self.has_extensions = bool(with_images) and len(self.lines) - len(with_images) <= max(10, len(with_images))
         if not self.lines:
             raise DataError(f"{self.path} lists no images: each line needs an image's path and a label")
 
         rows = with_images if self.has_extensions else [line for _, line in self.lines]
-        above = list(takewhile(lambda line: not _NAMES_AN_IMAGE.search(line), (line for _, line in lines)))
-        self._split, split_titles = self._find_separator(rows, above[-1] if above else "")
-        self.width = _commonest([len(self._split(line)) for line in rows])
+        above = list(takewhile(lambda line: not _names_an_image(line), (line for _, line in lines)))
+        self.notes: list[str] = []  # for the user, from all that reads this table
+        header = above[-1] if above else ""
+        self._split, split_titles = find_separator(rows, header, self.has_extensions, description, self.notes)
+        self.width = commonest([len(self._split(line)) for line in rows])
         self._first = self._first_row()
         self.titles, self._header = list[str](), ""
         self.announced: int | None = None  # by a count above the table
-        self.notes: list[str] = []  # for the user, from all that reads this table
         self._read_above([line for number, line in lines if number < self._first], split_titles)
         body = [self._split(line) for number, line in self.lines if number >= self._first and line != self._header]
         self.sample = [row for row in body if len(row) == self.width]
@@ -110,23 +104,6 @@ class Table:
         last, gap = lines[-1][0] if lines else 0, max(0, self._text.line_count // 100 - 50)
         return lines + [line for block in self._text.blocks(50, gap) for line in block if line[0] > last]
 
-    def _find_separator(self, rows: list[str], header: str) -> tuple[Split, Split]:
-        """How to split a row, and how to split the header."""
-        for separator in "\t,;|":
-            split = _splitting_at(separator)
-            cells = [split(line) for line in rows]
-            fits = [len(row) > 1 and (not self.has_extensions or any(map(is_image_name, row))) for row in cells]
-            if 2 * sum(fits) <= len(rows):
-                continue
-            if separator == "\t" and self.has_extensions:  # tabs and spaces may be mixed, or align the columns
-                words = [line.split() for line in rows]
-                is_ragged = len(set(map(len, cells))) > 1 and len(set(map(len, words))) == 1
-                if is_ragged or all(any(re.fullmatch(r"[-\d.]+( +[-\d.]+)+", cell) for cell in row) for row in cells):
-                    break
-            return split, split
-        folder = self.description.folder / (self.description.images or self.path.parent.absolute())
-        return _splitting_at_spaces(rows, header, folder), _words
-
     def _first_row(self) -> int:
         """Its line's number. Without extensions, a header is known by its titles, or by words above numbers."""
         last = self._split(self.lines[-1][1])
@@ -150,13 +127,14 @@ class Table:
 
     def _read_above(self, lines: list[str], split_titles: Split) -> None:
         # The header is the last line with titles that we know, or else the last that could be one.
-        for line in sorted(lines[::-1], key=lambda line: not any(map(is_known_title, split_titles(line)))):
+        for line in reversed(sorted(lines, key=lambda line: any(map(is_known_title, split_titles(line))))):  # noqa: C413
             titles = split_titles(line.lstrip("# "))
             while len(titles) > self.width and not titles[-1]:
                 titles.pop()
             is_header = len(titles) == self.width and titles.count("") <= self.width // 2
             if is_header and not any(map(is_number, titles)) and not self.titles:
-                if any(map(is_known_title, titles)) or not line.startswith("#"):
+                is_no_prose = all(re.fullmatch(r"[\w -]+", title) for title in titles)
+                if not line.startswith("#") or (is_no_prose and sum(map(is_known_title, titles)) > 1):
                     self.titles, self._header = titles, line
             elif (count := line.strip(",;|\t ")).isdecimal() and len(count) < 12:
                 self.announced = int(count)
@@ -164,72 +142,10 @@ class Table:
                 self.notes.append(f"{self.path}: passed over the line {line[:60]!r}, above the table")
 
 
-def is_number(text: str) -> bool:
-    return re.fullmatch(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?", text) is not None
-
-
 def _is_comment(line: str) -> bool:
-    return line.startswith(("# ", "sep=")) or (line.startswith("#") and not _NAMES_AN_IMAGE.search(line))
+    return line.startswith(("# ", "sep=")) or (line.startswith("#") and not _names_an_image(line))
 
 
-def _commonest(numbers: list[int]) -> int:
-    return Counter(numbers).most_common(1)[0][0]
-
-
-def _splitting_at(separator: str) -> Split:
-    def split(line: str) -> list[str]:
-        if '"' not in line:
-            return [cell.strip() for cell in line.split(separator)]
-        try:
-            return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-        except csv.Error:
-            return [line]
-
-    return split
-
-
-def _words(line: str) -> list[str]:
-    return [word.strip('"') for word in re.findall(r'"[^"]*"|\S+', line)] if '"' in line else line.split()
-
-
-def _splitting_at_spaces(rows: list[str], header: str, folder: Path) -> Split:
-    """A path may hold spaces, and so may a person's name. So the columns are counted from both ends of the line."""
-    words = [_words(line) for line in rows]
-    places = [[i for i, word in enumerate(row) if is_image_name(word)] for row in words]
-    if _commonest(list(map(len, places))) != 1 or all('"' in line for line in rows):
-        return _words
-    parts = [(row[: at[0]], row[at[0] + 1 :]) for row, at in zip(words, places, strict=True) if len(at) == 1]
-    after, most_before = _commonest([len(rest) for _, rest in parts]), min(len(start) for start, _ in parts)
-    titles = _words(header.lstrip("# "))
-    is_titled = len(titles) == most_before + 1 + after and any(map(is_known_title, titles))
-    if after and not is_titled and _is_one_name([rest for _, rest in parts]):
-        return lambda line: [match[1], match[2].strip('"')] if (match := _PATH_FIRST.fullmatch(line)) else [line]
-
-    def splitting(before: int) -> Split:
-        def split(line: str) -> list[str]:
-            if '"' in line and len(cells := _words(line)) == before + 1 + after:
-                return cells
-            if not before:
-                return line.lstrip().rsplit(None, after)
-            *start, rest = line.split(None, before)
-            return start + rest.rsplit(None, after)
-
-        return split
-
-    least = min(most_before, 0 if after else 1)
-    for before in [] if is_titled else range(least, most_before + 1):
-        if any(os.path.exists(folder / splitting(before)(line)[: before + 1][-1]) for line in rows[:20]):
-            return splitting(before)
-    numbers = min(len(list(takewhile(is_number, start))) for start, _ in parts)
-    return splitting(most_before if is_titled else max(least, numbers))
-
-
-def _is_one_name(rests: list[list[str]]) -> bool:
-    """Whether the words after the paths are labels such as "Ada King" or "person 7", and not several columns."""
-    if max(map(len, rests)) < 2 or all(is_number(word) for rest in rests for word in rest):
-        return False
-    if len(set(map(len, rests))) > 1:
-        return True
-    if len({rest[0] for rest in rests}) == 1 and not is_number(rests[0][0]) and len(rests[0]) == 2:
-        return not all(rest[1].lower() in PARTS for rest in rests)
-    return not all(re.search(r"\d", "".join(rest)) or rest[-1].lower() in PARTS for rest in rests)
+def _names_an_image(line: str) -> bool:
+    """A web address is no file."""
+    return _IMAGE_NAME.search(re.sub(r"https?://[^\s,;|]*", "", line)) is not None

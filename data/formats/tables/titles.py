@@ -10,8 +10,10 @@ _OTHER_LABELS = re.compile(
 )
 _IMAGES = re.compile(r"(image|img|file|photo|picture|pic)?_?(path|name|file|filename|id)?_?(\d|a|b|left|right)?")
 _CAMERAS = re.compile(r"cam(era)?_?(id|no|number|name|index|idx)?|cid")
-_SPLITS = re.compile(r"(\w+_)?(split|subset|partition)|set|phase|usage|evaluation_status|is_train(ing)?(_image)?")
-_FLAGS = re.compile(r"(is_?)?(same|match|genuine|positive)(_?\w+)?|flag|label|target|gt|y")
+_SPLITS = re.compile(
+    r"(\w+_)?(split|subset|partition)|set|phase|usage|evaluation_status|(is_?)?(train(ing)?|test|val(id)?)(_(img|image|set))?"
+)
+_FLAGS = re.compile(r"(is_?)?(same|match|genuine|positive|diff|mismatch|impost[eo]r)(_?\w+)?|flag|label|target|gt|y")
 _MEASURES = re.compile(
     r"(\w+_)?(score|quality|conf|confidence|width|height|date|time|timestamp|frame|index|row|[xywh]\d?)"
 )
