@@ -63,7 +63,7 @@ def tile_terms(
     exps = (negatives - running_max).exp()
     out.copy_(exps if vjp is None else vjp(exps)[0])
     total = logits.sum(0) if smoothing else None
-    dtotal_dproduct = vjp(torch.ones_like(logits))[0] if smoothing and vjp else None
+    dtotal_dproduct = vjp(torch.ones_like(logits))[0] if smoothing and vjp is not None else None
     return TileTerms(running_max, hardest, exps.sum(0), out, total, dtotal_dproduct)
 
 

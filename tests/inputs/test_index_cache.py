@@ -10,6 +10,7 @@ from test_data_formats import encoded, record, write, write_records
 
 from data import open_training_set
 from data.formats import index_cache
+from data.formats.folders import FolderWalk
 
 
 @pytest.fixture(autouse=True)
@@ -59,14 +60,14 @@ def test_an_image_that_arrives_during_the_scan(tmp_path, monkeypatch):
     for name in ("a/1.png", "b/1.png"):
         write(tmp_path / name)
 
-    def scandir(folder, scandir=os.scandir):
-        if folder == str(tmp_path / "b"):  # in the scan, which passes strings
+    def walk(self, folder, prefix, ancestors, walk=FolderWalk._walk):
+        if prefix == "b/":
             time.sleep(0.02)
             write(tmp_path / "a/2.png")
-        return scandir(folder)
+        return walk(self, folder, prefix, ancestors)
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "scandir", scandir)
+        patch.setattr(FolderWalk, "_walk", walk)
         assert labels(tmp_path) == ["a", "b"]
     assert labels(tmp_path) == ["a", "a", "b"]
 

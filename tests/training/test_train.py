@@ -142,7 +142,7 @@ def test_damaged_images_are_named_counted_and_limited(flags, faces, tmp_path, ca
         (["--loss", "nope"], "--loss nope: choose from softmax"),
         (["--loss_args", "gamma=2"], "no setting 'gamma'"),
         (["--backbone", "nope"], "--backbone nope is unknown"),
-        (["--recipe", "nope"], "one of: builtin, face, omniglot, reid"),
+        (["--recipe", "nope"], "one of: adaface, builtin, face, glint360k, omniglot, reid"),
         (["--gpus", "0,cpu"], "give GPU indices"),
         (["--data_path", "missing"], "missing can't be opened"),
         (["--data_path", "."], "holds no folders of images"),
@@ -240,6 +240,7 @@ def test_compile_reaches_the_backbone_and_the_tiles_but_not_validation(flags, fa
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
+    flags += ["--gpus", "cpu"]  # torch 2.9 compiles each replica apart, even on one device
     run_train(*flags, "--max_steps", 3)
     torch._dynamo.reset()
     run_train(*flags, "--max_steps", 3, "--compile", "--val_path", faces / "val", "--out_dir", tmp_path / "compiled")
