@@ -11,6 +11,10 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(flags, faces, tmp_path)
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, cwd=fork(tmp_path / "source"))
     (wheel,) = tmp_path.glob("*.whl")
     assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"shardhead"}
+    folders = ("data", "heads", "models", "recipes", "tools", "utils")
+    files = [path.relative_to(ROOT) for folder in folders for path in (ROOT / folder).rglob("*")]
+    wanted = {f"shardhead/{path}" for path in files if path.suffix in (".py", ".toml")}
+    assert wanted <= set(zipfile.ZipFile(wheel).namelist())
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel)
 
     theirs = tmp_path / "their project"
