@@ -8,6 +8,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 pytest.register_assert_rewrite("helpers")
 
 
+def pytest_collection_modifyitems(items):
+    """The GPU files take longest, so they start first, and the other tests fill the time beside them."""
+    items.sort(key=lambda item: item.path.name != "test_on_gpus.py")
+
+
 @pytest.fixture(scope="session")
 def faces(tmp_path_factory):
     """Folders train/ (12 identities of 8 images) and val/ (5 of 4)."""

@@ -37,11 +37,10 @@ def count_a_step(monkeypatch, gpus, flags, tmp_path_factory):
     return count
 
 
-@pytest.mark.parametrize(("precision", "graphs"), [("fp32", True), ("bf16", False), ("fp16", False)])
-def test_resnet18_never_waits_and_keeps_the_gpus_busy_and_even(count_a_step, faces, precision, graphs):
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_resnet18_never_waits_and_keeps_the_gpus_busy_and_even(count_a_step, faces, precision):
     resnet = ["--backbone", "resnet18", "--pretrained", "none", "--image_size", 112, "--feature_dim", 256]
-    resnet += ["--cuda_graphs" if graphs else "--no_cuda_graphs"]
-    resnet += ["--val_path", faces / "val"]
+    resnet += ["--val_path", faces / "val", "--no_cuda_graphs"]  # the next test holds the graphs' step against this one
     counts = count_a_step(
         *resnet, "--data_path", "", "--batch_size", 128, "--num_classes", 4000, "--precision", precision
     )
@@ -67,7 +66,7 @@ def test_graphs_cut_the_launches_and_add_little_memory(count_a_step, four_gpus):
         torch.cuda.reset_peak_memory_stats(index)
     graphed = count_a_step(*more, "--schedule", "cosine")
     assert graphed["launches"] <= 300 and eager["launches"] > 1000 and graphed["waits"] == eager["waits"] == 0
-    assert max(peaks()) <= 1.1 * max(eager_peaks)
+    assert max(peaks()) <= 1.1 * max(eager_peaks) and graphed["overlap"] >= 0.98 * eager["overlap"]
 
 
 def test_an_eager_step_has_no_more_launches_than_the_first_release_s(count_a_step):
