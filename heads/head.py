@@ -20,7 +20,7 @@ from .reduction import (
     parallel_cross_entropy,
     sum_shards,
 )
-from .resharding import recut
+from .resharding import recut, take_rows
 from .tiled.fused import Fused
 from .tiled.negatives import NegativeLogits
 from .tiled.sampling import sample_size
@@ -179,15 +179,15 @@ class ShardedHead(nn.Module):
 
     def shard_over(self, nodes: Nodes) -> None:
         """Keep only this process's share of a head that was built whole on each, and has no optimiser yet."""
-        whole = [(branch.classes, branch.weight.detach()) for branch in self.am_branches]
+        whole = [branch.weight.detach() for branch in self.am_branches]
         shards, k = len(whole) * nodes.count, self.sub_centers
         if self.num_classes < shards:
             raise ValueError(f"{self.num_classes} classes can't fill {shards} shards: use fewer devices")
         self.nodes, self._all_shards = nodes, even_ranges(self.num_classes, shards)
         for branch, shard in zip(self.am_branches, nodes.mine(shards), strict=True):
             mine = self._all_shards[shard]
-            parts = [w[max(0, mine.start - c.start) * k : max(0, mine.stop - c.start) * k] for c, w in whole]
-            branch.classes, branch.weight = mine, nn.Parameter(torch.cat([move(part, branch.device) for part in parts]))
+            rows = take_rows(whole, range(mine.start * k, mine.stop * k), branch.device)
+            branch.classes, branch.weight = mine, nn.Parameter(rows)
 
     def compile(self, **options: Any) -> None:  # type: ignore[override]
         """Fuse each tile's elementwise work, a margin's `negatives` included, with `torch.compile`."""

@@ -10,19 +10,22 @@ from torch import Tensor
 from .links import move
 
 
+def take_rows(shards: Sequence[Tensor], rows: range, device: torch.device) -> Tensor:
+    """Those rows of the shards laid end to end."""
+    starts = accumulate(map(len, shards), initial=0)
+    parts = (shard[max(0, rows.start - at) : max(0, rows.stop - at)] for shard, at in zip(shards, starts, strict=False))
+    return torch.cat([move(part, device) for part in parts])
+
+
 def recut(shards: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
     """The rows of `shards`, in order, with the lengths and on the devices of `like`."""
     rows = [sum(map(len, each)) for each in (shards, like)]
     if rows[0] != rows[1]:
         raise ValueError(f"the state has {rows[0]} centres, and this head {rows[1]}: give it the same classes")
-    starts = list(accumulate(map(len, shards), initial=0))
-    result, first = [], 0
-    for target in like:
-        last = first + len(target)
-        parts = [s[max(0, first - at) : max(0, last - at)] for s, at in zip(shards, starts, strict=False)]
-        result.append(torch.cat([move(part, target.device) for part in parts]))
-        first = last
-    return result
+    stops = accumulate(map(len, like))
+    return [
+        take_rows(shards, range(stop - len(each), stop), each.device) for each, stop in zip(like, stops, strict=True)
+    ]
 
 
 def recut_optimizer_state(state_dict: dict[str, Any], first: int, weights: Sequence[Tensor]) -> dict[str, Any]:

@@ -5,7 +5,17 @@ import random
 import pytest
 import torch
 from dense import DenseHead, error, whole
-from test_head import SGD, Learned, check_contract, make_batch, make_head, run, run_dense, sampled_classes
+from test_head import (
+    SGD,
+    Learned,
+    check_contract,
+    make_batch,
+    make_head,
+    run,
+    run_dense,
+    sampled_classes,
+    take_scaled_and_skipped_steps,
+)
 
 from heads import MARGINS, HeadAdam, HeadAdamW, HeadSGD
 from heads.tiled.rounding import round_stochastically, rounding_noise
@@ -52,14 +62,7 @@ def test_optimisers_with_a_loss_scale_and_skipped_steps(ours, theirs, fused):
         ours(compiled(head, backend="eager") if fused else head, 1e-3, weight_decay=9),
     )
     reference = theirs(dense.parameters(), 1e-3, weight_decay=9)
-    for skip in (True, False, True, False, False):
-        features, labels = make_batch(head)
-        (head(features, labels).loss * (torch.nan if skip else 1024)).backward()
-        optimizer.step(grad_scale=torch.tensor(1024.0), found_inf=torch.tensor(skip))
-        if not skip:
-            reference.zero_grad()
-            run_dense(dense, features, labels)
-            reference.step()
+    take_scaled_and_skipped_steps(head, optimizer, dense, reference)
     assert error(whole(head), dense.weight) < 1e-9
 
 

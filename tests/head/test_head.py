@@ -316,10 +316,7 @@ def test_evaluation_between_backward_and_step_changes_nothing():
     assert torch.equal(*results)
 
 
-def test_adamw_with_a_loss_scale_and_a_skipped_step():
-    head = make_head(workspace_mib=0.01)
-    dense = DenseHead(head, "am")
-    optimizer, reference = HeadAdamW(head, 1e-3), torch.optim.AdamW(dense.parameters(), 1e-3)
+def take_scaled_and_skipped_steps(head, optimizer, dense, reference):
     for skip in (True, False, True, False, False):
         features, labels = make_batch(head)
         (head(features, labels).loss * (math.nan if skip else 1024)).backward()
@@ -328,6 +325,13 @@ def test_adamw_with_a_loss_scale_and_a_skipped_step():
             reference.zero_grad()
             run_dense(dense, features, labels)
             reference.step()
+
+
+def test_adamw_with_a_loss_scale_and_a_skipped_step():
+    head = make_head(workspace_mib=0.01)
+    dense = DenseHead(head, "am")
+    optimizer, reference = HeadAdamW(head, 1e-3), torch.optim.AdamW(dense.parameters(), 1e-3)
+    take_scaled_and_skipped_steps(head, optimizer, dense, reference)
     assert error(whole(head), dense.weight) < 1e-9
 
 

@@ -197,12 +197,17 @@ class Options:
     @property
     def size(self) -> tuple[int, int]:
         """Height and width."""
-        sides = self.image_size.split("x")
-        return int(sides[0]), int(sides[-1])
+        return parse_size(self.image_size)
 
 
 FLAGS = [option for option in fields(Options) if option.metadata]
 DEFAULTS = {option.name: option.metadata["default"] for option in FLAGS}
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    """Height and width, of a text that SIZE accepts."""
+    sides = text.split("x")
+    return int(sides[0]), int(sides[-1])
 
 
 def plain_type(name: str) -> Any:

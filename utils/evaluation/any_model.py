@@ -16,7 +16,7 @@ from heads.links import all_reduce, move
 from models import Backbone, BackboneError, Replicas, build_backbone, load_weights, read_file, read_tensors
 from utils.checkpoint.trained import embedding_parser, read_trained
 from utils.config.flags import Parser
-from utils.config.options import SIZE, Options
+from utils.config.options import SIZE, Options, parse_size
 from utils.distributed.devices import parse_devices, prepare_devices
 from utils.errors import UserError
 from utils.training.datasets import loader_workers
@@ -88,8 +88,7 @@ def _checked_size(args: argparse.Namespace) -> tuple[int, int] | None:
         raise UserError("--mean and --std are of pixels from 0 to 1: divide both by 255")
     if args.image_size and not SIZE.holds(args.image_size):
         raise UserError(f"--image_size {args.image_size}: it must be {SIZE.wording}")
-    sides = args.image_size.split("x") if args.image_size else []
-    return (int(sides[0]), int(sides[-1])) if sides else None
+    return parse_size(args.image_size) if args.image_size else None
 
 
 def _replicas(factory: Callable[[], Backbone], devices: list[torch.device]) -> Replicas:

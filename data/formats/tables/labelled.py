@@ -31,7 +31,7 @@ def read_training_table(description: Description, root: Path | None = None) -> L
         if lfw or read_pairs(table, images):
             raise DataError(f"{table.path} holds pairs, not classes: pass it as --val_path")
         columns = find_columns(table, images)
-        return _scan(table, images, columns, _rows_to_keep(table, columns, training=True), root)
+        return _scan(table, images, columns, _rows_to_keep(table, columns, _parts(table, columns), training=True), root)
 
     return _cached(description, ("training", root), scan)
 
@@ -44,10 +44,10 @@ def read_validation_table(description: Description) -> ValidationSet:
             note(message)
         return pairs
     columns = find_columns(table, images)
-    parts = set() if columns.split is None else _values(table, columns.split)
-    if columns.split is not None and parts & set(QUERY) and parts & set(GALLERY):
+    parts = _parts(table, columns)
+    if parts & set(QUERY) and parts & set(GALLERY):
         return _query_and_gallery(table, images, columns, parts)
-    keep = _rows_to_keep(table, columns, training=False)
+    keep = _rows_to_keep(table, columns, parts, training=False)
     labelled = _cached(description, "validation", lambda: _scan(table, images, columns, keep))
     return replace(labelled, across_cameras=columns.camera is not None)
 
@@ -76,15 +76,17 @@ def _query_and_gallery(table: Table, images: list[int], columns: Columns, parts:
     return query_and_gallery(table.path, [s for s, query in shots if query], [s for s, query in shots if not query])
 
 
-def _values(table: Table, column: int) -> set[str]:
-    """Of the whole file, since a small part may be missing from the sample."""
-    return {cell.lower() for _, cells in table.chunks() for cell in set(cells[column])}
+def _parts(table: Table, columns: Columns) -> set[str]:
+    """The split column's values in the whole file, since a small part may be missing from the sample."""
+    if columns.split is None:
+        return set()
+    return {cell.lower() for _, cells in table.chunks() for cell in set(cells[columns.split])}
 
 
-def _rows_to_keep(table: Table, columns: Columns, training: bool) -> dict[int, set[str]]:
+def _rows_to_keep(table: Table, columns: Columns, parts: set[str], training: bool) -> dict[int, set[str]]:
     if columns.split is None:
         return {}
-    part = part_for(table, columns.split, _values(table, columns.split), training)
+    part = part_for(table, columns.split, parts, training)
     return {columns.split: part} if part else {}
 
 
