@@ -1,4 +1,4 @@
-"""DataLoader workers whose death is reported between two steps, with its cause."""
+"""DataLoader workers whose failure is reported between two steps, with its cause."""
 
 import multiprocessing
 import signal
@@ -10,7 +10,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset, default_convert
 
 from .messages import DataError
 
@@ -31,6 +32,7 @@ class Workers:
             batch_size=None,
             sampler=requests,
             num_workers=self.count,
+            collate_fn=_in_shared_memory if self.count else None,
             pin_memory=self.pin_memory,
             multiprocessing_context=self.start_method if self.count else None,
             worker_init_fn=_leave_signals_to_the_parent,
@@ -39,7 +41,7 @@ class Workers:
         earlier = set(multiprocessing.active_children())
         started = iter(loader)
         processes = list(set(multiprocessing.active_children()) - earlier)
-        results = _explaining_deaths(started, processes)
+        results = _explaining_failures(started, processes)
         del started  # PyTorch stops the workers when the last reference goes
         if processes and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PyTorch's handler raises anywhere, mid-update too
@@ -58,9 +60,24 @@ def _leave_signals_to_the_parent(_: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _explaining_deaths(results: Iterator[Any], processes: list[BaseProcess]) -> Generator[Any, None, None]:
+def _in_shared_memory(result: Any) -> Any:
+    """Or the queue's own thread would put it there, and if that fails, drop it and leave the parent waiting."""
+    converted = default_convert(result)
     try:
-        yield from results
+        return tree_map_only(torch.Tensor, torch.Tensor.share_memory_, converted)
+    except RuntimeError as error:  # returned, because raised it would arrive wrapped in a traceback
+        return DataError(
+            f"a loader worker can't put its batch into /dev/shm ({str(error).splitlines()[0]}): give that more "
+            "room, as with docker run --shm-size 8g, or use fewer --num_workers"
+        )
+
+
+def _explaining_failures(results: Iterator[Any], processes: list[BaseProcess]) -> Generator[Any, None, None]:
+    try:
+        for result in results:
+            if isinstance(result, DataError):
+                raise result
+            yield result
     except (RuntimeError, OSError, EOFError) as error:
         for process in processes:
             process.join(0.1)
@@ -68,6 +85,6 @@ def _explaining_deaths(results: Iterator[Any], processes: list[BaseProcess]) -> 
                 cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
                 raise DataError(
                     f"a loader worker {cause} (SIGKILL usually means that memory ran out, and SIGBUS that "
-                    "/dev/shm did): try fewer --num_workers"
+                    "/dev/shm did, which Docker's --shm-size sets): try fewer --num_workers"
                 ) from error
         raise
