@@ -38,7 +38,7 @@ from utils.reporting.plan import print_plan
 from utils.training import build
 from utils.training.components import Components
 from utils.training.datasets import loader_workers, open_datasets
-from utils.training.forgotten import naming_forgotten_modules, note_unsaved_modules, require_added
+from utils.training.forgotten import naming_forgotten_modules, note_unsaved_modules, reaches_into_replicas, require_added
 from utils.training.growing import keep_centers
 from utils.training.nonfinite import SkipGuard, Snapshot
 from utils.training.out_of_memory import MemoryGuard
@@ -174,10 +174,11 @@ class Trainer:
         with self.autocast, same_on_all_nodes, naming_forgotten_modules(self), record_function("head forward"):
             loss = self.compute_loss(features, batch._replace(labels=labels, indices=indices, cameras=cameras))
         require_added(loss, self)
+        has_side_loss = reaches_into_replicas(loss, self.components)  # then their activations are needed twice
 
         # On one thread, so that the GPUs' gradients add up, and the nodes exchange theirs, in a fixed order.
         with torch.autograd.set_multithreading_enabled(False), record_function("head backward"):
-            self.loss_scale(loss).backward()  # as far as the features
+            self.loss_scale(loss).backward(retain_graph=has_side_loss)  # as far as the features
         self.memory.exchanges_are_over()
         with record_function("backbone backward"):
             for component in self.components:
@@ -215,6 +216,7 @@ class Trainer:
             while self.step < self.schedule.last_step and not stop.received():
                 batch = self.cluster.in_unison(lambda: next(batches))
                 self.step, between_steps = self.step + 1, False
+                seed_python(options.seed, self.step, before_it=True)  # for an override of train_step
                 self.train_step(batch)
                 between_steps = True
 

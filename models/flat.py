@@ -50,17 +50,3 @@ def all_reduce_in_16_bits(
     all_reduce(halves)
     for flat, half, factor in zip(flats, halves, factors, strict=True):
         torch.div(half, factor, out=flat)
-
-
-def flatten_statistics(module: nn.Module) -> list[Tensor]:
-    """Move the buffers that a checkpoint holds, such as BatchNorm's, into one tensor for each dtype."""
-    saved = module.state_dict().keys()
-    buffers = [buffer for name, buffer in module.named_buffers() if name in saved]
-    flats = []
-    for dtype in dict.fromkeys(buffer.dtype for buffer in buffers):
-        group = [buffer for buffer in buffers if buffer.dtype == dtype]
-        flat, views = flat_with_views([buffer.contiguous() for buffer in group])
-        for buffer, view in zip(group, views, strict=True):
-            buffer.data = view.copy_(buffer)
-        flats.append(flat)
-    return flats

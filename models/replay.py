@@ -2,11 +2,14 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from .backbone import BackboneError
+from .buffers import FlatBuffers
 
 
 def random_states(devices: Sequence[torch.device]) -> list[Tensor]:
@@ -36,24 +39,40 @@ class Rewind:
 class Replay:
     """Made before the first pass."""
 
-    def __init__(self, devices: Sequence[torch.device], statistics: Sequence[Tensor]) -> None:
+    def __init__(self, devices: Sequence[torch.device], buffers: Sequence[FlatBuffers]) -> None:
         kind = devices[0].type
         self.autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        self._devices, self._rewind = devices, Rewind(devices)
-        self._statistics, self._at_first = statistics, [flat.clone() for flat in statistics]
+        self._devices, self._rewind, self._buffers = devices, Rewind(devices), buffers
+        self._at_first = [flat.clone() for flat in self._flats()]
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        """Afterwards the statistics and the generators are as they were before the block."""
-        return_to_now, now = Rewind(self._devices), [flat.clone() for flat in self._statistics]
+        """Afterwards the buffers and the generators are as they were before the block."""
+        return_to_now, now = Rewind(self._devices), [flat.clone() for flat in self._flats()]
         self._rewind()
-        self._set_statistics(self._at_first)
+        self._set_buffers(self._at_first)
         try:
             yield
         finally:
             return_to_now()
-            self._set_statistics(now)
+            self._set_buffers(now)
 
-    def _set_statistics(self, values: Sequence[Tensor]) -> None:
-        for flat, value in zip(self._statistics, values, strict=True):
+    def _flats(self) -> list[Tensor]:
+        return [flat for buffers in self._buffers for flat in buffers.all()]
+
+    def _set_buffers(self, values: Sequence[Tensor]) -> None:
+        for flat, value in zip(self._flats(), values, strict=True):
             flat.copy_(value)
+
+
+def keeping_no_activations() -> AbstractContextManager[object]:
+    """For the first pass. It takes no more memory than `no_grad`, under which a side loss would be a constant."""
+
+    def refuse(_: None) -> Tensor:
+        raise BackboneError(
+            "the loss uses a tensor that the backbone's forward kept, which has no gradient with --micro_batches "
+            "(running out of memory turns those on): compute that term from the features or replicas.before_neck(), "
+            "or pass --micro_batches 1 with a --batch_size that fits"
+        )
+
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse)

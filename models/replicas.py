@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .backbone import Backbone, BackboneError
-from .flat import FlatGradient, all_reduce_in_16_bits, flatten_statistics
+from .buffers import FlatBuffers
+from .flat import FlatGradient, all_reduce_in_16_bits
 from .graphed import capture_replica
-from .replay import Replay
+from .replay import Replay, keeping_no_activations
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _FEATURES, _BEFORE_NECK = 0, 1  # the stages that `Backbone.forward_pixels` returns
@@ -74,10 +75,15 @@ class Replicas:
             raise BackboneError("the replicas have different layers: make each change to all of replicas.backbones")
         for backbone, device in zip(self.backbones, self.devices, strict=True):
             backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.statistics = [flatten_statistics(backbone) for backbone in self.backbones]
+        self.buffers = [FlatBuffers(backbone) for backbone in self.backbones]
         self._parameters = [list(backbone.parameters()) for backbone in self.backbones]
         self.load_state_dict(self.state_dict())
         self._follow_requires_grad()
+
+    @property
+    def statistics(self) -> list[list[Tensor]]:
+        """Each replica's buffers that a checkpoint holds, as one tensor for each dtype."""
+        return [buffers.statistics() for buffers in self.buffers]
 
     def __call__(self, images: Tensor) -> Tensor:
         """Pinned uint8 [B, H, W, 3] on the host -> features [B, D] on the first device."""
@@ -89,13 +95,13 @@ class Replicas:
         graphs = [] if self._passes else self._capture(slices, trains)
         replay = None
         if trains and self.micro_batches > 1:  # keep no activations now, and compute each piece again in backward
-            replay = Replay(self.devices, [flat for flats in self.statistics for flat in flats])
+            replay = Replay(self.devices, self.buffers)
         if graphs:
             pieces: list[tuple[Tensor, ...]] = [(pixels,) for pixels in slices]
             outputs = [[forward(pixels)] for (forward, *_), pixels in zip(graphs, slices, strict=True)]
         else:
             pieces = [pixels.tensor_split(self.micro_batches) for pixels in self._scatter(images)]
-            with torch.set_grad_enabled(trains and replay is None):
+            with torch.set_grad_enabled(trains), keeping_no_activations() if replay else nullcontext():
                 by_piece = [self._forward(piece) for piece in zip(*pieces, strict=True)]
             outputs = [list(by_replica) for by_replica in zip(*by_piece, strict=True)]
         this_pass = _Pass(pieces, outputs, replay, trains, [stages[1] for stages in graphs if trains])
@@ -192,7 +198,7 @@ class Replicas:
         before = [(flat, flat.clone()) for group in groups for flat in group]
         modes = [(layer, layer.training) for backbone in self.backbones for layer in backbone.modules()]
         try:
-            if groups and self.moves_statistics():  # frozen ones are equal, and a mean would round them
+            if groups and self.backbones[0].training and not self.freeze_bn:  # a mean would round frozen ones
                 counts = [torch.ones(1, device=device) for device in self.devices]  # other nodes' count too
                 for group in [counts, *groups]:
                     self.all_reduce(group)
@@ -206,9 +212,6 @@ class Replicas:
                 flat.copy_(saved)
             for layer, mode in modes:
                 layer.training = mode
-
-    def moves_statistics(self) -> bool:
-        return self.backbones[0].training and not self.freeze_bn
 
     def most_micro_batches(self, batch_size: int) -> int:
         """BatchNorm needs two images to train on."""

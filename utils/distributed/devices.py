@@ -116,10 +116,13 @@ def seed_devices(devices: list[torch.device], seed: int, nodes: Nodes) -> None:
             torch.cuda.default_generators[device.index].manual_seed(first + 2 + position)
 
 
-def seed_python(seed: int, step: int) -> None:
-    """Python's and NumPy's generators start anew in each step. So they resume exactly, and agree on all nodes."""
-    random.seed(f"step {step} of seed {seed}")
-    np.random.seed([seed, step])
+def seed_python(seed: int, step: int, before_it: bool = False) -> None:
+    """Python's and NumPy's generators start anew in each step. So they resume exactly, and agree on all nodes.
+
+    Draws that come before the step, as in mixup, have a stream of their own.
+    """
+    random.seed(f"before step {step} of seed {seed}" if before_it else f"step {step} of seed {seed}")
+    np.random.seed([seed, step, 1] if before_it else [seed, step])
 
 
 def autocast(devices: list[torch.device], precision: str) -> torch.autocast:

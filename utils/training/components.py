@@ -100,7 +100,7 @@ class ReplicasComponent(Component):
         return list(self.module.backbones)
 
     def buffers(self) -> list[Tensor]:
-        return [flat for flats in self.module.statistics for flat in flats] if self.module.moves_statistics() else []
+        return [flat for buffers in self.module.buffers for flat in buffers.all()]
 
     def backward(self) -> None:
         if self.nodes.count > 1:  # a term on the weights themselves was computed on every node, and must count once

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from models import Replicas
 from utils.errors import UserError
 
+from .components import Components, ReplicasComponent
+
 
 def require_added(loss: Tensor, trainer: Any) -> None:
     """Walks the loss's autograd graph on every step, since a term may be switched on late. No GPU is involved."""
@@ -20,6 +22,12 @@ def require_added(loss: Tensor, trainer: Any) -> None:
         for tensor in getattr(leaf, "stands_for", [leaf]):
             if tensor not in components.owners and (isinstance(tensor, nn.Parameter) or _holder(tensor, trainer)):
                 raise _forgotten("the loss reaches a parameter", tensor, trainer)
+
+
+def reaches_into_replicas(loss: Tensor, components: Components) -> bool:
+    """Whether the loss depends on a replica's parameters by another way than through the features."""
+    owners = {components.owners[leaf] for leaf in _leaves(loss) if leaf in components.owners}
+    return any(isinstance(components.by_name[owner], ReplicasComponent) for owner in owners)
 
 
 @contextmanager
@@ -58,7 +66,7 @@ def note_unsaved_modules(trainer: Any) -> None:
         print(f"note: no checkpoint will hold {', '.join(dict.fromkeys(lost))}; {way_out}")
 
 
-def _leaves(loss: Tensor) -> Iterator[Tensor]:
+def _leaves(loss: Tensor) -> Iterator[Any]:
     waiting, seen = [loss.grad_fn], set()
     while waiting:
         node = waiting.pop()
