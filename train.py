@@ -38,7 +38,12 @@ from utils.reporting.plan import print_plan
 from utils.training import build
 from utils.training.components import Components
 from utils.training.datasets import loader_workers, open_datasets
-from utils.training.forgotten import naming_forgotten_modules, note_unsaved_modules, reaches_into_replicas, require_added
+from utils.training.forgotten import (
+    naming_forgotten_modules,
+    note_unsaved_modules,
+    reaches_into_replicas,
+    require_added,
+)
 from utils.training.growing import keep_centers
 from utils.training.nonfinite import SkipGuard, Snapshot
 from utils.training.out_of_memory import MemoryGuard
@@ -164,6 +169,7 @@ class Trainer:
         self.scalars, self.histograms = {}, {}
         for component in self.components:
             component.zero_grad()
+        self.components.graphs.begin_step()
         with self.autocast, record_function("backbone forward"):
             features = self.replicas(batch.images)  # [B, D] on the first GPU
         labels, indices, cameras = (
@@ -204,6 +210,7 @@ class Trainer:
                         self.validate()
                     with self.datasets.batches(self.augmentation, steps, self.workers, self.cluster) as batches:
                         self.loop(self.logger.timed(batches), stop)
+                self.components.drop_graphs()  # now, and not in the middle of this process's next run
                 if self.step < self.schedule.last_step:
                     stop.exit(self.step, folder)
                 print(f"done at step {self.step}: the checkpoints are in {folder / 'checkpoints'}", flush=True)

@@ -21,6 +21,7 @@ from .reduction import (
     sum_shards,
 )
 from .resharding import recut, take_rows
+from .tiled.engine import Engine
 from .tiled.fused import Fused
 from .tiled.negatives import NegativeLogits
 from .tiled.sampling import sample_size
@@ -38,19 +39,55 @@ class HeadOutput(NamedTuple):
     hardest_negative: Tensor  # [B] the largest cosine to another class
 
 
-class _Batch(NamedTuple):
-    """A batch that has reached the branches and has its target logits."""
-
-    scaled_features: list[Tensor]  # [B, D] on each branch's device
-    target_index: list[Tensor]  # [B] likewise: the labels, counted from the branch's first class
-    adjustments: list[NegativeLogits | None]
-    targets: Targets  # this and the rest are on the first device
-    scale: Tensor | float
-    target_logit: Tensor  # [B], with the margin
-
-
 class ShardedHead(nn.Module):
     """`am_branches[i]` holds a range of the classes on `devices[i]`. docs/head.md has the arguments."""
+
+    def forward(self, features: Tensor, labels: Tensor) -> HeadOutput:  # [B, D], [B]
+        """The loop over `am_branches`. No [B, C] tensor exists at any time. docs/extend/head.md shows edits to it."""
+        branches, first = self.am_branches, self.am_branches[0].device
+        rate, dtype = self._rate(), self._product_dtype()
+        _require_labels_for(features, labels)
+        self._warn_of_low_rate(len(labels))
+        with torch.autocast(first.type, enabled=False):
+            scaled_features, norm, scale = self._scale_features(features)  # times a unit centre, it is a logit
+
+            # To every GPU. All copies come before all compute, or the GPUs would take turns.
+            copies = [move(scaled_features, branch.device) for branch in branches]  # features.cuda(i)
+            shard_labels = [move(labels.long(), branch.device) for branch in branches]  # labels.cuda(i)
+            indices = [y - branch.classes.start for branch, y in zip(branches, shard_labels, strict=True)]
+
+            # The target logits. One shard has each sample's class, and the others give 0.
+            by_shard = [branch.target_logits(x, y) for branch, x, y in zip(branches, copies, indices, strict=True)]
+            target_cos = sum_shards(by_shard, first, self.nodes) / scale  # [B]
+
+            # The margin.
+            targets = Targets(target_cos, norm, shard_labels[0])
+            self._update_margin(targets)
+            adjustments = self._adjustments(targets, scale)  # what it does to the negatives; for most losses, None
+            target_logit = scale * self.margin.target(targets)  # [B]
+
+            # Each branch's pass over its negatives, a tile of classes at a time.
+            sweeps = [
+                branch.sweep(x, y, adjust, rate, dtype)
+                for branch, x, y, adjust in zip(branches, copies, indices, adjustments, strict=True)
+            ]
+            in_rounds(sweep.forward() for sweep in sweeps)
+            summaries = [branch(sweep) for branch, sweep in zip(branches, sweeps, strict=True)]  # [3, B] from each
+
+            # The reduction.
+            negatives, total, hardest = merge_shards(summaries, first, self.nodes)  # [B] each
+            losses = cross_entropy(target_logit, negatives)
+
+            if self.label_smoothing:  # the branches' total counted the target class as one more negative
+                without_margin, adjust = scale * target_cos, adjustments[0]
+                total = total + target_logit - (adjust(without_margin[None])[0] if adjust else without_margin)
+                classes = sum(sample_size(len(shard), rate, len(labels)) for shard in self._all_shards)
+                losses = losses + self.label_smoothing * (target_logit - total / classes)
+            penalty = self.margin.penalty(targets)
+            if penalty is not None:
+                losses = losses + penalty
+            losses = flag_unknown_labels(losses, labels, self.num_classes)
+            return _output(losses, target_cos, hardest, scale, features.device)
 
     def __init__(
         self,
@@ -94,14 +131,13 @@ class ShardedHead(nn.Module):
 
         self._all_shards = even_ranges(num_classes, shards)
         seed = int(torch.randint(2**31, ()))
+        adjusts = self.margin.changes_negatives or negative_filter is not None
         branches = nn.ModuleList(
             Branch(
                 self._all_shards[shard], feature_dim, torch.device(device), seed,
+                Engine(sub_centers, adjusts, label_smoothing > 0, int(workspace_mib * 2**20)),
                 sub_centers=sub_centers,
                 normalize=self.margin.normalize,
-                adjusts=self.margin.changes_negatives or negative_filter is not None,
-                smoothing=label_smoothing > 0,
-                workspace_bytes=int(workspace_mib * 2**20),
                 dtype=center_dtype or torch.get_default_dtype(),
                 std=center_std,
             )
@@ -110,31 +146,6 @@ class ShardedHead(nn.Module):
         self.am_branches = cast(Sequence[Branch], branches)
         self.margin.to(self.am_branches[0].device)
 
-    def forward(self, features: Tensor, labels: Tensor) -> HeadOutput:  # [B, D], [B]
-        """The tiled path: no [B, C] tensor exists at any time."""
-        first, rate = self.am_branches[0], self._rate()
-        dtype = self._product_dtype()
-        with torch.autocast(first.device.type, enabled=False):
-            batch = self._target_logits(features, labels, tiled=True)
-            sweeps = [
-                branch.sweep(batch.scaled_features[i], batch.target_index[i], batch.adjustments[i], rate, dtype)
-                for i, branch in enumerate(self.am_branches)
-            ]
-            in_rounds(sweep.forward() for sweep in sweeps)  # each branch goes through its classes, on its own GPU
-            summaries = [branch(batch.scaled_features[i], sweeps[i]) for i, branch in enumerate(self.am_branches)]
-            negatives, total, hardest = merge_shards(summaries, first.device, self.nodes)
-            losses = cross_entropy(batch.target_logit, negatives)
-
-            if self.label_smoothing:  # the branches' total counted the target class as one more negative
-                without_margin, adjust = batch.scale * batch.targets.cos, batch.adjustments[0]
-                total = total + batch.target_logit - (adjust(without_margin[None])[0] if adjust else without_margin)
-                classes = sum(sample_size(len(shard), rate, len(labels)) for shard in self._all_shards)
-                losses = losses + self.label_smoothing * (batch.target_logit - total / classes)
-            if (penalty := self.margin.penalty(batch.targets)) is not None:
-                losses = losses + penalty
-            losses = flag_unknown_labels(losses, labels, self.num_classes)
-            return _output(losses, batch, hardest, features.device)
-
     def logits(self, features: Tensor, labels: Tensor | None = None) -> list[Tensor]:
         """The plain path: [B, classes of the shard] on each device, differentiable and never sampled.
 
@@ -142,27 +153,27 @@ class ShardedHead(nn.Module):
         """
         if labels is not None:
             return self._plain_logits(features, labels)[0]
-        scaled_features, _, _ = self._scatter_features(features)
-        return [branch.products(q).T for branch, q in zip(self.am_branches, scaled_features, strict=True)]
+        scaled_features, _, _ = self._scale_features(features)
+        return [branch.products(x).T for branch, x in zip(self.am_branches, self._copies(scaled_features), strict=True)]
 
     def plain(self, features: Tensor, labels: Tensor) -> HeadOutput:
         """What `forward` returns, computed by the plain path."""
-        logits, batch, hardest = self._plain_logits(features, labels)
+        logits, target_cos, hardest, scale = self._plain_logits(features, labels)
         losses = parallel_cross_entropy(logits, labels, reduction="none")
         by_shard = torch.stack([move(part, losses.device) for part in hardest])
         by_node = self.nodes.gather(by_shard.amax(0, keepdim=True), self.nodes.count)
-        return _output(losses, batch, by_node.amax(0), features.device)
+        return _output(losses, target_cos, by_node.amax(0), scale, features.device)
 
     @torch.no_grad()
     def topk(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The cosines [B, k] of each feature's nearest classes, best first, and those classes."""
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"k must be from 1 to the {self.num_classes} classes, not {k}")
-        scaled_features, _, scale = self._scatter_features(features)
-        found = [branch.topk(q, k) for branch, q in zip(self.am_branches, scaled_features, strict=True)]
+        scaled_features, _, scale = self._scale_features(features)
+        found = [branch.topk(x, k) for branch, x in zip(self.am_branches, self._copies(scaled_features), strict=True)]
 
         def side_by_side(parts: Sequence[Tensor]) -> Tensor:  # [B, k] a shard -> [B, shards * k]
-            stacked = torch.stack([move(part, scaled_features[0].device) for part in parts])
+            stacked = torch.stack([move(part, scaled_features.device) for part in parts])
             return self.nodes.gather(stacked, len(self._all_shards)).transpose(0, 1).flatten(1)
 
         products, classes = map(side_by_side, zip(*found, strict=True))
@@ -173,32 +184,36 @@ class ShardedHead(nn.Module):
         """Allocate the workspaces now, not in the first step. Call it under the step's autocast."""
         for branch in self.am_branches:
             if plain:
-                branch.reserve_for_update()
+                branch.engine.reserve_for_update(branch.weight)
             else:
-                branch.reserve(batch_size, self._rate(), self._product_dtype())
+                branch.engine.reserve(branch.weight, batch_size, self._rate(), self._product_dtype())
 
     def shard_over(self, nodes: Nodes) -> None:
         """Keep only this process's share of a head that was built whole on each, and has no optimiser yet."""
-        whole = [branch.weight.detach() for branch in self.am_branches]
-        shards, k = len(whole) * nodes.count, self.sub_centers
+        shards = len(self.am_branches) * nodes.count
         if self.num_classes < shards:
             raise ValueError(f"{self.num_classes} classes can't fill {shards} shards: use fewer devices")
         self.nodes, self._all_shards = nodes, even_ranges(self.num_classes, shards)
-        for branch, shard in zip(self.am_branches, nodes.mine(shards), strict=True):
-            mine = self._all_shards[shard]
-            rows = take_rows(whole, range(mine.start * k, mine.stop * k), branch.device)
-            branch.classes, branch.weight = mine, nn.Parameter(rows)
+        states = [branch.state_by_class() for branch in self.am_branches]
+        wholes = {name: [state[name].detach() for state in states] for name in states[0]}
+        for branch, state, shard in zip(self.am_branches, states, nodes.mine(shards), strict=True):
+            branch.classes = self._all_shards[shard]
+            for name, whole in wholes.items():
+                k = sum(map(len, whole)) // self.num_classes  # rows for each class
+                state[name].data = take_rows(
+                    whole, range(branch.classes.start * k, branch.classes.stop * k), branch.device
+                )
 
     def compile(self, **options: Any) -> None:  # type: ignore[override]
         """Fuse each tile's elementwise work, a margin's `negatives` included, with `torch.compile`."""
         fused = Fused(**options)
         for branch in self.am_branches:
-            branch.fused = fused
+            branch.engine.fused = fused
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         for branch in self.am_branches:
-            branch.drop_pending()
+            branch.engine.drop_pending()
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float | Tensor, together_with: Iterable[Tensor] = ()) -> Tensor:
@@ -206,19 +221,24 @@ class ShardedHead(nn.Module):
 
         That function does not see the gradient that waits for HeadSGD. This one costs another matrix product.
         """
-        first, centers = self.am_branches[0].device, {branch.weight for branch in self.am_branches}
-        others = dict.fromkeys([*self.margin.parameters(), *together_with])  # each once, in a fixed order
-        gradients = [p.grad for p in others if p.grad is not None and p not in centers]
+        first = self.am_branches[0].device
+        sharded = {parameter for branch in self.am_branches for parameter in branch.parameters()}
+        parameters = dict.fromkeys([*self.parameters(), *together_with])  # each once, in a fixed order
+        gradients = [p.grad for p in parameters if p.grad is not None and p not in sharded]
         squares = [branch.weight.new_zeros((), dtype=branch.compute_dtype) for branch in self.am_branches]
         for square, branch in zip(squares, self.am_branches, strict=True):
-            for _, _, gradient in branch.tile_gradients(branch.pending):
+            branch.engine.require_unchanged(branch.weight)
+            for _, _, gradient in branch.engine.tile_gradients(branch.weight, branch.engine.pending):
                 square += torch.linalg.vector_norm(gradient).square()
+            for added in branch.parameters():
+                if added is not branch.weight and added.grad is not None:
+                    square += torch.linalg.vector_norm(added.grad).square()
         by_shard = self.nodes.gather(torch.stack([move(square, first) for square in squares]), len(self._all_shards))
         norm = (by_shard.sum() + move(torch.nn.utils.get_total_norm(gradients), first).square()).sqrt()
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)
         for branch in self.am_branches:
-            branch.pending.scale(move(factor, branch.device))
-        for gradient in [*gradients, *(weight.grad for weight in centers if weight.grad is not None)]:
+            branch.engine.pending.scale(move(factor, branch.device))
+        for gradient in [p.grad for p in parameters if p.grad is not None]:
             gradient *= move(factor, gradient.device)
         return norm
 
@@ -228,13 +248,15 @@ class ShardedHead(nn.Module):
         while f"{prefix}am_branches.{saved}.weight" in state_dict:
             saved += 1
         if saved not in (0, len(self.am_branches)):
-            shards = [state_dict.pop(f"{prefix}am_branches.{i}.weight") for i in range(saved)]
-            for i, shard in enumerate(recut(shards, [branch.weight for branch in self.am_branches])):
-                state_dict[f"{prefix}am_branches.{i}.weight"] = shard
+            states = [branch.state_by_class() for branch in self.am_branches]
+            for name in [name for name in states[0] if f"{prefix}am_branches.0.{name}" in state_dict]:
+                shards = [state_dict.pop(f"{prefix}am_branches.{i}.{name}") for i in range(saved)]
+                for i, shard in enumerate(recut(shards, [state[name] for state in states])):
+                    state_dict[f"{prefix}am_branches.{i}.{name}"] = shard
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
-    def _scatter_features(self, features: Tensor) -> tuple[list[Tensor], Tensor, Tensor | float]:
-        """Scaled unit features on every branch's device; then the features' norms [B], and the scale."""
+    def _scale_features(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor | float]:
+        """Unit features times the scale, on the first device; then the features' norms [B], and the scale."""
         if features.dim() != 2 or features.shape[1] != self.feature_dim:
             raise ValueError(f"features must be [batch, {self.feature_dim}], not {list(features.shape)}")
         first = self.am_branches[0]
@@ -245,32 +267,24 @@ class ShardedHead(nn.Module):
         if isinstance(scale, Tensor):
             scale = scale.expand_as(norm).clone()  # `update` may change a running scale in place
         factor = scale / divisor if self.margin.normalize else torch.ones_like(norm) * scale
-        scaled_features = self.nodes.share(features * factor[:, None])
-        return [move(scaled_features, branch.device) for branch in self.am_branches], norm, scale  # .cuda(i)
+        return self.nodes.share(features * factor[:, None]), norm, scale
 
-    def _target_logits(self, features: Tensor, labels: Tensor, tiled: bool) -> _Batch:
-        if labels.shape != features.shape[:1] or labels.is_floating_point():
-            raise ValueError(f"labels must be {len(features)} class indices, not {labels.dtype} {list(labels.shape)}")
-        self._warn_of_low_rate(len(labels) if tiled else 0)
-        # All copies first, then all compute, then all gathers: or the GPUs would take turns.
-        scaled_features, norm, scale = self._scatter_features(features)
-        shard_labels = [move(labels.long(), branch.device) for branch in self.am_branches]  # labels.cuda(i)
-        target_index, by_shard = [], []
-        for i, branch in enumerate(self.am_branches):
-            target_index.append(shard_labels[i] - branch.classes.start)
-            by_shard.append(branch.target_logits(scaled_features[i], target_index[i], tiled))
-        targets = Targets(sum_shards(by_shard, norm.device, self.nodes) / scale, norm, shard_labels[0])
-        if self.training:
-            self._update_margin(Targets(*(vector.detach() for vector in targets)))
-        adjustments: list[NegativeLogits | None] = [None] * len(self.am_branches)
-        if self.margin.changes_negatives or self.negative_filter is not None:
-            adjust = NegativeLogits(self.margin, targets, scale, self.negative_filter)
-            adjustments = [adjust.copy_on(branch.device) for branch in self.am_branches]
-        return _Batch(scaled_features, target_index, adjustments, targets, scale, scale * self.margin.target(targets))
+    def _copies(self, tensor: Tensor) -> list[Tensor]:
+        return [move(tensor, branch.device) for branch in self.am_branches]
+
+    def _adjustments(self, targets: Targets, scale: Tensor | float) -> list[NegativeLogits | None]:
+        """For each branch, the function from its products to its negatives' logits. None leaves them as they are."""
+        if not self.margin.changes_negatives and self.negative_filter is None:
+            return [None] * len(self.am_branches)
+        adjust = NegativeLogits(self.margin, targets, scale, self.negative_filter)
+        return [adjust.copy_on(branch.device) for branch in self.am_branches]
 
     @torch.no_grad()
     def _update_margin(self, batch: Targets) -> None:
         """A batch with NaN or inf leaves the margin's running state as it was, or that would be NaN for good."""
+        if not self.training:
+            return
+        batch = Targets(*(vector.detach() for vector in batch))
         before = {name: buffer.clone() for name, buffer in self.margin.named_buffers()}
         self.margin.update(batch)
         is_finite = (batch.cos @ batch.norm).mul_(0) == 0 if before else None
@@ -278,20 +292,30 @@ class ShardedHead(nn.Module):
             if is_finite is not None and name in before:
                 torch.where(is_finite, buffer, before[name], out=buffer)
 
-    def _plain_logits(self, features: Tensor, labels: Tensor) -> tuple[ShardLogits, _Batch, list[Tensor]]:
-        """The logits, the batch, and each shard's largest negative product [B]."""
-        batch = self._target_logits(features, labels, tiled=False)
-        target_logit = self.nodes.share(flag_unknown_labels(batch.target_logit, labels, self.num_classes))
-        target_logits = [move(target_logit, branch.device) for branch in self.am_branches]
+    def _plain_logits(
+        self, features: Tensor, labels: Tensor
+    ) -> tuple[ShardLogits, Tensor, list[Tensor], Tensor | float]:
+        """The logits, the target cosines [B], each shard's largest negative product [B], and the scale."""
+        _require_labels_for(features, labels)
+        scaled_features, norm, scale = self._scale_features(features)
+        copies, shard_labels = self._copies(scaled_features), self._copies(labels.long())
+        indices = [y - branch.classes.start for branch, y in zip(self.am_branches, shard_labels, strict=True)]
+        shards = list(zip(self.am_branches, copies, indices, strict=True))
+        by_shard = [branch.target_logits(x, y, tiled=False) for branch, x, y in shards]
+        targets = Targets(sum_shards(by_shard, norm.device, self.nodes) / scale, norm, shard_labels[0])
+        self._update_margin(targets)
+        adjustments = self._adjustments(targets, scale)
+        target_logit = flag_unknown_labels(scale * self.margin.target(targets), labels, self.num_classes)
+        target_logits = self._copies(self.nodes.share(target_logit))
         logits, hardest = ShardLogits(), []
-        for i, branch in enumerate(self.am_branches):
-            products, adjust = branch.products(batch.scaled_features[i]), batch.adjustments[i]  # [classes, B]
-            is_target = torch.arange(len(branch.classes), device=branch.device)[:, None] == batch.target_index[i]
-            logits.append(torch.where(is_target, target_logits[i], adjust(products) if adjust else products).T)
+        for (branch, x, y), adjust, own in zip(shards, adjustments, target_logits, strict=True):
+            products = branch.products(x)  # [classes, B]
+            is_target = torch.arange(len(branch.classes), device=branch.device)[:, None] == y
+            logits.append(torch.where(is_target, own, adjust(products) if adjust else products).T)
             hardest.append(products.detach().masked_fill(is_target, -torch.inf).amax(0))
-        first_class, penalty = self.am_branches[0].classes.start, self.margin.penalty(batch.targets)
+        first_class, penalty = self.am_branches[0].classes.start, self.margin.penalty(targets)
         logits.terms = LossTerms(self.num_classes, first_class, self.label_smoothing, penalty, self.nodes)
-        return logits, batch, hardest
+        return logits, targets.cos, hardest, scale
 
     def _rate(self) -> float:
         return self.sample_rate if self.training else 1.0
@@ -312,8 +336,15 @@ class ShardedHead(nn.Module):
             )
 
 
-def _output(losses: Tensor, batch: _Batch, hardest_product: Tensor, device: torch.device) -> HeadOutput:
+def _require_labels_for(features: Tensor, labels: Tensor) -> None:
+    if labels.shape != features.shape[:1] or labels.is_floating_point():
+        raise ValueError(f"labels must be {len(features)} class indices, not {labels.dtype} {list(labels.shape)}")
+
+
+def _output(
+    losses: Tensor, target_cos: Tensor, hardest_product: Tensor, scale: Tensor | float, device: torch.device
+) -> HeadOutput:
     with torch.no_grad():
-        cos, hardest = batch.targets.cos.detach(), hardest_product / batch.scale
+        cos, hardest = target_cos.detach(), hardest_product / scale
         accuracy = (cos > hardest).mean(dtype=cos.dtype)
     return HeadOutput(*(move(field, device) for field in (losses.mean(), accuracy, losses, cos, hardest)))

@@ -39,7 +39,7 @@ class _TiledOptimizer(torch.optim.Optimizer):
         self.head, self.momentum_dtype = head, momentum_dtype
         self._branches = {id(branch.weight): branch for branch in head.am_branches}
         for branch in head.am_branches:
-            branch.optimizer, branch.was_skipped = weakref.ref(self), False
+            branch.engine.optimizer, branch.engine.was_skipped = weakref.ref(self), False
         HEAD_OPTIMIZERS.add(self)
         for parameter in head.parameters():  # now, so that a step never allocates it
             self._state_of(parameter, self.param_groups[0])
@@ -58,7 +58,8 @@ class _TiledOptimizer(torch.optim.Optimizer):
         if grad_scale is None and found_inf is None and hasattr(self, "found_inf"):
             grad_scale, found_inf = self._from_grad_scaler()
         for branch in self.head.am_branches:
-            branch.was_skipped = False
+            branch.engine.require_unchanged(branch.weight)
+            branch.engine.was_skipped = False
         on_first = torch.stack([_as_flag(found_inf, 0.0, self.head), _as_flag(grad_scale, 1.0, self.head)])
         devices = {parameter.device for group in self.param_groups for parameter in group["params"]}
         flags = {device: move(on_first, device) for device in devices}
@@ -72,16 +73,18 @@ class _TiledOptimizer(torch.optim.Optimizer):
     def detach(self) -> None:
         """From now on the head fills `.grad`, so that any other optimiser can take over."""
         for branch in self.head.am_branches:
-            branch.optimizer, branch.was_skipped = None, False
-            branch.drop_pending()
+            branch.engine.optimizer, branch.engine.was_skipped = None, False
+            branch.engine.drop_pending()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """It may come from a head with another number of shards."""
-        weights = [branch.weight for branch in self.head.am_branches]
-        first = len(self.param_groups[0]["params"]) - len(weights)  # the margin's own parameters come before
-        state_dict = recut_optimizer_state(state_dict, first, weights)
+        parameters = self.param_groups[0]["params"]
+        by_shard = [list(branch.parameters()) for branch in self.head.am_branches]
+        places = {id(parameter): place for place, parameter in enumerate(parameters)}
+        state_dict = recut_optimizer_state(state_dict, len(parameters), places[id(by_shard[0][0])], by_shard)
         super().load_state_dict(state_dict)  # which rounds all state to its parameter's dtype
-        for key, weight in enumerate(weights, first):
+        for weight in (branch.weight for branch in self.head.am_branches):
+            key = places[id(weight)]
             for name in state_dict["state"][key].keys() & self._state_names(self.param_groups[0]):
                 saved = state_dict["state"][key][name]
                 if saved.shape != weight.shape:
@@ -89,7 +92,7 @@ class _TiledOptimizer(torch.optim.Optimizer):
                 self.state[weight][name] = saved.to(weight.device, self._state_dtype(weight, name))
 
     def _from_grad_scaler(self) -> tuple[Tensor | None, Tensor]:
-        if any(branch.pending.sweeps for branch in self.head.am_branches):
+        if any(branch.engine.pending.sweeps for branch in self.head.am_branches):
             del self.found_inf  # type: ignore[attr-defined]
             raise RuntimeError(
                 "torch.amp.GradScaler can't unscale or check the head's gradient, which is not in .grad: use "
@@ -102,31 +105,27 @@ class _TiledOptimizer(torch.optim.Optimizer):
         states, count = self._state_of(parameter, group), self.state[parameter].get("step")
         settings = {name: group[name] for name in self.defaults if name in _SETTINGS}
         branch = self._branches.get(id(parameter))
-        if parameter.grad is None and (branch is None or not branch.pending.sweeps):
-            if branch is not None:
-                branch.drop_pending()
+        if branch is None:  # one of the margin's, or one that was added to the head
+            if parameter.grad is not None:
+                self._update(parameter, parameter.grad, states, count, flags, group["lr"], settings)
+                _count_step(count, flags)
             return
 
         def apply(pending: PendingGradient, flags: Tensor, lr: Any) -> Iterator[None]:
-            assert branch is not None
             is_one_batch = len(pending.sweeps) == len(pending.targets) == 1 and parameter.grad is None
             tiles = self._fused_tiles if is_one_batch and pending.sweeps[0][0].fused else self._eager_tiles
             yield from tiles(branch, pending, states, count, flags, lr, settings)
             _count_step(count, flags)
 
-        if branch is None:  # one of the margin's own
-            self._update(parameter, parameter.grad, states, count, flags, group["lr"], settings)
-            _count_step(count, flags)
-            return
-        frozen = settings, [tensor.data_ptr() for tensor in (*states, count) if tensor is not None]
-        if not (branch.graphed and branch.graphed.update(apply, flags, group["lr"], frozen)):
-            yield from apply(branch.pending, flags, group["lr"])
-        branch.drop_pending()
+        if parameter.grad is not None or not branch.engine.pending.is_empty():
+            yield from branch.engine.update(parameter, apply, flags, group["lr"])
+            torch.autograd.graph.increment_version(parameter)  # which neither a replay nor every kernel does
+        branch.engine.drop_pending()
 
     def _eager_tiles(
         self, branch: Branch, pending: PendingGradient, states: list[Tensor], count: Any, *arguments: Any
     ) -> Iterator[None]:
-        for tile, weights, gradient in branch.tile_gradients(pending):
+        for tile, weights, gradient in branch.engine.tile_gradients(branch.weight, pending):
             tile_states = [tile.read(state, f"state{i}") for i, state in enumerate(states)]
             self._update(weights, gradient, tile_states, count, *arguments)
             if branch.weight.dtype == torch.bfloat16:

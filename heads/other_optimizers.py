@@ -6,7 +6,7 @@ from weakref import WeakSet
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .branch import OTHER_OPTIMIZER
+from .tiled.engine import OTHER_OPTIMIZER
 
 HEAD_OPTIMIZERS: WeakSet[Any] = WeakSet()
 
@@ -16,12 +16,12 @@ def _notice_other_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> Non
     if optimizer in HEAD_OPTIMIZERS:
         return
     for head in [each.head for each in HEAD_OPTIMIZERS]:
-        if waiting := [branch for branch in head.am_branches if branch.pending.sweeps]:
+        if waiting := [branch for branch in head.am_branches if branch.engine.pending.sweeps]:
             held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
             for branch in waiting:
                 if id(branch.weight) in held and held <= set(map(id, head.parameters())):
                     raise RuntimeError(OTHER_OPTIMIZER)
-                branch.was_skipped |= id(branch.weight) in held
+                branch.engine.was_skipped |= id(branch.weight) in held
 
 
 register_optimizer_step_pre_hook(_notice_other_optimizer)

@@ -28,16 +28,18 @@ def recut(shards: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def recut_optimizer_state(state_dict: dict[str, Any], first: int, weights: Sequence[Tensor]) -> dict[str, Any]:
-    """For an optimiser whose first group has the shards `weights` from place `first` on."""
+def recut_optimizer_state(
+    state_dict: dict[str, Any], size: int, first: int, by_shard: Sequence[Sequence[Tensor]]
+) -> dict[str, Any]:
+    """For an optimiser whose first group has `size` parameters, with each shard's from place `first` on."""
     groups = [[state_dict["state"].get(key, {}) for key in group["params"]] for group in state_dict["param_groups"]]
-    saved = groups[0][first:]
-    if len(saved) != len(weights):
-        groups[0][first:] = states = [dict[str, Tensor]() for _ in weights]
-        for name, value in saved[0].items():
-            shards = recut([each[name] for each in saved], weights) if value.dim() else [value.clone() for _ in weights]
-            for state, shard in zip(states, shards, strict=True):
-                state[name] = shard
+    if len(groups[0]) != size:
+        per_shard = len(by_shard[0])
+        after = size - first - len(by_shard) * per_shard
+        of_shards = slice(first, len(groups[0]) - after)
+        saved = groups[0][of_shards]
+        by_parameter = [_recut_states(saved[i::per_shard], like) for i, like in enumerate(zip(*by_shard, strict=True))]
+        groups[0][of_shards] = [state for states in zip(*by_parameter, strict=True) for state in states]
     ends = accumulate(map(len, groups))
     return {
         "state": dict(enumerate(state for group in groups for state in group)),
@@ -46,3 +48,13 @@ def recut_optimizer_state(state_dict: dict[str, Any], first: int, weights: Seque
             for settings, group, end in zip(state_dict["param_groups"], groups, ends, strict=True)
         ],
     }
+
+
+def _recut_states(saved: Sequence[dict[str, Tensor]], like: Sequence[Tensor]) -> list[dict[str, Tensor]]:
+    """One parameter's optimiser state on each shard."""
+    states = [dict[str, Tensor]() for _ in like]
+    for name, value in saved[0].items():
+        shards = recut([each[name] for each in saved], like) if value.dim() else [value.clone() for _ in like]
+        for state, shard in zip(states, shards, strict=True):
+            state[name] = shard
+    return states

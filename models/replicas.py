@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +10,11 @@ from torch import Tensor, nn
 from .backbone import Backbone, BackboneError
 from .buffers import FlatBuffers
 from .flat import FlatGradient, all_reduce_in_16_bits
-from .graphed import capture_replica
 from .replay import Replay, keeping_no_activations
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _FEATURES, _BEFORE_NECK = 0, 1  # the stages that `Backbone.forward_pixels` returns
+ForwardPixels = Callable[[Tensor], tuple[Tensor, ...]]  # that method, or its CUDA graphs
 
 
 @dataclass
@@ -26,7 +25,7 @@ class _Pass:
     outputs: list[list[tuple[Tensor, ...]]]  # [replica][micro-batch][stage]
     replay: Replay | None  # with micro-batches
     trains: bool
-    backward_graphs: list[Any]  # [replica], or none if it ran eagerly
+    is_graphed: bool  # a graph takes all micro-batches at once, and writes the flat gradient and not each `.grad`
     leaves: dict[int, Tensor] = field(default_factory=dict)  # [stage] the whole batch's, as the loss gets them
 
 
@@ -60,7 +59,8 @@ class Replicas:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
                 self.backbones.append(factory())
-        self.graphs: Any = None  # the trainer's CudaGraphs
+        # Set by the trainer: from the slices of a batch, and whether it trains, to each replica's graphs or to none.
+        self.graphs: Callable[[Sequence[Tensor], bool], Sequence[ForwardPixels]] | None = None
         self.compiled = False
         self.gradients: list[FlatGradient] = []
         self._passes: list[_Pass] = []
@@ -91,20 +91,16 @@ class Replicas:
         if not self._passes:
             self._follow_requires_grad()
         trains = torch.is_grad_enabled() and bool(self.gradients[0].parameters)
-        slices = images.tensor_split(len(self.devices))
-        graphs = [] if self._passes else self._capture(slices, trains)
+        slices = self._scatter(images)
+        graphs = self.graphs(slices, trains) if self.graphs and not self._passes else []
         replay = None
         if trains and self.micro_batches > 1:  # keep no activations now, and compute each piece again in backward
             replay = Replay(self.devices, self.buffers)
-        if graphs:
-            pieces: list[tuple[Tensor, ...]] = [(pixels,) for pixels in slices]
-            outputs = [[forward(pixels)] for (forward, *_), pixels in zip(graphs, slices, strict=True)]
-        else:
-            pieces = [pixels.tensor_split(self.micro_batches) for pixels in self._scatter(images)]
-            with torch.set_grad_enabled(trains), keeping_no_activations() if replay else nullcontext():
-                by_piece = [self._forward(piece) for piece in zip(*pieces, strict=True)]
-            outputs = [list(by_replica) for by_replica in zip(*by_piece, strict=True)]
-        this_pass = _Pass(pieces, outputs, replay, trains, [stages[1] for stages in graphs if trains])
+        pieces = [pixels.tensor_split(1 if graphs else self.micro_batches) for pixels in slices]
+        with torch.set_grad_enabled(trains), keeping_no_activations() if replay else nullcontext():
+            by_piece = [self._forward(piece, graphs) for piece in zip(*pieces, strict=True)]
+        outputs = [list(by_replica) for by_replica in zip(*by_piece, strict=True)]
+        this_pass = _Pass(pieces, outputs, replay, trains, is_graphed=bool(graphs))
         if trains or not self._passes:
             self._passes.append(this_pass)
         return self._leaf(this_pass, _FEATURES)
@@ -240,18 +236,9 @@ class Replicas:
         slices = images.tensor_split(len(self.devices))
         return [self.move(pixels, device) for pixels, device in zip(slices, self.devices, strict=True)]
 
-    def _capture(self, slices: Sequence[Tensor], trains: bool) -> list[list[Any]]:
-        """Each replica's CUDA graphs, or none at all."""
-        if self.graphs is None or not self.graphs.enabled:
-            return []
-        graphs = [
-            capture_replica(self.graphs, *replica, self.micro_batches, trains)
-            for replica in zip(self.backbones, self.gradients, slices, strict=True)
-        ]
-        return graphs if all(graphs) else []  # type: ignore[return-value]
-
-    def _forward(self, piece: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
-        return [backbone.forward_pixels(pixels) for backbone, pixels in zip(self.backbones, piece, strict=True)]
+    def _forward(self, piece: Sequence[Tensor], graphs: Sequence[ForwardPixels] = ()) -> list[tuple[Tensor, ...]]:
+        forwards = graphs or [backbone.forward_pixels for backbone in self.backbones]
+        return [forward(pixels) for forward, pixels in zip(forwards, piece, strict=True)]
 
     def _leaf(self, of: _Pass, stage: int) -> Tensor:
         if stage not in of.leaves:
@@ -287,14 +274,12 @@ class Replicas:
                 if chosen := [pair for pair in roots if device in (None, pair[0].device)]:
                     torch.autograd.backward([root for root, _ in chosen], [gradient for _, gradient in chosen])
 
-        if of.backward_graphs and gradients:
-            with of.replay.rewound() if of.replay else nullcontext():
-                for replica, graph in enumerate(of.backward_graphs):
-                    graph(*(gradients[s][replica][0] if s in gradients else 0.0 for s in range(len(graph.inputs))))
-            return True
         if not gradients:
             return False
-        if of.replay is None:
+        if of.is_graphed:
+            with of.replay.rewound() if of.replay else nullcontext(), torch.autograd.set_multithreading_enabled(False):
+                through([by_piece[0] for by_piece in of.outputs], 0)
+        elif of.replay is None:
             through([by_piece[0] for by_piece in of.outputs], 0)
         else:
             with of.replay.rewound():
@@ -302,4 +287,4 @@ class Replicas:
                     with of.replay.autocast:
                         outputs = self._forward(pixels)
                     through(outputs, piece)
-        return False
+        return of.is_graphed

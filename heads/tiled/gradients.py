@@ -40,6 +40,9 @@ class PendingGradient:
     sweeps: list[tuple[Sweep, Tensor]] = field(default_factory=list)  # each with its summary's gradient
     targets: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # classes [B], gradient [B, K, D]
 
+    def is_empty(self) -> bool:
+        return not self.sweeps and not self.targets
+
     def clear(self) -> None:
         self.sweeps.clear()
         self.targets.clear()

@@ -1,7 +1,7 @@
 """The forward pass of one batch over one branch's classes, tile by tile. docs/derivation.md derives every line."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -37,17 +37,20 @@ class Sweep:
     fused: Fused | None  # after `head.compile()`
     for_features: bool  # which gradients will be asked for
     for_weights: bool
+    differentiable_features: Tensor | None = None  # `scaled_features` before they were detached
+    replay: "Callable[[Sweep], bool] | None" = None  # does the work by a CUDA graph, if it can
     summary: Tensor | None = None  # [3, B], as `merge_shards` takes it
-    _kept: dict[int, Kept] = field(default_factory=dict)
-    _claim: object = field(default_factory=object)
+    weight_version: object = None  # when the summary was made
 
     def forward(self) -> Iterator[None]:
         """Yields after each tile, for `in_rounds`."""
-        features, workspace = self.scaled_features, self.workspace
-        if self.for_weights:
-            workspace.claim = self._claim
-        if self.summary is not None:  # a CUDA graph has done the work
+        if self.replay is not None and self.replay(self):
             return
+        features, workspace = self.scaled_features, self.workspace
+        self._kept: dict[int, Kept] = {}
+        self.claim = object()
+        if self.for_weights:
+            workspace.claim = self.claim
         self.rounded_features = features.to(workspace.job.product_dtype)
         running_max = hardest = features.new_full((len(features),), torch.finfo(features.dtype).min)
         sum_of_exps, total = features.new_zeros(2, len(features))
@@ -78,11 +81,11 @@ class Sweep:
 
         # The largest negative adds at least 1, so the clamp only touches a sample with no negative here.
         self.running_max, self.sum_of_exps = running_max, sum_of_exps.clamp_(min=1)
-        self._weighted_center_sum = weighted_center_sum
+        self.weighted_center_sum = weighted_center_sum
         self.summary = torch.stack([running_max + self.sum_of_exps.log(), total, hardest])
 
     def feature_gradient(self, grad_output: Tensor) -> Tensor:  # the summary's gradient [3, B] -> [B, D]
-        gradient = self._weighted_center_sum * (grad_output[0] / self.sum_of_exps)[:, None]
+        gradient = self.weighted_center_sum * (grad_output[0] / self.sum_of_exps)[:, None]
         return gradient.addcmul_(self._dtotal_dfeatures, grad_output[1, :, None]) if self.smoothing else gradient
 
     def recall(self, tile: Tile, weights: Tensor) -> tuple[Kept, Tensor | None]:
@@ -95,7 +98,7 @@ class Sweep:
 
     def holds(self, workspace: Workspace) -> bool:
         """Whether no later sweep has overwritten what this one kept there."""
-        return workspace.claim is self._claim
+        return workspace.claim is self.claim
 
     def walked(self, tile: Tile) -> bool:
         """Whether the tile is cut from the classes that this sweep walked, and not from a wider set."""

@@ -1,68 +1,19 @@
 """CUDA graphs change no result. On virtual GPUs that means no bit; real kernels add in any order."""
 
-import itertools
 import random
 
 import pytest
 import torch
-from helpers import assert_identical, run_train, saved, series
-from torch import nn
+from graph_helpers import ALL, BUT_THE_BACKBONE, Applies, small
+from helpers import run_train, series
+from torch.utils._pytree import tree_map_only
 
 from benchmarks.measure import VIRTUAL
 from examples.center_loss import CenterLoss
 from heads import MARGINS, ShardedHead
-from models import BACKBONES, Backbone
+from models import BACKBONES
 from train import Trainer
 from utils.graphs.graph import Graph
-
-
-def small(feature_dim, *middle):
-    layers = [nn.Conv2d(3, 4, 3, 2, bias=False), nn.BatchNorm2d(4), *middle, nn.Dropout(0.1), nn.AdaptiveAvgPool2d(2)]
-    return Backbone(
-        nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, feature_dim, bias=False)), nn.BatchNorm1d(feature_dim)
-    )
-
-
-@pytest.fixture
-def compare(flags, gpus, tmp_path, monkeypatch, capsys):
-    """Trains with graphs, up to each of `stops`, and once without. Gives the replays of each step, and the notes."""
-
-    def compare(*more, trainer=Trainer, layer=nn.Identity, stops=(4,), same=True):
-        monkeypatch.setitem(BACKBONES, "small", lambda feature_dim, _: small(feature_dim, layer()))
-        command = [
-            *flags,
-            "--backbone",
-            "small",
-            "--gpus",
-            f"{gpus[1].index},{gpus[2].index}",
-            "--schedule",
-            "cosine",
-            *more,
-        ]
-        run_train(
-            *command, "--max_steps", stops[-1], "--no_cuda_graphs", "--out_dir", tmp_path / "eager", trainer=trainer
-        )
-        calls, replays, call = [], [], Graph.__call__
-        monkeypatch.setattr(Graph, "__call__", lambda *arguments: calls.append(1) or call(*arguments))
-
-        class Counting(trainer):
-            def train_step(self, batch):
-                calls.clear()
-                super().train_step(batch)
-                replays.append(len(calls))
-
-        for stop in stops:
-            run_train(*command, "--max_steps", stop, "--resume", "auto", trainer=Counting)
-        if VIRTUAL and same:
-            assert series(tmp_path / "run") == series(tmp_path / "eager")
-            assert_identical(saved(tmp_path / "run"), saved(tmp_path / "eager"))
-        assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "eager"), rel=1e-5 if VIRTUAL else 2e-2)
-        return replays, [line for line in capsys.readouterr().err.splitlines() if "without CUDA graphs" in line]
-
-    return compare
-
-
-ALL = 2 * 7  # on each GPU: the replica's forward, backward and update, and the branch's four
 
 
 @pytest.mark.parametrize("loss", MARGINS)
@@ -125,23 +76,14 @@ def test_settings_that_change_are_captured_again(compare):
     assert compare("--loss", "circle", trainer=Changing, stops=(5,)) == ([ALL] * 5, [])
 
 
-class Applies(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function, self.calls = function, 0
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
 def count(layer, x):
     layer.calls += 1
     return x.roll(layer.calls // 3, 1)
 
 
 def hooked():
-    layer = nn.Identity()
-    layer.register_forward_hook(lambda *_: None)
+    layer = Applies(lambda _, x: x)
+    layer.register_forward_hook(lambda layer, _, x: count(layer, x))
     return layer
 
 
@@ -150,29 +92,33 @@ def hooked():
     [
         (lambda: Applies(lambda _, x: x.flip(1) if random.random() < 0.3 else x), "draws random numbers"),
         (lambda: Applies(lambda _, x: x.flip(1) if torch.rand(()) < 0.3 else x), "draws random numbers"),
-        (lambda: Applies(count), "changes an attribute"),
+        (lambda: Applies(count), "changes Applies.calls each time"),
         (lambda: Applies(lambda _, x: x.flip(1) if x.sum() > 0 else x), "can't be captured" if VIRTUAL else "wait"),
-        (hooked, "has hooks"),
+        (hooked, "changes Applies.calls each time"),
     ],
     ids=["random.random", "torch.rand", "counter", "wait", "hook"],
 )
 def test_a_backbone_that_a_graph_would_freeze_is_caught_and_trains_correctly(compare, layer, reason):
-    replays, notes = compare(layer=layer)
-    assert replays == [0] * 4 and len(notes) == 1 and reason in notes[0]
+    replays, (note,) = compare(layer=layer)
+    assert replays == [BUT_THE_BACKBONE] * 4
+    assert reason in note
 
 
 def test_state_that_no_attribute_shows_is_caught_by_the_comparison(flags, monkeypatch, capsys):
-    counter = itertools.count()
-    monkeypatch.setitem(BACKBONES, "x", lambda dim, _: small(dim, Applies(lambda _, x: x.roll(next(counter), 1))))
+    def roll(layer, x):  # PyTorch's own functions are trusted, and this one counts the GPU's allocations
+        return x.roll(torch.cuda.memory_stats(x.device)["allocation.all.allocated"] % 97, 2) + 0
+
+    monkeypatch.setitem(BACKBONES, "x", lambda dim, _: small(dim, Applies(roll)))
     run_train(*flags, "--backbone", "x", "--max_steps", 1)
     assert "gives another result each time" in capsys.readouterr().err
 
 
 def test_a_replay_that_differs_is_never_used(compare, monkeypatch):
     replay = Graph.replay
-    monkeypatch.setattr(Graph, "replay", lambda graph: tuple(output * 1.01 for output in replay(graph)))
-    replays, (note,) = compare()
-    assert replays == [0] * 4 and "another result as a graph" in note
+    monkeypatch.setattr(Graph, "replay", lambda graph: tree_map_only(torch.Tensor, lambda x: x * 1.01, replay(graph)))
+    replays, notes = compare()
+    assert replays == [2] * 4  # the optimisers, which have no output
+    assert ["another result as a graph" in note for note in notes] == [True] * 3
 
 
 def test_a_layer_that_sets_itself_up_on_its_first_call(compare):
@@ -184,7 +130,7 @@ def test_a_layer_that_sets_itself_up_on_its_first_call(compare):
     assert replays == [ALL - 4, ALL, ALL, ALL] and not notes
 
 
-def test_a_setting_that_changes_in_every_step_ends_the_graphs(compare):
+def test_a_setting_that_changes_in_every_step_ends_the_graphs_of_its_part(compare):
     class Restless(Trainer):
         def train_step(self, batch):
             for backbone in self.replicas.backbones:
@@ -192,7 +138,8 @@ def test_a_setting_that_changes_in_every_step_ends_the_graphs(compare):
             super().train_step(batch)
 
     replays, (note,) = compare(trainer=Restless, stops=(6,))
-    assert replays[-1] == 0 and "every few steps" in note
+    assert replays[-1] == BUT_THE_BACKBONE
+    assert "every few steps" in note
 
 
 def test_running_out_of_memory_drops_the_graphs_and_captures_them_again(compare):

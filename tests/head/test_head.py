@@ -141,7 +141,7 @@ def test_branches_take_turns_tile_by_tile(monkeypatch):
     head, order, read = make_head(classes=90, workspace_mib=0.004), [], Tile.read
 
     def noted(tile, matrix, buffer, **settings):
-        order.append([branch.workspace for branch in head.am_branches].index(tile.workspace))
+        order.append([branch.engine.workspace for branch in head.am_branches].index(tile.workspace))
         return read(tile, matrix, buffer, **settings)
 
     monkeypatch.setattr(Tile, "read", noted)
@@ -156,16 +156,16 @@ def test_a_step_keeps_the_reserved_workspace(path):
     head = make_head()
     optimizer = HeadSGD(head, **SGD)
     head.reserve(12, plain=path == "plain")
-    reserved = head.am_branches[0].workspace
+    reserved = head.am_branches[0].engine.workspace
     run(head, path, *make_batch(head))
     optimizer.step()
-    assert head.am_branches[0].workspace is reserved
+    assert head.am_branches[0].engine.workspace is reserved
 
 
 def test_kept_and_recomputed_tiles_in_one_step():
     head = make_head(classes=200, shards=1, workspace_mib=0.02)
     check_contract(head, "am", "tiled")
-    workspace = head.am_branches[0].workspace
+    workspace = head.am_branches[0].engine.workspace
     assert workspace.tile_classes < workspace.kept_classes < 200
 
 
@@ -351,7 +351,7 @@ def test_bf16_momentum_follows_float32_and_survives_a_state_dict(rate):
 
 
 def sampled_classes(head):
-    sweeps = [(branch, branch.pending.sweeps[-1][0]) for branch in head.am_branches]
+    sweeps = [(branch, branch.engine.pending.sweeps[-1][0]) for branch in head.am_branches]
     return torch.cat([branch.classes.start + sweep.classes for branch, sweep in sweeps])
 
 

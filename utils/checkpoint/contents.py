@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from utils.errors import UserError
 from utils.training.components import Component, Components, HeadComponent
 
 from .format_1 import training_state_of_format_1
+from .head_state import head_matrices, load_head, rows_of, small_state, stem
 from .storage import Checkpoint
 
 PIECE_BYTES = 32 * 2**20  # of the weights in one file
@@ -30,7 +30,7 @@ def shared_files(components: Components, cluster: Cluster) -> dict[str, object]:
     for component in components:
         state = {"module": component.state_dict(), "kind": _kind(component)}
         if isinstance(component, HeadComponent):
-            state["optimizer"] = _small_head_state(component)
+            state |= small_state(component)
         elif component.optimizers:
             state["optimizer"] = component.optimizers[0].state_dict()
         if cluster.is_main:
@@ -45,14 +45,15 @@ def own_files(components: Components, cluster: Cluster) -> Iterator[tuple[str, o
     statistics = [flats for replicas in components.replicas() for flats in replicas.statistics]
     process = {"statistics": on_host(statistics, "backbone"), "random": random_states(components.devices)}
     yield f"process-{cluster.rank}.pt", process
-    for component in components:
-        for first_row, matrices in _head_matrices(component):
+    for component in (each for each in components if isinstance(each, HeadComponent)):
+        k = component.module.sub_centers
+        for first_row, matrices in head_matrices(component):
             weight = matrices["weight"]
-            step = max(1, PIECE_BYTES // weight[0].nbytes)
+            step = k * max(1, PIECE_BYTES // weight[:k].nbytes)  # whole classes
             for start in range(0, len(weight), step):
                 stop = min(start + step, len(weight))
-                piece = {name: _rows_on_host(matrix[start:stop]) for name, matrix in matrices.items()}
-                yield f"{_stem(component)}-{first_row + start}-{first_row + stop}.pt", piece
+                piece = {key: _rows_on_host(rows_of(matrices, key, start, stop)) for key in matrices}
+                yield f"{stem(component)}-{first_row + start}-{first_row + stop}.pt", piece
 
 
 def layout(components: Components, cluster: Cluster) -> list[object]:
@@ -109,8 +110,6 @@ def on_host(state: Any, name: str) -> Any:
 
 def _load_component(checkpoint: Checkpoint, component: Component, saved: dict[str, Any]) -> None:
     name = component.name
-    if isinstance(component, HeadComponent):
-        _load_centers(checkpoint, component)
     same_kind = saved["kind"] == _kind(component)
     has_weights = same_kind or not isinstance(component.module, LossScale | ShardedHead)
     if isinstance(component.module, LossScale):
@@ -125,32 +124,10 @@ def _load_component(checkpoint: Checkpoint, component: Component, saved: dict[st
         way_out = "Restore --image_size or the code" if name == "backbone" else "Restore the code"
         raise UserError(f"{checkpoint.folder} doesn't fit the {name}: {cause} {way_out}") from None
     if isinstance(component, HeadComponent):
-        live = _small_head_state(component)
-        for key in live.keys() & saved["optimizer"].keys() if same_kind else live.keys() & {"step"}:
-            live[key].copy_(saved["optimizer"][key])
-        for branch in component.module.am_branches if "step" in live else ():
-            component.optimizers[0].optimizer.state[branch.weight]["step"].copy_(saved["optimizer"]["step"])
+        load_head(checkpoint, component, saved, same_kind)
     elif same_kind:
         for optimizer in component.optimizers:
             optimizer.load_state_dict(saved["optimizer"])
-
-
-def _load_centers(checkpoint: Checkpoint, component: HeadComponent) -> None:
-    pieces, head = checkpoint.pieces(_stem(component)), component.module
-    rows = max((piece.stop for piece in pieces.values()), default=0)
-    for first_row, matrices in _head_matrices(component):
-        for name, piece in pieces.items():
-            start = piece.start - first_row
-            mine = slice(max(start, 0), min(piece.stop - first_row, len(matrices["weight"])))
-            if mine.start >= mine.stop:
-                continue
-            saved = checkpoint.read(name)
-            shapes = [rows, saved["weight"].shape[1]], [head.num_classes * head.sub_centers, head.feature_dim]
-            if shapes[0] != shapes[1]:
-                cause = f"its centres are {shapes[0]}, and now {shapes[1]}; restore the code"
-                raise UserError(f"{checkpoint.folder} doesn't fit the {component.name}: {cause}")
-            for key in matrices.keys() & saved.keys():
-                matrices[key][mine].copy_(saved[key][mine.start - start : mine.stop - start])
 
 
 def _kind(component: Component) -> str:
@@ -162,26 +139,8 @@ def _kind(component: Component) -> str:
     return f"the optimiser {type(component.optimizers[0].optimizer).__name__}" if component.optimizers else "none"
 
 
-def _stem(component: Component) -> str:
-    return quote(component.name, safe="")
-
-
-def _head_matrices(component: Component) -> Iterator[tuple[int, dict[str, Tensor]]]:
-    """Each branch's first row in the whole head, and its weights and optimiser state [rows, D]."""
-    for branch in component.module.am_branches if isinstance(component, HeadComponent) else ():
-        state = {k: v for k, v in component.optimizers[0].optimizer.state[branch.weight].items() if k != "step"}
-        yield branch.classes.start * branch.sub_centers, {"weight": branch.weight.detach(), **state}
-
-
-def _small_head_state(component: HeadComponent) -> dict[str, Tensor]:
-    """The live tensors of the head's optimiser that are not cut into rows."""
-    head, state = component.module, component.optimizers[0].optimizer.state
-    tensors = {f"{name}/{k}": v for name, p in head.margin.named_parameters() for k, v in state.get(p, {}).items()}
-    return tensors | {key: value for key, value in state[head.am_branches[0].weight].items() if key == "step"}
-
-
 def _rows_on_host(rows: Tensor) -> Tensor:
     """With a storage that holds only these rows. Rows that are on the host already are not copied."""
     if rows.is_cuda:
         return torch.empty(rows.shape, dtype=rows.dtype, pin_memory=True).copy_(rows)
-    return torch.frombuffer(rows.view(torch.uint8).numpy(), dtype=rows.dtype).view(rows.shape)
+    return torch.frombuffer(rows.contiguous().view(torch.uint8).numpy(), dtype=rows.dtype).view(rows.shape)

@@ -76,7 +76,7 @@ class Cluster:
         private = {where: generator.clone_state() for where, generator in generators.items()}
         branches = [branch for head in heads for branch in head.am_branches]
         for branch in branches:
-            branch.generator = private.get(branch.device)
+            branch.engine.generator = private.get(branch.device)
         for generator in generators.values():
             generator.manual_seed(seed)
         try:
@@ -85,7 +85,7 @@ class Cluster:
             for where, generator in generators.items():
                 generator.set_state(private[where].get_state())
             for branch in branches:
-                branch.generator = None
+                branch.engine.generator = None
 
     def require_agreement(self, options: Options, data: dict[str, object], num_devices: int) -> None:
         if self.count == 1:

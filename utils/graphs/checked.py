@@ -1,95 +1,224 @@
-"""Capturing functions, and showing that their graphs compute what they do. It leaves no trace in the run."""
+"""Capturing some work, and showing that its graphs compute what it does. That leaves no trace in the run."""
 
+import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from models.replay import Rewind
+from models.replay import keeping_no_activations
 
+from .comparison import FLOOR, Results, require_agreement, tolerance_for
 from .graph import Graph
-from .python_state import ModuleState, host_generators
-
-# A function, and an example of its inputs, or a function that makes one. None stands for gradients of the stage before.
-Stage = tuple[Callable[..., tuple], Any]
-
-
-class CannotCapture(Exception):
-    """Its message says why."""
+from .python_state import PythonState
+from .reach import GRADIENT_SETTINGS
+from .trace import HOST_RANDOMNESS, Backup, Trace
+from .work import Backward, CannotCapture, NotYet, Outputs, Work, fill_with_waves
 
 
-def capture_and_check(
-    stages: Sequence[Stage], state: Sequence[Tensor], watched: Callable[[], ModuleState], stream: torch.cuda.Stream
-) -> list[Graph] | None:
-    """The stages run in turn, and may change the tensors in `state`. None means: try again in the next step.
+@dataclass(eq=False)
+class Findings:
+    """What a check has learnt of some work. It holds for every later capture, until something in `reads` changes."""
 
-    They run twice eagerly, which also lets cuDNN tune and Inductor compile, and then twice as graphs,
-    each time from the same inputs, state and random numbers. An error of the eager runs is raised as it is.
-    """
-    device, at_first = stream.device, watched()
-    if at_first.has_hooks:
-        raise CannotCapture("has hooks, which a replay would not call")
-    saved, rewind_generators = [tensor.detach().to("cpu", copy=True) for tensor in state], Rewind([device])
-    inputs: list[list[Tensor]] = []
+    reads: PythonState
+    written: list[Tensor]  # what the work changes in place, such as BatchNorm's statistics
+    backward_runs_python: bool  # of the user's: a hook, or an autograd.Function
+    tolerance: float = FLOOR
 
-    @torch.no_grad()
-    def rewind() -> None:
-        rewind_generators()
-        for tensor, values in zip(state, saved, strict=True):
+
+class Captured:
+    """The graph of some work, and that of its backward pass if it has one."""
+
+    def __init__(
+        self, work: Work, findings: Findings, new_graph: Callable[[Sequence[Tensor]], Graph], drop: Callable[[], None]
+    ) -> None:
+        """`new_graph` keeps the graph alive until `drop` destroys all of them together."""
+        self.work, self.findings = work, findings
+        self._new_graph, self._drop = new_graph, drop
+        self._gradient_settings = self._present_gradient_settings()
+        self._generator = torch.cuda.default_generators[work.device.index]
+        self.graphs: list[Graph] = []
+        self._before_forward: list[Tensor] = []  # copies of `findings.written`, which the forward graph makes
+
+    @property
+    def is_destroyed(self) -> bool:
+        return self.graphs[0].is_destroyed
+
+    def __call__(self, *arguments: Tensor | float) -> Outputs:
+        """The next call overwrites the outputs."""
+        if self.work.trains is not None:
+            self._generator_state = self._generator.get_state()
+        return self.graphs[0](*arguments)
+
+    def backward(self, *gradients: Tensor | float) -> Outputs:
+        """If what it reads has changed since the forward pass, both run again eagerly, each with its own values."""
+        graph, findings = self.graphs[1], self.findings
+        is_stale = self.is_destroyed or self._present_gradient_settings() != self._gradient_settings
+        if not is_stale and not (findings.backward_runs_python and findings.reads.change()):
+            return graph(*gradients)
+        self._drop()  # the eager pass needs their memory
+        now = Backup(self.work.device, findings.written)
+        self._generator.set_state(self._generator_state)
+        for tensor, values in zip(findings.written, self._before_forward, strict=True):
             tensor.copy_(values)
+        with findings.reads.as_it_was():
+            _, backward = self.work.forward(*self.work.inputs)
+        now.restore()
+        assert backward is not None
+        pairs = zip(graph.inputs, gradients, strict=True)
+        return backward(*(static.copy_(torch.as_tensor(gradient)) for static, gradient in pairs))
 
-    def results(functions: Sequence[Callable[..., tuple]]) -> list[Tensor]:
-        outputs: list[tuple] = []
-        for index, function in enumerate(functions):
-            if index == len(inputs):
-                inputs.append(_static_inputs(stages[index][1], outputs, device))
-            outputs.append(function(*inputs[index]))
-        tensors = [*(output for stage in outputs for output in stage if isinstance(output, Tensor)), *state]
-        return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-
-    functions = [function for function, _ in stages]
-    torch.cuda.synchronize(device)
-    with torch.cuda.device(device), torch.cuda.stream(stream):
+    def compare_with_eager(self) -> None:
+        """Its forward pass on the latest batch, in case it reads something that was not seen. This waits."""
+        device, written = self.work.device, self.findings.written
+        backup, at_first = Backup(device, written), Results((), written, device)
         try:
-            generators = host_generators()
-            first = results(functions)
-            if host_generators() != generators:
-                raise CannotCapture("draws random numbers on the host, which a replay would not draw again")
-            after_first = watched()
-            rewind()
-            second = results([_refusing_waits()(function) for function in functions])
-            if after_first.has_changed():
-                raise CannotCapture("changes an attribute each time that it runs, which a replay would not do")
-            if at_first.has_changed():  # it sets something up on its first call, which must happen in a real step
-                return None
-            rewind()
-            graphs = _capture(functions, inputs, device)
-            replays = []
-            for _ in range(2):
-                rewind()
-                replays.append(results([lambda *_, graph=graph: graph.replay() for graph in graphs]))  # type: ignore[misc]
+            with nullcontext() if self.work.trains is None else keeping_no_activations():
+                eager = Results(self.work.forward(*self.work.inputs)[0], written, device)
+            backup.restore()
+            replay = Results(self.graphs[0].replay(), written, device)
         finally:
-            at_first.restore()
-            rewind()
-            torch.cuda.synchronize(device)
-    for results_of_one_tensor in zip(first, second, *replays, strict=True):
-        _require_agreement(*results_of_one_tensor)
-    return graphs
+            backup.restore()
+        require_agreement(eager, replay, at_first, self.findings.tolerance)
+
+    def record(self, gradients: Sequence[Tensor]) -> None:
+        """The two graphs share a memory pool with each other only, since other graphs are replayed between them."""
+        work = self.work
+        backward: Backward | None = None
+
+        def forward(*inputs: Tensor) -> Outputs:
+            nonlocal backward
+            if work.trains is not None:
+                self._before_forward = [tensor.clone() for tensor in self.findings.written]
+            outputs, backward = work.forward(*inputs)
+            return outputs
+
+        spare = self._generator.clone_state()
+        torch.cuda.synchronize(work.device)
+        torch.cuda.empty_cache()  # the pool can't use what the eager runs have left in the cache
+        self.graphs = [self._new_graph(work.inputs)]
+        try:
+            self.graphs[0].capture(forward)
+            if backward is not None:
+                self.graphs.append(self._new_graph(gradients))
+                self.graphs[1].capture(backward, shares_memory_with=self.graphs[0])
+        except Exception as error:
+            self._generator.graphsafe_set_state(spare)  # a failed capture can leave the generator in capturing mode
+            raise CannotCapture(f"can't be captured ({_first_sentence(error)})") from None
+
+    def replay_all(self) -> Outputs:
+        return tuple(output for graph in self.graphs for output in graph.replay())
+
+    def _present_gradient_settings(self) -> list[Any]:
+        return list(map(attrgetter(*GRADIENT_SETTINGS), self.work.trains or ()))
 
 
-def _static_inputs(example: Any, earlier_outputs: Sequence[tuple], device: torch.device) -> list[Tensor]:
-    if example is None:  # any values will do, but no generator may move
-        waves = (torch.arange(output.numel(), device=device).sin() / 64 for output in earlier_outputs[-1])
-        return [
-            wave.view(output.shape).to(output.dtype) for wave, output in zip(waves, earlier_outputs[-1], strict=True)
-        ]
-    return [
-        value.detach().to(device, copy=True) if isinstance(value, Tensor) else torch.full((), value, device=device)
-        for value in (example() if callable(example) else example)
-    ]
+def capture_and_check(work: Work, make: Callable[[Work, Findings], Captured]) -> Captured:
+    """It runs once to be traced, twice eagerly and twice as a graph, each time from the same state."""
+    run = _EagerRun(work)
+    trace = _traced(work, run)
+    findings = Findings(trace.reach.state, trace.backup.tensors, trace.callbacks > 0)
+
+    def results(function: Callable[[], Outputs]) -> Results:
+        trace.backup.restore()
+        work.before_check()
+        return Results(function(), findings.written, work.device)
+
+    try:
+        at_first = results(tuple)
+        eager = results(run)  # which also lets cuDNN tune, and Inductor compile
+        eager_again = results(_refusing_waits()(run))
+        tolerance = tolerance_for(eager, eager_again, at_first, trace.dtypes)
+        captured = make(work, findings)
+        captured.record(run.gradients)
+        for _ in range(2):
+            require_agreement(eager_again, results(captured.replay_all), at_first, tolerance)
+        if change := findings.reads.change():
+            raise CannotCapture(f"changes {change}, which a replay would not do")
+    finally:
+        trace.undo()
+    findings.tolerance = max(tolerance.tolist(), default=FLOOR)
+    return captured
+
+
+def capture_again(captured: Captured) -> Captured:
+    """Work that has been checked already."""
+    work, run = captured.work, _EagerRun(captured.work)
+    if work.needs_warm_up:
+        backup = Backup(work.device, captured.findings.written)
+        try:
+            run()
+        finally:
+            backup.restore()
+    captured.record(run.gradients)
+    return captured
+
+
+@contextmanager
+def on_side_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """An error of the work itself is left for the eager step to raise, where it may also be retried."""
+    torch.cuda.synchronize(stream.device)
+    try:
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            yield
+    except CannotCapture:
+        raise
+    except Exception as error:
+        raise NotYet(f"fails while it is being checked ({_first_sentence(error)})") from None
+    finally:
+        torch.cuda.synchronize(stream.device)
+
+
+class _EagerRun:
+    """The forward pass, and the backward pass from made-up gradients."""
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self.gradients: list[Tensor] = []
+
+    def __call__(self, call: Callable[..., Any] = lambda function, *arguments: function(*arguments)) -> Outputs:
+        outputs, backward = call(self._work.forward, *self._work.inputs)
+        if backward is None:
+            return outputs
+        if not self.gradients:
+            waves = (fill_with_waves(torch.empty(output.shape, device=output.device)) for output in outputs)
+            self.gradients = [wave.to(output.dtype) for wave, output in zip(waves, outputs, strict=True)]
+        return (*outputs, *call(backward, *self.gradients))
+
+
+def _traced(work: Work, run: _EagerRun) -> Trace:
+    """The trace of a run that has changed no Python value. Otherwise the run is undone."""
+    trace, generators = Trace(work), _host_generators()
+    try:
+        run(trace.run)
+        if _host_generators() != generators:
+            raise CannotCapture(HOST_RANDOMNESS)
+        if first_change := trace.reach.state.change():
+            second = Trace(work)
+            try:
+                run(second.run)
+                change = second.reach.state.change()
+            finally:
+                second.undo()
+            if change:
+                raise CannotCapture(f"changes {change} each time that it runs, which a replay would not do")
+            raise NotYet(f"changes {first_change}, which a replay would not do")  # it sets itself up, in a real step
+    except BaseException:
+        trace.undo()
+        raise
+    return trace
+
+
+def _host_generators() -> tuple:
+    """Equal before and after code that draws from none of them."""
+    _, keys, *position = np.random.get_state()
+    return random.getstate(), bytes(keys), position, torch.get_rng_state().numpy().tobytes()  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -108,32 +237,5 @@ def _refusing_waits() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(mode)
 
 
-def _capture(functions: Sequence[Callable], inputs: Sequence[list[Tensor]], device: torch.device) -> list[Graph]:
-    """The stages share a memory pool with each other only, since other graphs are replayed between them."""
-    generator = torch.cuda.default_generators[device.index]
-    spare, graphs = generator.clone_state(), list[Graph]()
-    torch.cuda.synchronize(device)
-    torch.cuda.empty_cache()  # the pool can't use what the eager runs have left in the cache
-    try:
-        for function, static in zip(functions, inputs, strict=True):
-            graphs.append(Graph(function, static, graphs[0] if graphs else None))
-    except Exception as error:
-        generator.graphsafe_set_state(spare)  # a failed capture can leave the generator in capturing mode
-        raise CannotCapture(f"can't be captured ({str(error).splitlines()[0].split('. ')[0]})") from None
-    return graphs
-
-
-def _require_agreement(eager: Tensor, eager_again: Tensor, replay: Tensor, replay_again: Tensor) -> None:
-    """Some kernels add in any order, and the two replays show how much that matters."""
-
-    def difference(one: Tensor, other: Tensor) -> float:
-        if torch.equal(one, other):
-            return 0.0
-        one, other = (tensor.double().nan_to_num(0, 0, 0) for tensor in (one, other))
-        return float((one - other).norm() / other.norm().clamp(min=1e-30))
-
-    noise = 10 * difference(replay, replay_again)
-    if difference(eager, eager_again) > max(noise, 1e-6):
-        raise CannotCapture("gives another result each time that it runs, so its Python must change")
-    if (error := difference(replay, eager_again)) > max(noise, 1e-4):
-        raise CannotCapture(f"gives another result as a graph, by {error:.1e} of its size")
+def _first_sentence(error: Exception) -> str:
+    return (str(error).splitlines() or [type(error).__name__])[0].split(". ")[0]

@@ -1,52 +1,204 @@
-"""A replay runs no Python. So what a module's Python reads must stay as it was, and it must change nothing."""
+"""Python values as they were when a graph was captured: whether any has changed since, and putting them back."""
 
-import random
-from itertools import chain
-from operator import is_
+import ctypes
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, compress
+from operator import call, is_, is_not
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MISSING = object()  # the value of a name that is not set
 
 
-class ModuleState:
-    """The attributes of a module and its layers, as they were when this was made."""
+class _Place(NamedTuple):
+    label: str  # for the user, such as "Dropout.p"
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+    value: Any
 
-    def __init__(self, module: nn.Module | None) -> None:
-        layers = list(module.modules()) if module else []
-        tables = ("_parameters", "_buffers", "_modules", *_HOOKS)
-        self._dicts = [table for layer in layers for table in (vars(layer), *(vars(layer)[name] for name in tables))]
-        self._copies = [dict(table) for table in self._dicts]
-        self._values = self._present_values()
-        self.tensors = [*module.parameters(), *module.buffers()] if module else []
-        self._addresses = [tensor.data_ptr() for tensor in self.tensors]
-        self.has_hooks = any(getattr(layer, name) for layer in layers for name in _HOOKS) or any(
-            tensor._backward_hooks or tensor._post_accumulate_grad_hooks for tensor in self.tensors
+
+class Namespace:
+    """The attributes of an object, a class or a module."""
+
+    def __init__(self, owner: object, table: Mapping[str, Any], label: str, is_read: Callable[[str], bool]) -> None:
+        self.owner, self.table, self.label, self.is_read = owner, table, label, is_read
+        self.watched: set[str] = set()
+
+    def place(self, key: str, value: object) -> _Place:
+        return _Place(f"{self.label}.{key}", partial(self.table.get, key, MISSING), partial(self._set, key), value)
+
+    def _set(self, key: str, value: object) -> None:
+        if not isinstance(self.table, dict):  # a class
+            _set_attribute(self.owner, key, value)
+        elif value is MISSING:
+            del self.table[key]
+        else:
+            self.table[key] = value
+
+
+class PythonState:
+    """It is asked in every step, so each kind of place has a quick test that runs no Python loop."""
+
+    def __init__(self) -> None:
+        self._references: list[_Place] = []
+        self._readers: list[Callable[[], Any]] = []
+        self._values: list[Any] = []
+
+        self._namespaces: list[Namespace] = []
+        self._tables: list[Mapping[str, Any]] = []
+        self._table_sizes: list[int] = []
+
+        self._contents: list[_Place] = []
+        self._containers: list[Collection] = []
+        self._sizes: list[int] = []
+        self._views: list[Collection] = []  # live, of the containers that have items
+        self._items: list[Any] = []
+
+        self._memories: list[_Place] = []
+        self._tensors: list[Tensor] = []
+        self._addresses: list[int] = []
+
+        self._arrays: list[_Place] = []
+
+    def __len__(self) -> int:
+        return len(self._values) + len(self._items)
+
+    # What to watch
+
+    def watch_name(self, namespace: Namespace, key: str) -> None:
+        namespace.watched.add(key)
+        self._watch_reference(namespace.place(key, namespace.table.get(key, MISSING)))
+
+    def watch_for_new_names(self, namespace: Namespace) -> None:
+        self._namespaces.append(namespace)
+        self._tables.append(namespace.table)
+        self._table_sizes.append(len(namespace.table))
+
+    def watch_attribute(self, owner: object, name: str, label: str) -> Any:
+        """For what lies in no dict, such as a slot. It returns the value."""
+        read = partial(getattr, owner, name, MISSING)
+        self._watch_reference(_Place(label, read, partial(_set_attribute, owner, name), read()))
+        return self._values[-1]
+
+    def watch_contents(self, container: Any, kind: Any, label: str) -> list[Any]:
+        """`kind` is the built-in type whose methods to use, such as dict. It returns the keys and the items."""
+        is_dict = issubclass(kind, dict)
+        views = [kind.keys(container), kind.values(container)] if is_dict else [container]
+
+        def read() -> tuple:
+            return tuple(kind.items(container) if is_dict else container)
+
+        def write(items: tuple) -> None:
+            kind.clear(container)
+            (kind.update if issubclass(kind, dict | set) else kind.extend)(container, items)
+
+        items = list(chain.from_iterable(views))
+        self._contents.append(_Place(label, read, write, read()))
+        self._containers.append(views[0])
+        self._sizes.append(len(views[0]))
+        if items:
+            self._views += views
+            self._items += items
+        return items
+
+    def watch_tensor(self, tensor: Tensor, label: str) -> None:
+        """A replay reads a GPU's memory anew, but it has frozen the address, and any value that lay on the host."""
+
+        def read() -> tuple:
+            return tensor.dtype, tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+        def write(memory: tuple) -> None:
+            tensor.data = torch.empty(0, dtype=memory[0], device=memory[1].device).set_(*memory[1:])
+
+        self._memories.append(_Place(label, read, write, read()))
+        self._tensors.append(tensor)
+        self._addresses.append(tensor.data_ptr())
+        if tensor.is_cpu:  # by its storage, because no operator may run while code is being traced
+            storage = tensor.untyped_storage()
+            self._watch_bytes(
+                label,
+                lambda: ctypes.string_at(storage.data_ptr(), storage.nbytes()),
+                lambda values: ctypes.memmove(storage.data_ptr(), values, min(len(values), storage.nbytes())),
+            )
+
+    def watch_array(self, array: np.ndarray, label: str) -> None:
+        self._watch_bytes(
+            label,
+            array.tobytes,
+            lambda values: np.copyto(array, np.frombuffer(values, array.dtype).reshape(array.shape)),
         )
 
-    def has_changed(self) -> bool:
-        """It is asked in every step, so the usual answer takes no Python loop over the attributes."""
-        now = self._present_values()
-        if len(now) != len(self._values) or list(map(torch.Tensor.data_ptr, self.tensors)) != self._addresses:
-            return True
-        return not all(map(is_, now, self._values)) and not all(map(_is_same, now, self._values))
+    # What has changed
+
+    def change(self) -> str | None:
+        """The name of something that is not as it was."""
+        return next((place.label for place in self._changed()), None)
 
     def restore(self) -> None:
-        for table, saved in zip(self._dicts, self._copies, strict=True):
-            table.clear()
-            table.update(saved)
+        for place in list(self._changed()):
+            place.write(place.value)
 
-    def _present_values(self) -> list[object]:
-        return list(chain.from_iterable(map(dict.values, self._dicts)))
+    @contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        now = [(place, place.read()) for place in self._changed()]
+        self.restore()
+        try:
+            yield
+        finally:
+            for place, value in now:
+                place.write(value)
+
+    def _changed(self) -> Iterator[_Place]:
+        values = list(map(call, self._readers))
+        suspects = list(compress(self._references, map(is_not, values, self._values))) + self._arrays
+        same_sizes = list(map(len, self._containers)) == self._sizes
+        if not same_sizes or not all(map(is_, chain.from_iterable(self._views), self._items)):
+            suspects += self._contents
+        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+            suspects += self._memories
+        table_sizes = list(map(len, self._tables))
+        if table_sizes != self._table_sizes:
+            new_names = list(self._new_names())
+            suspects += new_names
+            if not new_names:
+                self._table_sizes = table_sizes
+        return (place for place in suspects if not _is_same(place.read(), place.value))
+
+    def _new_names(self) -> Iterator[_Place]:
+        for namespace in self._namespaces:
+            for key in namespace.table.keys() - namespace.watched:
+                if namespace.is_read(key) and not isinstance(namespace.table[key], ModuleType):  # as an import adds
+                    yield namespace.place(key, MISSING)
+
+    def _watch_reference(self, place: _Place) -> None:
+        self._references.append(place)
+        self._readers.append(place.read)
+        self._values.append(place.value)
+
+    def _watch_bytes(self, label: str, read: Callable[[], bytes], write: Callable[[bytes], object]) -> None:
+        self._arrays.append(_Place(label, read, write, read()))
 
 
-def host_generators() -> tuple:
-    """Equal before and after code that draws from none of them."""
-    _, keys, *position = np.random.get_state()
-    return random.getstate(), bytes(keys), position, torch.get_rng_state().numpy().tobytes()  # type: ignore[arg-type]
+def _set_attribute(owner: Any, name: str, value: object) -> None:
+    """Past any `__setattr__` of the owner's own, such as a frozen dataclass's."""
+    base: Any = type if isinstance(owner, type) else object
+    if value is MISSING:
+        base.__delattr__(owner, name)
+    else:
+        base.__setattr__(owner, name, value)
 
 
-def _is_same(value: object, other: object) -> bool:
-    return value is other or (isinstance(value, int | float | str) and type(value) is type(other) and value == other)
+def _is_same(value: Any, other: Any) -> bool:
+    if value is other:
+        return True
+    if type(value) is not type(other):
+        return False
+    if isinstance(value, tuple):
+        return len(value) == len(other) and all(map(_is_same, value, other))
+    return isinstance(value, int | float | str | bytes | np.generic | torch.device) and bool(value == other)

@@ -1,17 +1,21 @@
 """What `Trainer.add` was given. The step, the guards and the checkpoint treat every entry alike."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from heads import Nodes, ShardedHead
-from heads.tiled.graphed import GraphedBranch
+from heads.links import move
 from models import MovingAverage, Replicas
+from models.flat import FlatGradient
 from models.replicas import BATCH_NORMS
 from utils.errors import UserError, explained
 from utils.graphs.cache import CudaGraphs
+from utils.graphs.head import GraphedEngine
+from utils.graphs.replicas import capture_replicas
 
 from .optimizers import ManagedOptimizer, Verdict
 
@@ -79,7 +83,7 @@ class Component:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.module.load_state_dict(state)
 
-    def _flat_gradient(self, position: int) -> Tensor | None:
+    def _flat_gradient(self, position: int) -> FlatGradient | None:
         return None
 
     def _make_copies_equal(self) -> None:
@@ -94,7 +98,8 @@ class ReplicasComponent(Component):
 
     def prepare(self) -> None:
         super().prepare()
-        self.module.graphs = self.graphs
+        if self.graphs.enabled:
+            self.module.graphs = partial(capture_replicas, self.graphs, self.module)
 
     def copies(self) -> list[nn.Module]:
         return list(self.module.backbones)
@@ -116,8 +121,8 @@ class ReplicasComponent(Component):
         with self.module.averaged():
             return self.module.state_dict()
 
-    def _flat_gradient(self, position: int) -> Tensor | None:
-        return self.module.gradients[position].flat
+    def _flat_gradient(self, position: int) -> FlatGradient | None:
+        return self.module.gradients[position]
 
     def _make_copies_equal(self) -> None:
         first = self.module.backbones[0]
@@ -128,22 +133,27 @@ class ReplicasComponent(Component):
 
 
 class HeadComponent(Component):
-    """A ShardedHead. Its state dict is only its margin's: the checkpoint takes the centres in pieces."""
+    """A ShardedHead. Its state dict is only its margin's: utils/checkpoint/head_state.py takes the rest."""
 
     module: ShardedHead
 
     def prepare(self) -> None:
+        for branch in self.module.am_branches:
+            branch.state_by_class()  # refuses now what no checkpoint could hold
+            if self.graphs.enabled:
+                branch.engine = GraphedEngine(branch.engine, self.graphs)
         super().prepare()
-        for branch in self.module.am_branches if self.graphs.enabled else ():
-            branch.graphed = GraphedBranch(branch, self.graphs)
-
-    def buffers(self) -> list[Tensor]:
-        return list(self.module.margin.buffers())
 
     def sum_gradients(self, dtype: torch.dtype) -> Tensor | None:
         """The centres need no sum. Any NaN among their gradients also reaches the loss or the features' gradient."""
-        gradients = [p.grad for p in self.module.margin.parameters() if p.grad is not None]
-        return nn.utils.get_total_norm(gradients) if gradients else None
+        branches = self.module.am_branches
+        centers = {branch.weight for branch in branches}
+        others = [parameter for parameter in self.module.parameters() if parameter not in centers]
+        if not others:
+            return None
+        first = branches[0].device
+        norms = [move(torch.linalg.vector_norm(p.grad), first) for p in others if p.grad is not None]
+        return self.nodes.sum(sum(norms, torch.zeros((), device=first)))  # so that all nodes skip together
 
     def state_dict(self) -> Mapping[str, Any]:
         return self.module.margin.state_dict()

@@ -1,6 +1,7 @@
 """Any torch optimiser, made to follow the schedule, to skip a step whole, and to resume exactly."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,8 +12,13 @@ from torch import Tensor, nn
 
 from heads import HeadAdamW, HeadSGD
 from heads.links import move
+from heads.other_optimizers import HEAD_OPTIMIZERS
+from heads.tiled.engine import CentersChanged
+from models.flat import FlatGradient
 from utils.errors import UserError
 from utils.graphs.cache import CudaGraphs
+from utils.graphs.checked import Captured
+from utils.graphs.work import Outputs, Work, fill_with_waves, fingerprint
 
 
 @dataclass
@@ -54,8 +60,9 @@ class ManagedOptimizer:
             for group in (group for group in optimizer.param_groups if "capturable" in group):
                 group["capturable"] = True  # which changes nothing for fused Adam, but a capture demands it
             optimizer._warned_capturable_if_run_uncaptured = True
+            optimizer._need_device_dtype_check_for_fused = False  # type: ignore[attr-defined]  # or step 1 would set it
         self._as_built = [copy.deepcopy(_settings(group)) for group in optimizer.param_groups]
-        self._flat_gradient: Tensor | None = None
+        self._flat_gradient: FlatGradient | None = None
         self._factor, self._scheduled = 1.0, dict[int, Any]()
         self._allocate_state()
 
@@ -76,13 +83,16 @@ class ManagedOptimizer:
             group["lr"] = self._scheduled[index] = lr
         self._factor = factor
 
-    def step(self, verdict: Verdict, clipped: bool, flat_gradient: Tensor | None) -> None:
+    def step(self, verdict: Verdict, clipped: bool, flat_gradient: FlatGradient | None) -> None:
         """With all gradients in `flat_gradient`, they keep their addresses, and so a CUDA graph can take the step."""
         self._require_all_gradients_are_used()
         flags = verdict.on(self.device)
         found_inf, grad_scale = flags[0], flags[2 if clipped else 1]
         if isinstance(self.optimizer, HeadSGD | HeadAdamW):
-            self.optimizer.step(grad_scale=grad_scale, found_inf=found_inf)
+            try:
+                self.optimizer.step(grad_scale=grad_scale, found_inf=found_inf)
+            except CentersChanged as error:
+                raise UserError(f'"{self.name}": {error}') from None
         elif self.skips_on_device:
             self._step_fused(flags, clipped, flat_gradient)
         elif not verdict.skipped:
@@ -120,34 +130,45 @@ class ManagedOptimizer:
                 if isinstance(value, Tensor) and key != "step" and value.dtype != parameter.dtype:
                     self.optimizer.state[parameter][key] = value.to(parameter.device)
 
-    def _step_fused(self, flags: Tensor, clipped: bool, flat_gradient: Tensor | None) -> None:
-        optimizer, groups = self.optimizer, self.optimizer.param_groups
-        rates = [group["lr"] for group in groups]
-
-        def step(flags: Tensor, *given_rates: Tensor | float) -> tuple[()]:
-            optimizer.found_inf, optimizer.grad_scale = flags[0], flags[2 if clipped else 1]  # type: ignore[attr-defined]
-            try:
-                for group, lr in zip(groups, given_rates, strict=True):
-                    group["lr"] = lr
-                optimizer.step()
-            finally:
-                for group, lr in zip(groups, rates, strict=True):
-                    group["lr"] = lr
-            return ()
-
-        def changed() -> list[Tensor]:  # fused optimisers also unscale the gradient in place
-            states = [tensor for state in optimizer.state.values() for tensor in state.values()]
-            return [*self._parameters(), *states, *([] if flat_gradient is None else [flat_gradient])]
-
-        graphs = None
+    def _step_fused(self, flags: Tensor, clipped: bool, flat_gradient: FlatGradient | None) -> None:
         if flat_gradient is None or flat_gradient is not self._flat_gradient:
             self._allocate_state()  # for parameters that have just been unfrozen
         self._flat_gradient = flat_gradient
-        if flat_gradient is not None and len(flat_gradient) and self._graphs.enabled:
-            signature = list(map(Tensor.data_ptr, changed())), [_settings(g) | {"initial_lr": 0} for g in groups]
-            stages = [(step, lambda: [torch.cat([flags[:1] * 0, flags[1:]]), *rates])]  # check a step that is taken
-            graphs = self._graphs.capture(self, "the optimiser", self.device, stages, signature, state=changed)
-        (graphs[0] if graphs else step)(flags, *rates)
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        captured = self._capture(clipped, flat_gradient) if flat_gradient and self._graphs.enabled else []
+        if captured:
+            captured[0](flags, *rates)
+        else:
+            _fused_step(self.optimizer, flags, clipped, rates)
+
+    def _capture(self, clipped: bool, flat_gradient: FlatGradient) -> list[Captured]:
+        optimizer, parameters = self.optimizer, self._parameters()
+        gradients = [id(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        if not gradients or not set(map(id, flat_gradient.views)).issuperset(gradients):  # a `.grad` was replaced
+            return []
+
+        def forward(flags: Tensor, *rates: Tensor) -> tuple[Outputs, None]:
+            _fused_step(optimizer, flags, clipped, rates)
+            return (), None
+
+        def works() -> list[Work]:
+            # The real step may be skipped, or have no finite gradient or no rate. So the check takes a made-up one.
+            flags = torch.tensor([0.0, 2.0, 2.0], device=self.device)
+            rates = [torch.full((), 0.1, device=self.device) for _ in optimizer.param_groups]
+            work = Work(
+                forward,
+                [flags, *rates],
+                reads=[optimizer, parameters, flat_gradient.views],
+                apart=[optimizer.param_groups, HEAD_OPTIMIZERS],
+                before_check=lambda: fill_with_waves(flat_gradient.flat),
+                is_update=True,
+                needs_warm_up=False,
+            )
+            return [work]
+
+        settings = [(_settings(group) | {"initial_lr": 0}, len(group["params"])) for group in optimizer.param_groups]
+        signature = flat_gradient, list(map(id, parameters)), gradients, fingerprint(settings)
+        return self._graphs.capture(self, "the optimiser", signature, works)
 
     def _parameters(self) -> list[nn.Parameter]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -169,6 +190,20 @@ class ManagedOptimizer:
             for parameter in group["params"]:
                 if parameter.requires_grad and not self.optimizer.state.get(parameter):
                     self.optimizer.state[parameter] = _zero_state(parameter, group)
+
+
+def _fused_step(optimizer: Any, flags: Tensor, clipped: bool, rates: Sequence[Tensor | float]) -> None:
+    """It leaves the optimiser's attributes and rates as they were."""
+    before = [group["lr"] for group in optimizer.param_groups]
+    optimizer.found_inf, optimizer.grad_scale = flags[0], flags[2 if clipped else 1]
+    try:
+        for group, lr in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = lr
+        optimizer.step()
+    finally:
+        del optimizer.found_inf, optimizer.grad_scale
+        for group, lr in zip(optimizer.param_groups, before, strict=True):
+            group["lr"] = lr
 
 
 def _is_fused(optimizer: torch.optim.Optimizer) -> bool:

@@ -92,7 +92,7 @@ class MemoryGuard:
         for branch in (branch for head in self._components.heads() for branch in head.am_branches):
             if branch.device.type == "cuda":
                 batch_tensors = 12 * self._batch_size * branch.sub_centers * 4 * branch.weight.shape[1]
-                passing = branch.workspace.passing_bytes if branch.workspace else 0
+                passing = branch.engine.workspace.passing_bytes if branch.engine.workspace else 0
                 torch.empty(batch_tensors + passing, dtype=torch.uint8, device=branch.device)
         if self._cluster.anyone(False):
             raise _ElsewhereOutOfMemory

@@ -1,0 +1,175 @@
+"""How one branch's tiled work is carried out: its workspace, its sample, and where its gradient goes."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..centers import target_centers
+from .fused import Fused
+from .gradients import PendingGradient, SweepFunction, collect
+from .negatives import NegativeLogits
+from .sampling import sample_classes, sample_size, sampling_bytes
+from .sweep import Sweep
+from .tiles import Tile
+from .workspace import Job, Workspace
+
+LogitsOfTargets = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `Branch.logits_of_targets`
+Update = Callable[[PendingGradient, Tensor, Any], Iterator[None]]  # (gradient, flags, lr); yields after each tile
+
+OTHER_OPTIMIZER = (
+    "another optimiser holds the head's centres, but their gradient goes to a HeadSGD or HeadAdamW that is still "
+    "alive: step that one, or call its detach() before the forward pass"
+)
+
+
+class CentersChanged(RuntimeError):
+    """Its message names the cause and the way out."""
+
+
+class Engine:
+    """`weight` is always its branch's centres [classes * K, D]. utils/graphs/head.py runs the same as CUDA graphs."""
+
+    def __init__(self, sub_centers: int, adjusts: bool, smoothing: bool, workspace_bytes: int) -> None:
+        self.sub_centers, self.adjusts, self.smoothing = sub_centers, adjusts, smoothing
+        self.workspace_bytes = workspace_bytes
+        self.workspace: Workspace | None = None
+        self.fused: Fused | None = None  # set by `head.compile()`
+        self.generator: torch.Generator | None = None  # for sampling, if not the device's own
+        self.pending = PendingGradient()
+        self.optimizer: weakref.ref[Any] | None = None  # the HeadSGD or HeadAdamW that takes `pending`
+        self.was_skipped = False  # by another optimiser's step, and ours has taken none since
+
+    # Forward
+
+    def target_logits(
+        self, logits_of: LogitsOfTargets, weight: Tensor, scaled_features: Tensor, target_index: Tensor
+    ) -> Tensor:
+        if not self.defers(weight):
+            return logits_of(scaled_features, *target_centers(weight, target_index, self.sub_centers))
+        centers, is_here = target_centers(weight.detach(), target_index, self.sub_centers)
+        return logits_of(scaled_features, collect(centers, target_index, self.pending.targets, weight), is_here)
+
+    def sweep(
+        self,
+        weight: Tensor,
+        scaled_features: Tensor,
+        target_index: Tensor,
+        normalize: bool,
+        adjust: NegativeLogits | None,
+        rate: float,
+        dtype: torch.dtype,
+    ) -> Sweep:
+        workspace = self.reserve(weight, len(scaled_features), rate, dtype)
+        num_classes = len(weight) // self.sub_centers
+        classes: int | Tensor = num_classes
+        if workspace.job.classes < num_classes:
+            classes = sample_classes(target_index, num_classes, workspace.job.classes, self.generator)
+        return Sweep(
+            weight.detach(), scaled_features.detach(), target_index, classes, workspace,
+            normalize, adjust, self.smoothing, self.fused,
+            for_features=torch.is_grad_enabled() and scaled_features.requires_grad,
+            for_weights=torch.is_grad_enabled() and weight.requires_grad,
+            differentiable_features=scaled_features,
+        )  # fmt: skip
+
+    def summary(self, weight: Tensor, sweep: Sweep) -> Tensor:
+        features = sweep.differentiable_features
+        assert features is not None
+        if not self.defers(weight):
+            return SweepFunction.apply(features, weight, sweep, False)
+        sweep.weight_version = _version(weight)
+        sink = collect(features.new_empty(3, len(features)), sweep, self.pending.sweeps, weight)
+        return SweepFunction.apply(features, sink, sweep, True)
+
+    def defers(self, weight: Tensor) -> bool:
+        """Whether the centres' gradient waits in `pending`, and so no `.grad` is formed."""
+        attached = self.optimizer is not None and self.optimizer() is not None
+        if attached and self.was_skipped and torch.is_grad_enabled():
+            raise RuntimeError(OTHER_OPTIMIZER)
+        return attached and weight.requires_grad and torch.is_grad_enabled()
+
+    # For the optimiser
+
+    def require_unchanged(self, weight: Tensor) -> None:
+        if any(sweep.weight_version != _version(weight) for sweep, _ in self.pending.sweeps):
+            raise CentersChanged(
+                "the head's centres have changed between its forward pass and its optimiser's step, which computes "
+                "their gradient from them: change them after the step, or use head.plain (--plain_head), which "
+                "fills their .grad in the backward pass"
+            )
+
+    def update(self, weight: Tensor, apply: Update, flags: Tensor, lr: Any) -> Iterator[None]:
+        yield from apply(self.pending, flags, lr)
+
+    def tile_gradients(self, weight: Tensor, pending: PendingGradient) -> Iterator[tuple[Tile, Tensor, Tensor]]:
+        """Each tile that has a gradient, with its weights and that gradient."""
+        dense, num_classes = weight.grad, len(weight) // self.sub_centers
+        if dense is None and pending.is_empty():
+            return
+        workspace = self.reserve_for_update(weight)
+        classes = pending.classes(num_classes) if dense is None else num_classes
+        for tile, weights, gradient in pending.by_tile(weight.detach(), classes, workspace):
+            yield tile, weights, gradient if dense is None else gradient.add_(dense[tile.rows])
+
+    def drop_pending(self) -> None:
+        self.pending.clear()
+
+    # Planning the workspace
+
+    def reserve(self, weight: Tensor, batch_size: int, rate: float, dtype: torch.dtype) -> Workspace:
+        num_classes = len(weight) // self.sub_centers
+        classes = sample_size(num_classes, rate, batch_size)
+        optimizer = self.optimizer() if self.optimizer else None
+        stored = {weight.dtype, optimizer and optimizer.momentum_dtype} - {None}
+        copies_rows = classes < num_classes or stored != {_compute_dtype(weight)}
+        return self._workspace_for(weight, batch_size, classes, dtype, copies_rows)
+
+    def reserve_for_update(self, weight: Tensor) -> Workspace:
+        """The workspace of the pending sweeps; or, for a `.grad` alone or batches of several sizes, one for all."""
+        sweeps = [sweep for sweep, _ in self.pending.sweeps]
+        if len({sweep.workspace.job for sweep in sweeps}) == 1:
+            return sweeps[0].workspace
+        batch_size = max((len(sweep.scaled_features) for sweep in sweeps), default=1)
+        dtypes = [sweep.workspace.job.product_dtype for sweep in sweeps]
+        narrowest = min(dtypes, key=lambda dtype: dtype.itemsize, default=_compute_dtype(weight))
+        return self._workspace_for(weight, batch_size, len(weight) // self.sub_centers, narrowest, copies_rows=True)
+
+    def _workspace_for(
+        self, weight: Tensor, batch_size: int, classes: int, dtype: torch.dtype, copies_rows: bool
+    ) -> Workspace:
+        num_classes, uses_autograd = len(weight) // self.sub_centers, self.adjusts or self.sub_centers > 1
+        for_sampling = sampling_bytes(num_classes, classes) if classes < num_classes else 0
+        job = Job(
+            device=weight.device,
+            classes=classes,
+            sub_centers=self.sub_centers,
+            batch_size=batch_size,
+            feature_dim=weight.shape[1],
+            compute_dtype=_compute_dtype(weight),
+            product_dtype=dtype,
+            budget=max(self.workspace_bytes - for_sampling, self.workspace_bytes // 8),
+            copies_rows=copies_rows,
+            uses_autograd=uses_autograd,
+            can_keep=not (self.smoothing and uses_autograd),  # that would take a second matrix
+            fused=self.fused is not None,
+        )
+        if self.workspace is None or self.workspace.job != job:
+            self.workspace = None  # free the old one first
+            with torch.inference_mode(False):  # or training could not write to it afterwards
+                self.workspace = Workspace(job)
+        return self.workspace
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has the settings, but not the optimiser, the graphs or the step in progress."""
+        return Engine, (self.sub_centers, self.adjusts, self.smoothing, self.workspace_bytes), {"fused": self.fused}
+
+
+def _compute_dtype(weight: Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
+def _version(weight: Tensor) -> tuple[int, int]:
+    return weight.data_ptr(), weight._version

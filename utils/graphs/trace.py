@@ -1,0 +1,176 @@
+"""One eager run, observed: which Python it runs and what that can read, and which tensors it writes.
+
+What can't be watched is stopped before it happens, so that the run can be undone whole.
+"""
+
+import gc
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from models.replay import Rewind
+
+from .kinds import is_library, is_torch, native_type
+from .reach import Reach
+from .work import CannotCapture, Work
+
+_Result = TypeVar("_Result")
+BACKUP_BYTES_ON_GPU = 16 * 2**20  # room for any statistics, but not for a second copy of the weights
+HOST_RANDOMNESS = "draws random numbers on the host, which a replay would not draw again"
+
+# Functions written in C can't be looked into. Those of these packages depend only on their arguments.
+_PURE = {
+    "torch", "torchvision", "numpy", "builtins", "math", "cmath", "itertools", "collections", "functools", "re", "sys",
+    "_operator", "_functools", "_collections", "_abc", "_bisect", "_heapq", "_struct", "_warnings", "_weakref",
+}  # fmt: skip
+_IMPURE_BUILTINS = (print, input, breakpoint, eval, exec, globals)
+_OPERATORS = ("aten", "prim", "prims", "profiler", "torchvision")  # one of the user's own could run any Python
+_NOT_TRACED = (__name__, "warnings", "_py_warnings", "importlib", "importlib._bootstrap")  # nor what they call
+
+
+class Backup:
+    """Tensors and the random generators, to be put back."""
+
+    def __init__(self, device: torch.device, tensors: Sequence[Tensor] = ()) -> None:
+        self.tensors: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        self._bytes, self._rewind = 0, Rewind([device])
+        for tensor in tensors:
+            self.add(tensor)
+
+    def add(self, tensor: Tensor) -> None:
+        self._bytes += tensor.nbytes
+        self._copies.append(tensor.clone() if self._bytes <= BACKUP_BYTES_ON_GPU else tensor.cpu())
+        self.tensors.append(tensor)
+
+    def restore(self) -> None:
+        self._rewind()
+        for tensor, copy in zip(self.tensors, self._copies, strict=True):
+            tensor.copy_(copy)
+
+
+class Trace(TorchDispatchMode):
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self.reach = Reach(work.reads, work.apart, with_gradients=work.trains is not None)
+        self.backup = Backup(work.device)  # of what existed before and has been written, as whole storages
+        self.dtypes: set[torch.dtype] = set()
+        self.callbacks = 0  # how often PyTorch has called the user's Python in the latest `run`
+        self._trains = None if work.trains is None else set(map(id, work.trains))
+        self._written: set[int] = set()
+        self._followed: set[int] = set()  # the ids of the code that is not PyTorch's
+        self._skipped_frame: types.FrameType | None = None
+        self._refusal: CannotCapture | None = None
+
+    def run(self, function: Callable[..., _Result], *arguments: Tensor) -> _Result:
+        """On this thread alone, and uncompiled, so that every function shows."""
+        profiler: Any = sys.getprofile()
+        was_collecting, self.callbacks = gc.isenabled(), 0
+        gc.disable()  # or finalisers that have nothing to do with it would run in between
+        try:
+            with torch.autograd.set_multithreading_enabled(False), torch.compiler.set_stance("force_eager"), self:
+                sys.setprofile(self._on_event)
+                try:
+                    result = function(*arguments)
+                finally:
+                    sys.setprofile(profiler if callable(profiler) else None)
+        finally:
+            if hasattr(profiler, "enable"):  # cProfile
+                profiler.enable()
+            if was_collecting:
+                gc.enable()
+            if self._refusal:  # even if the code has caught it
+                raise self._refusal
+        self.reach.follow_imports()
+        return result
+
+    def undo(self) -> None:
+        self.reach.state.restore()
+        self.backup.restore()
+
+    # Python
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if self._skipped_frame is not None:
+            if event == "return" and frame is self._skipped_frame:
+                self._skipped_frame = None
+            return
+        try:
+            if event == "call":
+                self._on_call(frame)
+            elif event == "c_call" and id(frame.f_code) in self._followed:
+                _require_pure(argument)
+        except CannotCapture as refusal:
+            self._refusal = self._refusal or refusal
+        # Not inside PyTorch's own Python, which may be halfway through leaving a context.
+        if self._refusal and event != "return" and not is_torch(frame.f_globals.get("__name__")):
+            raise self._refusal
+
+    def _on_call(self, frame: types.FrameType) -> None:
+        code, module, caller = frame.f_code, frame.f_globals.get("__name__"), frame.f_back
+        assert caller is not None
+        if module in _NOT_TRACED:
+            self._skipped_frame = frame
+            return
+        if is_torch(module):
+            self.reach.is_about_to_run(code, frame.f_globals, trusted=True)
+            return
+        is_the_work = caller.f_code is Trace.run.__code__
+        is_callback = not is_the_work and id(caller.f_code) not in self._followed
+        if not self.reach.has_reached(code):
+            if is_callback and is_library(module):  # PyTorch's own helper
+                return
+            if is_callback:
+                raise CannotCapture(f"runs {code.co_qualname}, whose variables can't be found")
+            self.reach.add([type(frame.f_locals.get("self"))])
+        self.callbacks += is_callback
+        self._followed.add(id(code))
+        self.reach.is_about_to_run(code, frame.f_globals, trusted=is_the_work)
+
+    # Operators
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        try:
+            is_redefined = any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
+            if operator.namespace not in _OPERATORS or is_redefined:
+                raise CannotCapture(f"runs {operator.name()} in Python of its own, which can't be watched")
+            for position, parameter in enumerate(operator._schema.arguments):
+                value = arguments[position] if position < len(arguments) else keywords.get(parameter.name)
+                # BatchNorm's operators don't declare that they write their statistics.
+                is_written = parameter.name.startswith("running_") or (
+                    parameter.alias_info and parameter.alias_info.is_write
+                )
+                for each in value if isinstance(value, list | tuple) else [value]:
+                    if isinstance(each, Tensor):
+                        self._on_argument(each, bool(is_written))
+        except CannotCapture as refusal:
+            self._refusal = self._refusal or refusal
+        if self._refusal:
+            raise self._refusal
+        return operator(*arguments, **keywords)
+
+    def _on_argument(self, tensor: Tensor, is_written: bool) -> None:
+        self.dtypes.add(tensor.dtype)
+        needs_gradient = self._trains is not None and tensor.requires_grad and id(tensor) in self.reach.tensors
+        if needs_gradient and id(tensor) not in (self._trains or ()):
+            raise CannotCapture(f"uses {self.reach.tensors[id(tensor)]}, whose gradient a replay would not deliver")
+        if is_written and tensor.is_cuda:
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() in self.reach.storages and storage.data_ptr() not in self._written:
+                self._written.add(storage.data_ptr())
+                self.backup.add(torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage))
+
+
+def _require_pure(function: Any) -> None:
+    owner = function.__self__
+    module = function.__module__ or native_type(owner if isinstance(owner, type) else type(owner)).__module__
+    if module == "_random":
+        raise CannotCapture(HOST_RANDOMNESS)
+    if module.partition(".")[0] not in _PURE or function in _IMPURE_BUILTINS:
+        raise CannotCapture(f"calls {function.__name__}(), which a replay would not do")
