@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import ROOT, examples, fork, python, series
+from helpers import ROOT, examples, fork, python, series, vgpu
 
 import heads
 
@@ -34,6 +34,26 @@ def test_a_fork_with_a_new_loss_and_data_source(flags, tmp_path):
     losses = series(tmp_path / "run")
     assert sum(losses[-8:]) < sum(losses[:8])
     assert re.search(r"\b\d\d passed", python("-m", "pytest", "-q", "tests/head", "-k", "quadratic", cwd=root))
+
+
+HEAD_EDITS = {
+    "Give the negatives another scale": "half_scale",
+    "Learn a margin for each class": "learnt_margins",
+    "Change the reduction": "focal",
+}
+
+
+@pytest.mark.parametrize("heading", HEAD_EDITS)
+def test_an_edit_to_the_head(heading, flags, tmp_path, monkeypatch):
+    root = fork(tmp_path / "fork")
+    section = (ROOT / "docs/extend/head.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    for name, diff in re.findall(r"```diff\n--- (\S+)\n(.*?)```", section, re.DOTALL):
+        old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
+        text = (root / name).read_text()
+        assert text.count(f"\n{old}") == 1
+        (root / name).write_text(text.replace(f"\n{old}", f"\n{new}"))
+    monkeypatch.setenv("PYTHONPATH", str(root))
+    python("tests/edited_head.py", HEAD_EDITS[heading], tmp_path, *flags, cwd=root, prefix=vgpu())
 
 
 def test_the_docs_show_every_example():
