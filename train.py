@@ -210,7 +210,6 @@ class Trainer:
                         self.validate()
                     with self.datasets.batches(self.augmentation, steps, self.workers, self.cluster) as batches:
                         self.loop(self.logger.timed(batches), stop)
-                self.components.drop_graphs()  # now, and not in the middle of this process's next run
                 if self.step < self.schedule.last_step:
                     stop.exit(self.step, folder)
                 print(f"done at step {self.step}: the checkpoints are in {folder / 'checkpoints'}", flush=True)
@@ -237,6 +236,8 @@ class Trainer:
             if between_steps:
                 self.checkpoints.save_after(error, self.step, self.skips)
             raise
+        finally:
+            self.components.drop_graphs()  # now, and not in the middle of this process's next run
         self.save(at_the_end=True)
 
     def log(self, batch: Batch) -> None:

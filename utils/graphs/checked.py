@@ -14,7 +14,7 @@ from torch import Tensor
 
 from models.replay import keeping_no_activations
 
-from .comparison import FLOOR, Results, require_agreement, tolerance_for
+from .comparison import FLOOR, Reference, Results
 from .graph import Graph
 from .python_state import PythonState
 from .reach import GRADIENT_SETTINGS
@@ -85,7 +85,7 @@ class Captured:
             replay = Results(self.graphs[0].replay(), written, device)
         finally:
             backup.restore()
-        require_agreement(eager, replay, at_first, self.findings.tolerance)
+        Reference(eager, at_first).require_agreement(replay, self.findings.tolerance)
 
     def record(self, gradients: Sequence[Tensor]) -> None:
         """The two graphs share a memory pool with each other only, since other graphs are replayed between them."""
@@ -132,18 +132,18 @@ def capture_and_check(work: Work, make: Callable[[Work, Findings], Captured]) ->
 
     try:
         at_first = results(tuple)
-        eager = results(run)  # which also lets cuDNN tune, and Inductor compile
-        eager_again = results(_refusing_waits()(run))
-        tolerance = tolerance_for(eager, eager_again, at_first, trace.dtypes)
+        warm_up = results(run)  # which lets cuDNN tune, and Inductor compile
+        reference = Reference(results(_refusing_waits()(run)), at_first)
+        tolerance = reference.tolerance(warm_up, trace.dtypes)
         captured = make(work, findings)
         captured.record(run.gradients)
         for _ in range(2):
-            require_agreement(eager_again, results(captured.replay_all), at_first, tolerance)
+            reference.require_agreement(results(captured.replay_all), tolerance)
         if change := findings.reads.change():
             raise CannotCapture(f"changes {change}, which a replay would not do")
     finally:
         trace.undo()
-    findings.tolerance = max(tolerance.tolist(), default=FLOOR)
+    findings.tolerance = float(tolerance.max())
     return captured
 
 

@@ -62,7 +62,7 @@ class Trace(TorchDispatchMode):
         self.dtypes: set[torch.dtype] = set()
         self.callbacks = 0  # how often PyTorch has called the user's Python in the latest `run`
         self._trains = None if work.trains is None else set(map(id, work.trains))
-        self._written: set[int] = set()
+        self._device, self._written = work.device, set[int]()
         self._followed: set[int] = set()  # the ids of the code that is not PyTorch's
         self._skipped_frame: types.FrameType | None = None
         self._refusal: CannotCapture | None = None
@@ -160,6 +160,8 @@ class Trace(TorchDispatchMode):
         needs_gradient = self._trains is not None and tensor.requires_grad and id(tensor) in self.reach.tensors
         if needs_gradient and id(tensor) not in (self._trains or ()):
             raise CannotCapture(f"uses {self.reach.tensors[id(tensor)]}, whose gradient a replay would not deliver")
+        if tensor.is_cuda and tensor.device != self._device:  # a capture would leave that work out
+            raise CannotCapture("uses a tensor on another GPU")
         if is_written and tensor.is_cuda:
             storage = tensor.untyped_storage()
             if storage.data_ptr() in self.reach.storages and storage.data_ptr() not in self._written:
