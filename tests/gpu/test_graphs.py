@@ -1,6 +1,8 @@
 """CUDA graphs change no result. On virtual GPUs that means no bit; real kernels add in any order."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -9,10 +11,13 @@ from helpers import run_train, series
 from torch.utils._pytree import tree_map_only
 
 from benchmarks.measure import VIRTUAL
+from data import Batch
 from examples.center_loss import CenterLoss
 from heads import MARGINS, ShardedHead
 from models import BACKBONES
 from train import Trainer
+from utils.config.flags import parse_options
+from utils.distributed.cluster import Cluster
 from utils.graphs.graph import Graph
 
 
@@ -167,3 +172,15 @@ def test_compiled_code_in_graphs(compare, faces):
         2,
     ]
     assert compare(*more) == ([ALL] * 4, [])
+
+
+def test_a_trainer_that_is_let_go_frees_its_memory(flags, gpus):
+    def one_step():
+        trainer = Trainer(parse_options([str(flag) for flag in flags]), gpus[:1], Cluster())
+        labels = torch.zeros(16, dtype=torch.long)
+        trainer.train_step(Batch(torch.zeros(16, 16, 16, 3, dtype=torch.uint8), labels, labels, labels, 0))
+        return weakref.ref(trainer.replicas.backbones[0])
+
+    backbone = one_step()
+    gc.collect()
+    assert backbone() is None

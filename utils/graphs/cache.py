@@ -2,15 +2,14 @@
 
 import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from .checked import Captured, Findings, capture_again, capture_and_check, on_side_stream
-from .graph import Graph
+from .graph import AllGraphs
 from .work import CannotCapture, NotYet, Work
 
 MOST_CHECKS_IN_A_ROW = 4  # a check and a capture cost as much as many steps
@@ -35,12 +34,10 @@ class _Part:
 
 
 class CudaGraphs:
-    """Destroying a graph frees memory that its GPU's other graphs use. So they are all destroyed together."""
-
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self._parts: dict[tuple[object, str], _Part] = {}
-        self._graphs: list[Graph] = []  # all that exist, also those that are no longer used
+        self._all = AllGraphs()
         self._streams: dict[torch.device, torch.cuda.Stream] = {}  # PyTorch's own capture stream is one GPU's
         self._are_in_use = False  # in this step
         self._have_unused = False
@@ -64,7 +61,7 @@ class CudaGraphs:
         try:
             if change := part.change(signature):
                 self._check(part, signature, works, change)
-            elif not part.captured:
+            elif not part.captured or part.captured[0].is_destroyed:
                 self._capture_again(part, works())
             else:
                 self._count_a_use(part)
@@ -95,7 +92,7 @@ class CudaGraphs:
         captured = []
         for work in works():
             with on_side_stream(self._stream_of(work.device)):
-                captured.append(capture_and_check(work, self._captured))
+                captured.append(capture_and_check(work, self._all))
         part.signature, part.findings = signature, [each.findings for each in captured]
         part.captured, part.uses, part.next_comparison = captured, 0, FIRST_COMPARISON
 
@@ -103,7 +100,7 @@ class CudaGraphs:
         captured = []
         for work, findings in zip(works, part.findings, strict=True):
             with on_side_stream(self._stream_of(work.device)):
-                captured.append(capture_again(self._captured(work, findings)))
+                captured.append(capture_again(work, findings, self._all))
         part.captured, part.uses, part.next_comparison = captured, 0, FIRST_COMPARISON
 
     def _count_a_use(self, part: _Part) -> None:
@@ -122,13 +119,6 @@ class CudaGraphs:
         except RuntimeError:  # no memory is spare for it; any other error also fails the replay that follows
             return
 
-    def _captured(self, work: Work, findings: Findings) -> Captured:
-        return Captured(work, findings, self._new_graph, self._destroy_all)
-
-    def _new_graph(self, inputs: Sequence[Tensor]) -> Graph:
-        self._graphs.append(Graph(inputs))
-        return self._graphs[-1]
-
     def _stream_of(self, device: torch.device) -> torch.cuda.Stream:
         if device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device)
@@ -136,17 +126,16 @@ class CudaGraphs:
 
     def _destroy_unused(self) -> None:
         """With all others. If this step needs some of those, that waits for the next."""
-        used = sum(len(captured.graphs) for part in self._parts.values() for captured in part.captured)
-        self._have_unused |= used < len(self._graphs)
+        used = {graph for part in self._parts.values() for captured in part.captured for graph in captured.graphs}
+        self._have_unused |= not used.issuperset(self._all.graphs)
         if self._have_unused and not self._are_in_use:
             self._destroy_all()
 
     def _destroy_all(self) -> None:
-        for graph in self._graphs:
-            graph.destroy()
+        self._all.destroy()
         for part in self._parts.values():
             part.captured = []
-        self._graphs, self._have_unused = [], False
+        self._have_unused = False
 
 
 def _torch_settings() -> tuple:

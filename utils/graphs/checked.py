@@ -15,7 +15,7 @@ from torch import Tensor
 from models.replay import keeping_no_activations
 
 from .comparison import FLOOR, Reference, Results
-from .graph import Graph
+from .graph import AllGraphs, Graph
 from .python_state import PythonState
 from .reach import GRADIENT_SETTINGS
 from .trace import HOST_RANDOMNESS, Backup, Trace
@@ -35,12 +35,8 @@ class Findings:
 class Captured:
     """The graph of some work, and that of its backward pass if it has one."""
 
-    def __init__(
-        self, work: Work, findings: Findings, new_graph: Callable[[Sequence[Tensor]], Graph], drop: Callable[[], None]
-    ) -> None:
-        """`new_graph` keeps the graph alive until `drop` destroys all of them together."""
-        self.work, self.findings = work, findings
-        self._new_graph, self._drop = new_graph, drop
+    def __init__(self, work: Work, findings: Findings, all_graphs: AllGraphs) -> None:
+        self.work, self.findings, self._all_graphs = work, findings, all_graphs
         self._gradient_settings = self._present_gradient_settings()
         self._generator = torch.cuda.default_generators[work.device.index]
         self.graphs: list[Graph] = []
@@ -62,7 +58,7 @@ class Captured:
         is_stale = self.is_destroyed or self._present_gradient_settings() != self._gradient_settings
         if not is_stale and not (findings.backward_runs_python and findings.reads.change()):
             return graph(*gradients)
-        self._drop()  # the eager pass needs their memory
+        self._all_graphs.destroy()  # the eager pass needs their memory
         now = Backup(self.work.device, findings.written)
         self._generator.set_state(self._generator_state)
         for tensor, values in zip(findings.written, self._before_forward, strict=True):
@@ -102,11 +98,11 @@ class Captured:
         spare = self._generator.clone_state()
         torch.cuda.synchronize(work.device)
         torch.cuda.empty_cache()  # the pool can't use what the eager runs have left in the cache
-        self.graphs = [self._new_graph(work.inputs)]
+        self.graphs = [self._all_graphs.new(work.inputs)]
         try:
             self.graphs[0].capture(forward)
             if backward is not None:
-                self.graphs.append(self._new_graph(gradients))
+                self.graphs.append(self._all_graphs.new(gradients))
                 self.graphs[1].capture(backward, shares_memory_with=self.graphs[0])
         except Exception as error:
             self._generator.graphsafe_set_state(spare)  # a failed capture can leave the generator in capturing mode
@@ -116,10 +112,11 @@ class Captured:
         return tuple(output for graph in self.graphs for output in graph.replay())
 
     def _present_gradient_settings(self) -> list[Any]:
-        return list(map(attrgetter(*GRADIENT_SETTINGS), self.work.trains or ()))
+        settings = map(attrgetter(*GRADIENT_SETTINGS), self.work.trains or ())
+        return [(requires_grad, bool(hooks), bool(later_hooks)) for requires_grad, hooks, later_hooks in settings]
 
 
-def capture_and_check(work: Work, make: Callable[[Work, Findings], Captured]) -> Captured:
+def capture_and_check(work: Work, all_graphs: AllGraphs) -> Captured:
     """It runs once to be traced, twice eagerly and twice as a graph, each time from the same state."""
     run = _EagerRun(work)
     trace = _traced(work, run)
@@ -135,7 +132,7 @@ def capture_and_check(work: Work, make: Callable[[Work, Findings], Captured]) ->
         warm_up = results(run)  # which lets cuDNN tune, and Inductor compile
         reference = Reference(results(_refusing_waits()(run)), at_first)
         tolerance = reference.tolerance(warm_up, trace.dtypes)
-        captured = make(work, findings)
+        captured = Captured(work, findings, all_graphs)
         captured.record(run.gradients)
         for _ in range(2):
             reference.require_agreement(results(captured.replay_all), tolerance)
@@ -147,11 +144,11 @@ def capture_and_check(work: Work, make: Callable[[Work, Findings], Captured]) ->
     return captured
 
 
-def capture_again(captured: Captured) -> Captured:
+def capture_again(work: Work, findings: Findings, all_graphs: AllGraphs) -> Captured:
     """Work that has been checked already."""
-    work, run = captured.work, _EagerRun(captured.work)
+    captured, run = Captured(work, findings, all_graphs), _EagerRun(work)
     if work.needs_warm_up:
-        backup = Backup(work.device, captured.findings.written)
+        backup = Backup(work.device, findings.written)
         try:
             run()
         finally:

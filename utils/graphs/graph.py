@@ -57,7 +57,22 @@ class Graph:
         self._graph.replay()
         return self.outputs
 
+
+class AllGraphs:
+    """Destroying a graph frees its stream's cuBLAS workspace, which that stream's other graphs still use.
+
+    So each is kept alive here, used or not, until all are destroyed together.
+    """
+
+    def __init__(self) -> None:
+        self.graphs: list[Graph] = []
+
+    def new(self, inputs: Sequence[Tensor]) -> Graph:
+        self.graphs.append(Graph(inputs))
+        return self.graphs[-1]
+
     def destroy(self) -> None:
-        """This frees its stream's cuBLAS workspace, which that stream's other graphs use: destroy them with it."""
-        self._graph.reset()
-        self.outputs, self.is_destroyed = (), True
+        for graph in self.graphs:
+            graph._graph.reset()
+            graph.outputs, graph.is_destroyed = (), True
+        self.graphs = []

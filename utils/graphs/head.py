@@ -91,7 +91,7 @@ class GraphedEngine(Engine):
             name: value for name, value in vars(sweep).items() if name not in ("replay", "differentiable_features")
         }
         weight = given.pop("weight")
-        description = _Description(given, weight.device)
+        description = _Description(given)
 
         def works() -> list[Work]:
             inputs = _copies(description.tensors)
@@ -160,11 +160,11 @@ class GraphedEngine(Engine):
 class _Description(pickle.Pickler):
     """Of a value that is made anew in each step: its GPU tensors, the code that it refers to, and all else as bytes."""
 
-    def __init__(self, value: object, device: torch.device) -> None:
+    def __init__(self, value: object) -> None:
         super().__init__(file := io.BytesIO())
         self.tensors: list[Tensor] = []
         self.shared: list[object] = []
-        self._device, self._places = device, dict[int, int]()
+        self._places: dict[int, int] = {}
         self.dump(value)
         self.pickled = file.getvalue()
 

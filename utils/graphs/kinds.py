@@ -40,7 +40,7 @@ def is_constant(value: Any, kind: type) -> bool:
         return False
     if kind.__name__.startswith(("instancemethod", "PyCapsule", "pybind11_detail")):  # parts of a class in C++
         return True
-    return kind in CONSTANTS or kind.__module__ == "numpy" or is_torch(type(value).__module__)
+    return kind in CONSTANTS or kind.__module__ in ("numpy", "typing") or is_torch(type(value).__module__)
 
 
 def is_torch(module: str | None) -> bool:
