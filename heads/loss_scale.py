@@ -14,7 +14,7 @@ class LossScale(nn.Module):
         super().__init__()
         self.enabled, self.growth_interval = enabled, growth_interval
         self.register_buffer("scale", torch.tensor(initial if enabled else 1.0))
-        self.register_buffer("good_steps", torch.tensor(0))
+        self.register_buffer("good_steps", torch.tensor(0, dtype=torch.int32))
 
     def forward(self, loss: Tensor) -> Tensor:
         return loss * self.scale if self.enabled else loss
@@ -23,8 +23,6 @@ class LossScale(nn.Module):
         """Call it after the optimisers' steps. It decides on the device, so the host does not wait."""
         if not self.enabled:
             return
-        overflowed = found_inf.bool().view(())
-        self.good_steps.add_(1).masked_fill_(overflowed, 0)
-        grown = torch.where(self.good_steps == self.growth_interval, self.scale * 2, self.scale)
-        self.scale.copy_(torch.where(overflowed, self.scale / 2, grown).clamp(2.0**-8, 2.0**24))
-        self.good_steps %= self.growth_interval
+        # GradScaler's own kernel, which takes one launch.
+        torch._amp_update_scale_(self.scale, self.good_steps, found_inf.float(), 2.0, 0.5, self.growth_interval)
+        self.scale.clamp_(2.0**-8, 2.0**24)

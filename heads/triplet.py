@@ -10,7 +10,8 @@ def batch_hard_triplet(features: Tensor, labels: Tensor, margin: float) -> Tenso
     with torch.autocast(features.device.type, enabled=False):
         features = features - features.detach().mean(0)  # no distance changes, and the product loses fewer digits
         squares = features.square().sum(1)
-        distances = (squares[:, None] + squares - 2 * features @ features.T).clamp(min=1e-12).sqrt()  # [B, B]
+        squared_distances = torch.addmm(squares[:, None] + squares, features, features.T, alpha=-2)  # [B, B]
+        distances = squared_distances.clamp(min=1e-12).sqrt()
         same = labels[:, None] == labels
         hardest_positive = (distances * same).amax(1)
         hardest_negative = distances.masked_fill(same, torch.inf).amin(1)

@@ -54,11 +54,12 @@ class Backbone(nn.Module):
         return self.neck(self.body(images))
 
     def forward_pixels(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        """uint8 [B, H, W, 3] -> the features [B, D] and, if `forward` called the neck, the neck's input."""
+        """uint8 [B, H, W, 3] -> float32 features [B, D] and, if `forward` called the neck, the neck's input."""
         before_neck: list[Tensor] = []
         with self.neck.register_forward_pre_hook(lambda _, inputs: before_neck.append(inputs[0])):
             features = self(self.normalize(pixels))
-        return (features, *before_neck[-1:])
+        stages = features, *before_neck[-1:]
+        return tuple(stage.to(torch.promote_types(stage.dtype, torch.float32)) for stage in stages)
 
     def pretrained_body(self) -> nn.Module:
         """The body, without the layers that published weights don't have, such as a new projection."""

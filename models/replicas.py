@@ -244,7 +244,7 @@ class Replicas:
         if stage not in of.leaves:
             parts = [output[stage].detach() for by_piece in of.outputs for output in by_piece]
             rows = torch.cat([self.move(part, self.devices[0]) for part in parts])
-            rows, self._my_rows = self.all_gather(rows.to(torch.promote_types(rows.dtype, torch.float32)))
+            rows, self._my_rows = self.all_gather(rows)
             of.leaves[stage] = rows.requires_grad_(of.trains)
             rows.stands_for = self.gradients[0].parameters[:1]  # type: ignore[attr-defined]  # see require_added
         return of.leaves[stage]

@@ -69,6 +69,13 @@ def test_graphs_cut_the_launches_and_add_little_memory(count_a_step, four_gpus):
     assert max(peaks()) <= 1.1 * max(eager_peaks) and graphed["overlap"] >= 0.98 * eager["overlap"]
 
 
+def test_a_re_identification_step_in_fp16_stays_within_300_launches(count_a_step, four_gpus):
+    """With a triplet term, a moving average, and several groups whose rates change in every step."""
+    counts = count_a_step("--recipe", "reid_small", "--backbone", "resnet14_gem", "--pretrained", "none", "--fp16")
+    assert counts["launches"] <= 300
+    assert counts["waits"] == 0
+
+
 def test_an_eager_step_has_no_more_launches_than_the_first_release_s(count_a_step):
     assert count_a_step("--loss", "softmax", "--no_cuda_graphs")["launches"] <= 574
 

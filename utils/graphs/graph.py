@@ -40,11 +40,11 @@ class Graph:
                 gc.enable()
 
     def __call__(self, *arguments: Tensor | float) -> Outputs:
-        """Tensors of one dtype are copied in one launch. A number costs a launch only when it has changed."""
+        """Tensors of one dtype and device are copied in one launch. A number costs a launch only when it has changed."""
         copies = defaultdict(list)
         for position, (static, argument) in enumerate(zip(self.inputs, arguments, strict=True)):
             if isinstance(argument, Tensor):
-                copies[argument.dtype].append((static, argument.detach()))
+                copies[argument.dtype, argument.device].append((static, argument.detach()))
                 self._numbers.pop(position, None)
             elif self._numbers.get(position) != argument:
                 static.fill_(argument)

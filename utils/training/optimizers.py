@@ -137,7 +137,7 @@ class ManagedOptimizer:
         rates = [group["lr"] for group in self.optimizer.param_groups]
         captured = self._capture(clipped, flat_gradient) if flat_gradient and self._graphs.enabled else []
         if captured:
-            captured[0](flags, *rates)
+            captured[0](flags, torch.tensor(rates, dtype=torch.float32).pin_memory())  # one launch for all groups
         else:
             _fused_step(self.optimizer, flags, clipped, rates)
 
@@ -147,17 +147,17 @@ class ManagedOptimizer:
         if not gradients or not set(map(id, flat_gradient.views)).issuperset(gradients):  # a `.grad` was replaced
             return []
 
-        def forward(flags: Tensor, *rates: Tensor) -> tuple[Outputs, None]:
-            _fused_step(optimizer, flags, clipped, rates)
+        def forward(flags: Tensor, rates: Tensor) -> tuple[Outputs, None]:
+            _fused_step(optimizer, flags, clipped, rates.unbind())
             return (), None
 
         def works() -> list[Work]:
             # The real step may be skipped, or have no finite gradient or no rate. So the check takes a made-up one.
             flags = torch.tensor([0.0, 2.0, 2.0], device=self.device)
-            rates = [torch.full((), 0.1, device=self.device) for _ in optimizer.param_groups]
+            rates = torch.full((len(optimizer.param_groups),), 0.1, dtype=torch.float32, device=self.device)
             work = Work(
                 forward,
-                [flags, *rates],
+                [flags, rates],
                 reads=[optimizer, parameters, flat_gradient.views],
                 apart=[optimizer.param_groups, HEAD_OPTIMIZERS],
                 before_check=lambda: fill_with_waves(flat_gradient.flat),
