@@ -27,6 +27,7 @@ from torch.utils.checkpoint import checkpoint
 
 from heads import MARGINS, Margin
 from heads.branch import Branch
+from heads.tiled.engine import Engine
 from models import BACKBONES, Replicas
 from train import Trainer
 from utils.graphs import cache
@@ -460,6 +461,23 @@ def test_what_the_loop_keeps_of_one_step_is_not_overwritten_in_the_next(compare,
     monkeypatch.setattr(Branch, "forward", remembering(Branch.forward))
     monkeypatch.setattr(Branch, "target_logits", remembering(Branch.target_logits))
     assert compare(stops=(3,)) == ([ALL] * 3, [])
+
+
+def test_edits_to_the_engine_s_methods_take_effect(compare, monkeypatch):
+    target_logits, update = Engine.target_logits, Engine.update
+    monkeypatch.setattr(Engine, "target_logits", lambda *arguments: 0.5 * target_logits(*arguments))
+    monkeypatch.setattr(Engine, "update", lambda *arguments: update(*arguments[:-1], 4 * arguments[-1]))
+    assert compare() == ([ALL] * 4, [])
+
+
+def test_an_edit_there_that_trains_the_centres_by_another_way_runs_eagerly(compare, monkeypatch):
+    def edited(engine, logits_of, weight, *rest):
+        return target_logits(engine, logits_of, weight, *rest) + weight.mean()
+
+    target_logits = Engine.target_logits
+    monkeypatch.setattr(Engine, "target_logits", edited)
+    _, (note,) = compare()
+    assert "uses the centres" in note
 
 
 def test_an_edit_around_the_replicas_forward_pass_takes_effect(compare, monkeypatch):

@@ -6,14 +6,13 @@ import io
 import pickle
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from heads.centers import target_centers
 from heads.tiled.engine import Engine, LogitsOfTargets, Update
 from heads.tiled.fused import Fused
 from heads.tiled.gradients import PendingGradient, collect
@@ -23,7 +22,7 @@ from heads.tiled.workspace import Workspace
 
 from .cache import CudaGraphs
 from .checked import Captured
-from .work import Backward, Outputs, Work, fill_with_waves, fingerprint
+from .work import Backward, CannotCapture, Outputs, Work, fill_with_waves, fingerprint
 
 _NOT_COPIED = (
     Workspace, Fused, type, property, weakref.ref, functools._lru_cache_wrapper,
@@ -47,34 +46,46 @@ class GraphedEngine(Engine):
         self._targets_are_taken = False
         self._replayed: tuple[Sweep, Captured] | None = None  # this step's sweep, and the graph that ran it
 
+    def _with_pending(self, pending: PendingGradient, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A graph runs the eager engine's own methods, but on a gradient at fixed addresses."""
+        this_steps, self.pending = self.pending, pending
+        try:
+            return function(*arguments)
+        finally:
+            self.pending = this_steps
+
     def target_logits(
         self, logits_of: LogitsOfTargets, weight: Tensor, scaled_features: Tensor, target_index: Tensor
     ) -> Tensor:
         if self._targets_are_taken or not self.defers(weight):
             return super().target_logits(logits_of, weight, scaled_features, target_index)
-        all_centers, sub_centers, inputs = weight.detach(), self.sub_centers, [scaled_features, target_index]
+        stand_in, inputs = weight.detach().requires_grad_(), [scaled_features, target_index]
+        shape = len(target_index), self.sub_centers, weight.shape[1]
 
         def forward(features: Tensor, index: Tensor) -> tuple[Outputs, Backward]:
-            centers, is_here = target_centers(all_centers, index, sub_centers)
-            leaves = features.detach().requires_grad_(), centers.requires_grad_()
+            leaf, pending = features.detach().requires_grad_(), PendingGradient()
             with torch.enable_grad():
-                logits = logits_of(*leaves, is_here)
+                logits = self._with_pending(pending, Engine.target_logits, self, logits_of, stand_in, leaf, index)
 
-            def backward(gradient: Tensor) -> Outputs:  # retained, so that it can be replayed twice in a step
-                return torch.autograd.grad(logits, leaves, gradient, retain_graph=True, materialize_grads=True)
+            def backward(gradient: Tensor) -> Outputs:
+                pending.clear()
+                leaf.grad = torch.zeros_like(leaf)
+                logits.backward(gradient, retain_graph=True)  # so that it can be replayed twice in a step
+                if stand_in.grad is not None:
+                    raise CannotCapture("uses the centres in a way whose gradient a replay would not deliver")
+                return leaf.grad, sum((each for _, each in pending.targets), leaf.new_zeros(shape))
 
             return (logits.detach(),), backward
 
         def works() -> list[Work]:
-            return [Work(forward, _copies(inputs), reads=[logits_of], trains=())]
+            return [Work(forward, _copies(inputs), reads=[self, logits_of], apart=[self.pending], trains=())]
 
         signature = logits_of, fingerprint(weight), [(each.shape, each.dtype) for each in inputs]
         captured = self._graphs.capture(self, "the head's logits_of_targets", signature, works)
         if not captured:
             return super().target_logits(logits_of, weight, scaled_features, target_index)
         self._targets_are_taken = True
-        centers = scaled_features.new_empty(len(target_index), sub_centers, weight.shape[1])
-        sink = collect(centers, target_index, self.pending.targets, weight)
+        sink = collect(scaled_features.new_empty(shape), target_index, self.pending.targets, weight)
         return _Replay.apply(scaled_features, sink, target_index, captured[0])
 
     def sweep(self, weight: Tensor, *arguments: Any, **keywords: Any) -> Sweep:
@@ -144,10 +155,11 @@ class GraphedEngine(Engine):
             tile_gradient = workspace.take("rows", rows, weight.shape[1], made_up.dtype)
 
             def forward(summary: Tensor, index: Tensor, targets: Tensor, *rest: Tensor) -> tuple[Outputs, None]:
-                in_rounds([apply(PendingGradient([(results, summary)], [(index, targets)]), *rest)])
+                static = PendingGradient([(results, summary)], [(index, targets)])
+                self._with_pending(static, in_rounds, [Engine.update(self, weight, apply, *rest)])
                 return (tile_gradient,), None
 
-            reads = [*closure, *sweep_graph.work.reads]
+            reads = [self, *closure, *sweep_graph.work.reads]
             tensors = [each for each in tree_leaves(closure) if isinstance(each, Tensor)]
             head = getattr(self.optimizer and self.optimizer(), "head", None)  # which leads to the other branches
             apart = [pending, workspace, self._graphs, self._replayed, head, *tensors]
