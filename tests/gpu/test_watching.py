@@ -25,9 +25,10 @@ from helpers import refused, run_train, series
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from heads import MARGINS, Margin
+from heads import MARGINS, HeadSGD, Margin
 from heads.branch import Branch
 from heads.tiled.engine import Engine
+from heads.tiled.sweep import Sweep
 from models import BACKBONES, Replicas
 from train import Trainer
 from utils.graphs import cache
@@ -478,6 +479,81 @@ def test_an_edit_there_that_trains_the_centres_by_another_way_runs_eagerly(compa
     monkeypatch.setattr(Engine, "target_logits", edited)
     _, (note,) = compare()
     assert "uses the centres" in note
+
+
+WRITES = {
+    "shrunk centres": lambda weights, gradient, states: weights.mul_(0.99),
+    "unit centres": lambda weights, gradient, states: F.normalize(weights, out=weights),
+    "momentum": lambda weights, gradient, states: states[0].lerp_(gradient, 0.1),
+}
+
+
+@pytest.mark.parametrize("sample_rate", [1, 0.5])
+@pytest.mark.parametrize("write", WRITES)
+def test_an_update_that_writes_in_a_skipped_step_too_is_applied_once_a_step(compare, monkeypatch, write, sample_rate):
+    def edited(optimizer, weights, gradient, states, *rest):
+        update(optimizer, weights, gradient, states, *rest)
+        WRITES[write](weights, gradient, states)
+
+    update = HeadSGD._update
+    monkeypatch.setattr(HeadSGD, "_update", edited)
+    replays, notes = compare("--num_classes", 400, "--sample_rate", sample_rate, stops=(2, 3))
+    assert replays == [ALL - 2] * 3 and "the head's update changes the centres" in notes[0]
+
+
+def test_an_update_that_replaces_the_centres_is_applied_once_a_step(compare, monkeypatch):
+    def edited(engine, weight, *rest):
+        yield from update(engine, weight, *rest)
+        weight.data = 0.9 * weight.data
+
+    update = Engine.update
+    monkeypatch.setattr(Engine, "update", edited)
+    assert "the head's update changes" in compare(stops=(2,))[1][0]
+
+
+def test_an_update_that_obeys_found_inf_keeps_its_graph(compare, monkeypatch):
+    def edited(optimizer, weights, gradient, states, count, flags, *rest):
+        update(optimizer, weights, gradient, states, count, flags, *rest)
+        weights.copy_(torch.where(flags[0] == 0, F.normalize(weights), weights))
+
+    update = HeadSGD._update
+    monkeypatch.setattr(HeadSGD, "_update", edited)
+    assert compare() == ([ALL] * 4, [])
+
+
+def test_a_write_that_changes_nothing_at_first_is_not_repeated_after_a_validation(compare, monkeypatch, faces):
+    class Shrinking(Trainer):
+        def train_step(self, batch):
+            factors.update({device: torch.ones((), device=device) for device in self.devices if self.step == 1})
+            for factor in factors.values():
+                factor.fill_(1 - (self.step - 1) / 16)
+            super().train_step(batch)
+
+    def edited(optimizer, weights, *rest):
+        update(optimizer, weights, *rest)
+        weights.mul_(factors[weights.device])
+
+    update, factors = HeadSGD._update, {}
+    monkeypatch.setattr(HeadSGD, "_update", edited)
+    assert compare("--val_path", faces / "val", "--eval_every", 2, trainer=Shrinking) == ([ALL] * 4, [])
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "write"),
+    [
+        (Sweep, "forward", lambda sweep: sweep.weight.mul_(0.9)),
+        (Engine, "target_logits", lambda engine, logits_of, weight, *_: weight.detach().mul_(0.9)),
+        (Engine, "target_logits", lambda *arguments: arguments[-1].clamp_(0, 5)),
+    ],
+)
+def test_a_forward_pass_that_changes_the_centres_or_its_inputs_does_so_once(compare, monkeypatch, owner, name, write):
+    def edited(*arguments):
+        write(*arguments)
+        return original(*arguments)
+
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, edited)
+    assert "changes the centres" in compare(stops=(2,))[1][0]
 
 
 def test_an_edit_around_the_replicas_forward_pass_takes_effect(compare, monkeypatch):

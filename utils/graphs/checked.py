@@ -147,7 +147,7 @@ def capture_and_check(work: Work, all_graphs: AllGraphs) -> Captured:
 def capture_again(work: Work, findings: Findings, all_graphs: AllGraphs) -> Captured:
     """Work that has been checked already."""
     captured, run = Captured(work, findings, all_graphs), _EagerRun(work)
-    if work.needs_warm_up:
+    if not work.is_update:
         backup = Backup(work.device, findings.written)
         try:
             run()

@@ -78,7 +78,8 @@ class GraphedEngine(Engine):
             return (logits.detach(),), backward
 
         def works() -> list[Work]:
-            return [Work(forward, _copies(inputs), reads=[self, logits_of], apart=[self.pending], trains=())]
+            copies = _copies(inputs)
+            return [Work(forward, copies, [self, logits_of], apart=[self.pending], spared=[weight, *copies], trains=())]
 
         signature = logits_of, fingerprint(weight), [(each.shape, each.dtype) for each in inputs]
         captured = self._graphs.capture(self, "the head's logits_of_targets", signature, works)
@@ -117,7 +118,7 @@ class GraphedEngine(Engine):
                 return (fresh.summary, fresh.weighted_center_sum, fresh), None
 
             settings = [value for value in fields.values() if not isinstance(value, Tensor)]
-            return [Work(forward, inputs, reads=[Sweep, *settings], apart=[fields["workspace"]])]
+            return [Work(forward, inputs, [Sweep, *settings], apart=[fields["workspace"]], spared=[weight, *inputs])]
 
         signature = fingerprint(weight), description.pickled, description.shared
         captured = self._graphs.capture(self, "the head's sweep", signature, works)
@@ -159,11 +160,17 @@ class GraphedEngine(Engine):
                 self._with_pending(static, in_rounds, [Engine.update(self, weight, apply, *rest)])
                 return (tile_gradient,), None
 
-            reads = [self, *closure, *sweep_graph.work.reads]
-            tensors = [each for each in tree_leaves(closure) if isinstance(each, Tensor)]
             head = getattr(self.optimizer and self.optimizer(), "head", None)  # which leads to the other branches
-            apart = [pending, workspace, self._graphs, self._replayed, head, *tensors]
-            return [Work(forward, inputs, reads, apart, before_check=tile_gradient.zero_, is_update=True)]
+            work = Work(
+                forward,
+                inputs,
+                reads=[self, *closure, *sweep_graph.work.reads],
+                apart=[pending, workspace, self._graphs, self._replayed, head],
+                spared=[each for each in tree_leaves(closure) if isinstance(each, Tensor)],
+                before_check=tile_gradient.zero_,
+                is_update=True,
+            )
+            return [work]
 
         signature = sweep_graph.findings, fingerprint(closure), target_gradient.shape
         return self._graphs.capture(self, "the head's update", signature, works)

@@ -57,12 +57,13 @@ class Backup:
 class Trace(TorchDispatchMode):
     def __init__(self, work: Work) -> None:
         super().__init__()
-        self.reach = Reach(work.reads, work.apart, with_gradients=work.trains is not None)
+        self.reach = Reach([*work.reads, *work.spared], work.apart, with_gradients=work.trains is not None)
         self.backup = Backup(work.device)  # of what existed before and has been written, as whole storages
         self.dtypes: set[torch.dtype] = set()
         self.callbacks = 0  # how often PyTorch has called the user's Python in the latest `run`
         self._trains = None if work.trains is None else set(map(id, work.trains))
-        self._device, self._written = work.device, set[int]()
+        self._device, self._is_update, self._written = work.device, work.is_update, set[int]()
+        self._spared = {tensor.untyped_storage().data_ptr() for tensor in work.spared}
         self._followed: set[int] = set()  # the ids of the code that is not PyTorch's
         self._skipped_frame: types.FrameType | None = None
         self._refusal: CannotCapture | None = None
@@ -135,7 +136,7 @@ class Trace(TorchDispatchMode):
     # Operators
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        keywords = keywords or {}
+        keywords, spared = keywords or {}, []
         try:
             is_redefined = any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
             if operator.namespace not in _OPERATORS or is_redefined:
@@ -148,21 +149,39 @@ class Trace(TorchDispatchMode):
                 )
                 for each in value if isinstance(value, list | tuple) else [value]:
                     if isinstance(each, Tensor):
-                        self._on_argument(each, bool(is_written))
+                        is_spared = is_written and each.untyped_storage().data_ptr() in self._spared
+                        spared += [each] if is_spared else []
+                        self._on_argument(each, needs_backup=bool(is_written) and not is_spared)
+            if spared and not self._is_update:
+                raise CannotCapture("changes the centres or its own inputs in place")
         except CannotCapture as refusal:
             self._refusal = self._refusal or refusal
         if self._refusal:
             raise self._refusal
-        return operator(*arguments, **keywords)
+        return self._run_sparing(spared, operator, arguments, keywords)
 
-    def _on_argument(self, tensor: Tensor, is_written: bool) -> None:
+    def _run_sparing(self, spared: list[Tensor], operator: Any, arguments: Any, keywords: Any) -> Any:
+        """A skipped update must write back the values that were there. One operator's tile is small enough to keep."""
+        part: Any = ...
+        if operator is torch.ops.aten.index_put_.default:
+            part = tuple(slice(None) if index is None else index for index in arguments[1])
+        pairs = [(tensor, tensor[part].clone()) for tensor in spared]
+        result = operator(*arguments, **keywords)
+        if all(torch.equal(tensor[part], before) for tensor, before in pairs):
+            return result
+        for tensor, before in pairs:
+            tensor[part] = before
+        self._refusal = CannotCapture("changes the centres or their state even if found_inf is set")
+        raise self._refusal
+
+    def _on_argument(self, tensor: Tensor, needs_backup: bool) -> None:
         self.dtypes.add(tensor.dtype)
         needs_gradient = self._trains is not None and tensor.requires_grad and id(tensor) in self.reach.tensors
         if needs_gradient and id(tensor) not in (self._trains or ()):
             raise CannotCapture(f"uses {self.reach.tensors[id(tensor)]}, whose gradient a replay would not deliver")
         if tensor.is_cuda and tensor.device != self._device:  # a capture would leave that work out
             raise CannotCapture("uses a tensor on another GPU")
-        if is_written and tensor.is_cuda:
+        if needs_backup and tensor.is_cuda:
             storage = tensor.untyped_storage()
             if storage.data_ptr() in self.reach.storages and storage.data_ptr() not in self._written:
                 self._written.add(storage.data_ptr())

@@ -27,10 +27,10 @@ class Work:
     inputs: list[Tensor]  # for the graph alone: each call copies its arguments into them
     reads: Sequence[object]  # all that the code can reach from these, or from its globals, is watched
     apart: Sequence[object] = ()  # except through these
+    spared: Sequence[Tensor] = ()  # too large to back up, or copies of the caller's: the check must not change them
     trains: Sequence[Tensor] | None = None  # with a backward pass: the parameters whose gradient that delivers
     before_check: Callable[[], object] = lambda: None  # runs before each of the runs that are compared
-    is_update: bool = False  # so it can't be run once more just to compare it
-    needs_warm_up: bool = True
+    is_update: bool = False  # so it runs for its check alone, and not to warm up or to be compared again
 
     @property
     def device(self) -> torch.device:

@@ -162,7 +162,6 @@ class ManagedOptimizer:
                 apart=[optimizer.param_groups, HEAD_OPTIMIZERS],
                 before_check=lambda: fill_with_waves(flat_gradient.flat),
                 is_update=True,
-                needs_warm_up=False,
             )
             return [work]
 
