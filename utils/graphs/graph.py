@@ -40,7 +40,7 @@ class Graph:
                 gc.enable()
 
     def __call__(self, *arguments: Tensor | float) -> Outputs:
-        """Tensors of one dtype and device are copied in one launch. A number costs a launch only when it has changed."""
+        """Tensors of one dtype and device are copied in one launch. A number costs one only when it has changed."""
         copies = defaultdict(list)
         for position, (static, argument) in enumerate(zip(self.inputs, arguments, strict=True)):
             if isinstance(argument, Tensor):
