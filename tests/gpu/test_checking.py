@@ -122,7 +122,7 @@ def test_an_update_that_does_nothing_is_caught_although_the_first_step_overflows
     replay = Graph.replay
 
     def is_the_update(graph):
-        return len(graph.inputs) == inputs and graph.inputs[-1].dim() == 0
+        return len(graph.inputs) == inputs and graph.inputs[-1].numel() == 1  # the rate
 
     monkeypatch.setattr(Graph, "replay", lambda graph: graph.outputs if is_the_update(graph) else replay(graph))
     replays, (note,) = compare("--fp16", "--optimizer", optimizer, "--warmup_steps", 10**6, stops=(1,), same=False)
