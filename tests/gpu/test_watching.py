@@ -488,6 +488,7 @@ WRITES = {
 }
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")  # users would see a traceback
 @pytest.mark.parametrize(("write", "sample_rate"), [("shrunk centres", 0.5), ("unit centres", 1), ("momentum", 1)])
 def test_an_update_that_writes_in_a_skipped_step_too_is_applied_once_a_step(compare, monkeypatch, write, sample_rate):
     def edited(optimizer, weights, gradient, states, *rest):

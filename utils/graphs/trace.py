@@ -7,6 +7,7 @@ import gc
 import sys
 import types
 from collections.abc import Callable, Sequence
+from inspect import CO_GENERATOR
 from typing import Any, TypeVar
 
 import torch
@@ -100,6 +101,8 @@ class Trace(TorchDispatchMode):
         if self._skipped_frame is not None:
             if event == "return" and frame is self._skipped_frame:
                 self._skipped_frame = None
+            return
+        if self._refusal and frame.f_code.co_flags & CO_GENERATOR:  # it is being closed, and an error would be printed
             return
         try:
             if event == "call":
