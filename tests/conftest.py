@@ -49,6 +49,27 @@ def frozen(faces, tmp_path_factory):
 
 
 @pytest.fixture
+def smooth(monkeypatch):
+    """Flags for a backbone in which rounding stays small, so that a comparison holds on every processor.
+
+    In `tiny`, the last bit can switch a ReLU or turn Adam's step for one of its many weights around. After a few steps
+    it also gives all images so nearly the same features that rounding decides their ranks.
+    """
+    from torch import nn
+
+    from models import BACKBONES, Backbone
+
+    def factory(feature_dim, image_size):
+        first = [nn.Conv2d(3, 8, 3, 2, bias=False), nn.BatchNorm2d(8), nn.Tanh()]
+        second = [nn.Conv2d(8, 8, 3, 2, bias=False), nn.BatchNorm2d(8), nn.Tanh()]
+        body = nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(8 * 3 * 3, feature_dim, bias=False))
+        return Backbone(body, neck=nn.BatchNorm1d(feature_dim))
+
+    monkeypatch.setitem(BACKBONES, "smooth", factory)
+    return ["--backbone", "smooth", "--image_size", 16]
+
+
+@pytest.fixture
 def start(tmp_path):
     """Starts train.py quickly, in a process group of its own. Its errors go to tmp_path/log."""
     from helpers import PROCESSES, as_a_job

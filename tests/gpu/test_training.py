@@ -108,7 +108,8 @@ def test_a_run_of_four_gpus_continues_on_any_others(flags, gpus, tmp_path, monke
         assert len(series(run)) == step and math.isfinite(series(run)[-1])
 
 
-def test_growing_and_scoring_on_gpus_equal_the_cpu_s(flags, faces, market, gpus, tmp_path):
+def test_growing_and_scoring_on_gpus_equal_the_cpu_s(flags, smooth, faces, market, gpus, tmp_path):
+    flags += smooth
     run_train(*flags, "--gpus", "cpu", "--max_steps", 3)
     results = []
     for devices in ("cpu", ",".join(str(gpu.index) for gpu in gpus[::-1])):

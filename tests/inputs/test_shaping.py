@@ -90,8 +90,9 @@ def test_joining_dropping_and_holding_out_keep_each_image_with_its_class(tmp_pat
         hold_out(large, 6)
 
 
-def test_several_sets_with_a_hold_out_resume_exactly_and_are_scored_again(flags, faces, market, tmp_path, capsys):
-    flags += ["--data_path", market, faces / "train", "--hold_out", 4, "--eval_every", 99]
+def test_several_sets_with_a_hold_out_resume_exactly_and_are_scored_again(flags, smooth, market, tmp_path, capsys):
+    write_identities(tmp_path / "others", range(12, 24), 8)  # an image in both sets would tie with itself in the ranks
+    flags += [*smooth, "--data_path", market, tmp_path / "others", "--hold_out", 4, "--eval_every", 99]
     run, whole = tmp_path / "run", tmp_path / "whole"
     run_train(*flags, "--max_steps", 4, "--out_dir", whole)
     assert "the last --data_path replaces" in capsys.readouterr().err
@@ -135,8 +136,10 @@ def test_adding_a_set_holds_out_no_identity_that_was_trained_on(faces, market):
     assert again and again <= set(alone.class_names)
 
 
-def test_an_export_is_scored_on_its_run_s_hold_out_and_trained_identities_are_warned_of(flags, faces, tmp_path, capsys):
-    expected = run_train(*flags, "--hold_out", 4, "--max_steps", 2)["val/map"]
+def test_an_export_is_scored_on_its_run_s_hold_out_and_trained_identities_are_warned_of(
+    flags, smooth, faces, tmp_path, capsys
+):
+    expected = run_train(*flags, *smooth, "--hold_out", 4, "--max_steps", 2)["val/map"]
     call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / "model.pt")
     more = ["--num_workers", 0, "--json", tmp_path / "scores.json"]
     call(evaluate, "--checkpoint", tmp_path / "model.pt", "--val_path", tmp_path / "run", *more)

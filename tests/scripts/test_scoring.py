@@ -99,7 +99,8 @@ def test_verification():
 
 
 @pytest.mark.parametrize("flip", [0, 0.5])
-def test_evaluate_and_embed_agree_with_training(flags, faces, tmp_path, flip):
+def test_evaluate_and_embed_agree_with_training(flags, smooth, faces, tmp_path, flip):
+    flags += smooth
     images = [path.read_bytes() for path in sorted((faces / "val").glob("*/*"))]
     (tmp_path / "pairs.bin").write_bytes(
         pickle.dumps((images + images[1:] + images[:1], [True] * 10 + [True, False] * 5))

@@ -87,8 +87,8 @@ NEW_FLAGS = {
 
 
 @pytest.mark.parametrize("case", NEW_FLAGS)
-def test_a_flag_equals_plain_pytorch(case, flags, tmp_path):
-    net, centers, batches = recorded([*flags, "--lr", 1e-3, "--weight_decay", 2, *NEW_FLAGS[case]])
+def test_a_flag_equals_plain_pytorch(case, flags, smooth, tmp_path):
+    net, centers, batches = recorded([*flags, *smooth, "--lr", 1e-3, "--weight_decay", 2, *NEW_FLAGS[case]])
     start, average = ({key: v.clone() for key, v in net.state_dict().items()} for _ in range(2))
     start["centers"], groups = centers.detach().clone(), [{"params": [centers]}]
     for name, parameter in net.named_parameters():
@@ -112,9 +112,9 @@ def test_a_flag_equals_plain_pytorch(case, flags, tmp_path):
         average = {k: 0.7 * average[k] + 0.3 * v if v.is_floating_point() else v for k, v in net.state_dict().items()}
     ours = saved(tmp_path / "run")
     expected = dict(net.state_dict(), centers=centers.detach())
-    assert_same_change(part(ours, "backbone/") | {"centers": ours["head/weight"]}, expected, start, 5e-3)
+    assert_same_change(part(ours, "backbone/") | {"centers": ours["head/weight"]}, expected, start, 1e-3)
     if case == "ema":
-        assert_same_change(part(ours, "ema/"), average, start, 5e-3)
+        assert_same_change(part(ours, "ema/"), average, start, 1e-3)
 
 
 @pytest.mark.parametrize("case", NEW_FLAGS)
