@@ -62,7 +62,8 @@ def smooth(monkeypatch):
     def factory(feature_dim, image_size):
         first = [nn.Conv2d(3, 8, 3, 2, bias=False), nn.BatchNorm2d(8), nn.Tanh()]
         second = [nn.Conv2d(8, 8, 3, 2, bias=False), nn.BatchNorm2d(8), nn.Tanh()]
-        body = nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(8 * 3 * 3, feature_dim, bias=False))
+        height, width = ((side - 3) // 4 for side in image_size)
+        body = nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(8 * height * width, feature_dim, bias=False))
         return Backbone(body, neck=nn.BatchNorm1d(feature_dim))
 
     monkeypatch.setitem(BACKBONES, "smooth", factory)

@@ -28,9 +28,9 @@ def inputs(faces, size, mean=MEAN, std=STD):
     return torchvision.transforms.Normalize(mean, std)(torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 255)
 
 
-def test_a_run_and_its_exports_get_the_same_scores(flags, faces, tmp_path, capsys):
+def test_a_run_and_its_exports_get_the_same_scores(flags, smooth, faces, tmp_path, capsys):
     pytest.importorskip("onnxruntime")
-    run_train(*flags, "--image_size", "24x16", "--num_epochs", 4, "--log_every", 99)
+    run_train(*flags, *smooth, "--image_size", "24x16", "--num_epochs", 4, "--log_every", 99)
     scores = []
     for name in ("run", "model.onnx", "model.pt"):
         if name != "run":
