@@ -45,10 +45,14 @@ class BesideDense(Trainer):
         super().train_step(batch)
         features = self.leaf.detach().cpu().double().requires_grad_()
         cos, is_target = F.normalize(features) @ F.normalize(centers).T, F.one_hot(batch.labels, len(centers)).bool()
-        loss = globals()[sys.argv[1]](cos, is_target, margins).mean()
+        edits_the_update = sys.argv[1] == "unit_centers"
+        loss = (am_softmax if edits_the_update else globals()[sys.argv[1]])(cos, is_target, margins).mean()
         loss.backward()
         assert error(self.scalars["train/loss"], loss) < 1e-5
         assert error(self.leaf.grad, features.grad) < 1e-4
+        if edits_the_update:
+            assert error(centers - self.parameters()[0], centers - F.normalize(centers - LR * centers.grad)) < 1e-3
+            return
         assert self.step == 1 or error(loss, am_softmax(cos, is_target, None).mean()) > 1e-4, "the edit has no effect"
         for before, after in zip([centers, margins], self.parameters(), strict=True):
             assert before.grad is None or error(before - after, LR * before.grad) < 1e-3

@@ -40,6 +40,7 @@ HEAD_EDITS = {
     "Give the negatives another scale": "half_scale",
     "Learn a margin for each class": "learnt_margins",
     "Change the reduction": "focal",
+    "Change the update": "unit_centers",
 }
 
 
@@ -54,6 +55,11 @@ def test_an_edit_to_the_head(heading, flags, tmp_path, monkeypatch):
         (root / name).write_text(text.replace(f"\n{old}", f"\n{new}"))
     monkeypatch.setenv("PYTHONPATH", str(root))
     python("tests/edited_head.py", HEAD_EDITS[heading], tmp_path, *flags, cwd=root, prefix=vgpu())
+
+
+def test_every_edit_on_the_head_s_page_is_applied():
+    sections = (ROOT / "docs/extend/head.md").read_text().split("\n## ")
+    assert [section.splitlines()[0] for section in sections if "```" in section] == list(HEAD_EDITS)
 
 
 def test_the_docs_show_every_example():
