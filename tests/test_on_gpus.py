@@ -17,9 +17,7 @@ def assert_all_pass(path, prefix, report):
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "tests/gpu").glob("test_*.py")))
-def test_gpu_file(name, tmp_path, monkeypatch):
-    if "counters" in name:  # these fill gigabytes, which huge pages make quicker
-        monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+def test_gpu_file(name, tmp_path):
     prefix = () if torch.cuda.device_count() >= 4 and "counters" not in name else vgpu("--mib", 1024)
     assert_all_pass(f"tests/gpu/{name}", prefix, tmp_path / "report.xml")
 
