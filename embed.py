@@ -7,7 +7,7 @@ import numpy as np
 
 from data import find_images
 from utils.errors import run_script
-from utils.evaluation.any_model import load_embedder, model_parser
+from utils.evaluation.loading import load_embedder, model_parser
 from utils.files import output_file, require_writable
 
 

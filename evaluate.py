@@ -8,13 +8,13 @@ from pathlib import Path
 
 import data
 from utils.checkpoint.run_folder import read_class_names, read_options
-from utils.config.options import Options
+from utils.datasets import HELD_OUT, open_held_out, open_validation_sets
 from utils.errors import UserError, run_script
-from utils.evaluation.any_model import load_embedder, model_parser
+from utils.evaluation.loading import load_embedder, model_parser
+from utils.evaluation.pictures import draw_curves
 from utils.evaluation.validation import validate
 from utils.files import output_file, require_writable, write_output
-from utils.reporting.plots import draw_curves
-from utils.training.datasets import HELD_OUT, open_held_out, open_validation_sets
+from utils.options import Options
 
 PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".pdf": "PDF"}
 

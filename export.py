@@ -11,11 +11,18 @@ from torch import Tensor
 
 from models import Backbone, build_backbone
 from utils.checkpoint.trained import load_backbone
-from utils.config.flags import Parser
-from utils.config.options import Options
 from utils.errors import UserError, run_script
+from utils.evaluation.onnx_export import (
+    DEFAULT_OPSET,
+    INSIGHTFACE_SIZE,
+    OPSETS,
+    for_insightface,
+    onnx_file,
+    unreachable,
+)
 from utils.files import require_writable, write_output
-from utils.onnx_export import DEFAULT_OPSET, INSIGHTFACE_SIZE, OPSETS, for_insightface, onnx_file, unreachable
+from utils.options import Options
+from utils.training.flags import Parser
 
 TOLERANCE = 1e-4  # of each feature vector's difference, relative to its length
 Exported = tuple[bytes, Callable[[Tensor], Tensor]]  # the file, and the model that those bytes load as

@@ -21,23 +21,19 @@ from torch.profiler import record_function
 from data import Batch
 from heads import LossScale
 from heads.links import move
-from heads.triplet import batch_hard_triplet
+from heads.losses import batch_hard_triplet
 from models import Backbone, MovingAverage, Replicas, build_backbone
 from utils.checkpoint.run_folder import claim_folder
-from utils.checkpoint.series import Checkpoints
-from utils.config.flags import parse_options
-from utils.config.options import Options
-from utils.distributed.cluster import Cluster, join_cluster
-from utils.distributed.devices import DTYPES, autocast, parse_devices, prepare_devices, seed_devices, seed_python
-from utils.distributed.link_check import check_links
+from utils.cluster import Cluster, join_cluster
+from utils.datasets import loader_workers, open_datasets
+from utils.devices import DTYPES, autocast, check_links, parse_devices, prepare_devices, seed_devices, seed_python
 from utils.errors import report_errors_in_one_line
 from utils.evaluation.validation import validate_during_training
 from utils.graphs.cache import CudaGraphs
-from utils.reporting.logger import Logger
-from utils.reporting.plan import print_plan
+from utils.options import Options
 from utils.training import build
 from utils.training.components import Components
-from utils.training.datasets import loader_workers, open_datasets
+from utils.training.flags import parse_options
 from utils.training.forgotten import (
     naming_forgotten_modules,
     note_unsaved_modules,
@@ -45,8 +41,10 @@ from utils.training.forgotten import (
     require_added,
 )
 from utils.training.growing import keep_centers
-from utils.training.nonfinite import SkipGuard, Snapshot
-from utils.training.out_of_memory import MemoryGuard
+from utils.training.guards import MemoryGuard, SkipGuard, Snapshot
+from utils.training.logger import Logger
+from utils.training.plan import print_plan
+from utils.training.saving import Checkpoints
 from utils.training.schedule import Schedule
 from utils.training.stop_signals import StopSignals
 

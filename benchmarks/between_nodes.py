@@ -11,7 +11,7 @@ from torch import Tensor
 
 import train
 from utils.errors import run_script
-from utils.training.out_of_memory import MemoryGuard
+from utils.training.guards import MemoryGuard
 
 from .measure import markdown
 

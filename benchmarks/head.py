@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from heads import HeadSGD, ShardedHead
-from utils.distributed.devices import DTYPES, parse_devices
+from utils.devices import DTYPES, parse_devices
 
 from .contenders import CONTENDERS, Problem
 from .measure import PATIENCE_SECONDS, Step, hardware, markdown, measure, peak_mib

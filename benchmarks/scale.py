@@ -18,11 +18,11 @@ import data
 import embed
 import train
 from models import Backbone, register
-from utils.checkpoint.contents import own_files
 from utils.checkpoint.storage import write_checkpoint
-from utils.config.flags import parse_options
-from utils.distributed.cluster import Cluster
-from utils.distributed.devices import parse_devices
+from utils.cluster import Cluster
+from utils.devices import parse_devices
+from utils.training.flags import parse_options
+from utils.training.saving import own_files
 
 from .data_path import CPU, seconds
 from .measure import forget_peak, hardware, markdown, peak_mib

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import data
 from utils.evaluation.reranking import Reranked
 from utils.evaluation.retrieval import Embedded, retrieve
-from utils.evaluation.templates import template_scores
+from utils.evaluation.verification import template_scores
 
 from .data_path import CPU, seconds
 from .measure import forget_peak, hardware, markdown, peak_mib

@@ -6,8 +6,8 @@ import timeit
 import torch
 
 from models import build_backbone
+from utils.graphs.graph import Work
 from utils.graphs.trace import Trace
-from utils.graphs.work import Work
 
 from .measure import markdown
 

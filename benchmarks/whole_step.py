@@ -18,9 +18,9 @@ from data import Batch
 from heads.links import move
 from models import Backbone, build_backbone
 from train import Trainer
-from utils.config.flags import parse_options
-from utils.distributed.cluster import Cluster
-from utils.distributed.devices import DTYPES, autocast, parse_devices, prepare_devices
+from utils.cluster import Cluster
+from utils.devices import DTYPES, autocast, parse_devices, prepare_devices
+from utils.training.flags import parse_options
 
 from .contenders import margin_cross_entropy, sgd
 from .measure import VIRTUAL, Step, hardware, markdown, measure, peak_mib

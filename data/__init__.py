@@ -1,16 +1,16 @@
 """Finding, reading, augmenting and batching images. It knows nothing of the models or the head."""
 
+from utils.messages import DataError, progress, redraw_seconds
+
 from .builtin import builtin_training_set, builtin_validation_set
 from .checks import describe_labels, identity_warnings, label_warnings, overlap_warnings
-from .flipped import with_flipped_classes
 from .formats.folders import find_images
 from .formats.index_cache import rebuilding_indices
 from .formats.recognize import has_query_and_gallery, open_training_set, open_validation_set
 from .loader import Batch, evaluation_batches, sound_batches, training_batches
-from .messages import DataError, progress, redraw_seconds
 from .sampler import BatchSampler
 from .sets import Images, Labelled, Pairs, QueryGallery, Templates, ValidationSet, image_keys
-from .shaping import ChosenImages, hold_out, join_sets, without_small_classes
+from .shaping import ChosenImages, hold_out, join_sets, with_flipped_classes, without_small_classes
 from .transforms import Augmentation
 from .workers import STOP_SIGNALS, Workers
 

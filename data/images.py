@@ -11,7 +11,8 @@ from itertools import chain, pairwise
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from .messages import DataError
+from utils.messages import DataError
+
 from .sets import Names
 
 MAX_BYTES = 64 * 2**20

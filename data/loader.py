@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from .messages import DataError, note
+from utils.messages import DataError, note
+
 from .sampler import BatchSampler
 from .sets import Images, Labelled
 from .transforms import Augmentation

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .messages import DataError
+from utils.messages import DataError
 
 _CHUNK = 2**20  # images
 

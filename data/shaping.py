@@ -1,4 +1,4 @@
-"""Joining sets, and leaving out classes. No image is copied."""
+"""Joining sets, leaving out classes and adding flipped ones. No image is copied."""
 
 import os
 import re
@@ -11,10 +11,18 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image
 
-from .messages import DataError, note
+from utils.messages import DataError, note
+
 from .sets import Images, Labelled, Names, QueryGallery, ValidationSet, image_keys
 
 _Set = TypeVar("_Set", Labelled, ValidationSet)
+
+_FLIPS = {
+    "": None,
+    " (mirrored)": Image.Transpose.FLIP_LEFT_RIGHT,
+    " (upside down)": Image.Transpose.FLIP_TOP_BOTTOM,
+    " (turned around)": Image.Transpose.ROTATE_180,
+}
 
 
 @dataclass
@@ -160,3 +168,30 @@ def _distinct_names(paths: Sequence[Path]) -> list[str]:
     while len({each[-depth:] for each in parts}) < len(parts):
         depth += 1
     return ["/".join(each[-depth:]) for each in parts]
+
+
+@dataclass
+class _FlippedImages:
+    originals: Images
+
+    def __len__(self) -> int:
+        return len(_FLIPS) * len(self.originals)
+
+    def name(self, index: int) -> str:
+        return self.originals.name(index % len(self.originals))
+
+    def keys(self) -> np.ndarray:
+        return np.tile(image_keys(self.originals), (len(_FLIPS), 1))
+
+    def load(self, index: int) -> Image.Image:
+        copy, original = divmod(index, len(self.originals))
+        image, flip = self.originals.load(original), list(_FLIPS.values())[copy]
+        return image if flip is None else image.transpose(flip)
+
+
+def with_flipped_classes(data: Labelled) -> Labelled:
+    """Three more classes out of each, for data such as handwriting, where a flipped image shows something else."""
+    labels = np.concatenate([data.labels + copy * len(data.class_names) for copy in range(len(_FLIPS))])
+    names = Names.pack(f"{name}{suffix}" for suffix in _FLIPS for name in data.class_names)
+    cameras = None if data.cameras is None else np.tile(data.cameras, len(_FLIPS))
+    return Labelled(_FlippedImages(data.images), labels, names, cameras, data.source)

@@ -5,9 +5,8 @@ from torch import Tensor, nn
 
 from .centers import Centers, initial_centers, target_centers
 from .tiled.engine import Engine
-from .tiled.negatives import NegativeLogits
 from .tiled.sweep import Sweep
-from .tiled.tile_math import best_sub_center, row_norms
+from .tiled.tile_math import NegativeLogits, best_sub_center, row_norms
 
 
 class Branch(nn.Module):

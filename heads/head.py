@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .branch import Branch
-from .links import move
-from .margin import Margin, Targets, make_margin
-from .nodes import Nodes, even_ranges
+from .centers import recut, take_rows
+from .links import Nodes, even_ranges, move
+from .losses import Margin, Targets, make_margin
 from .reduction import (
     LossTerms,
     ShardLogits,
@@ -20,12 +20,9 @@ from .reduction import (
     parallel_cross_entropy,
     sum_shards,
 )
-from .resharding import recut, take_rows
-from .tiled.engine import Engine
+from .tiled.engine import Engine, sample_size
 from .tiled.fused import Fused
-from .tiled.negatives import NegativeLogits
-from .tiled.sampling import sample_size
-from .tiled.tile_math import TINY_NORM
+from .tiled.tile_math import TINY_NORM, NegativeLogits
 from .tiled.tiles import in_rounds
 
 

@@ -1,25 +1,28 @@
-"""Optimisers that form each tile's gradient, apply it and drop it, so that no full `.grad` exists."""
+"""Optimisers that form each tile's gradient, apply it and drop it, so that no full `.grad` exists; and loss scaling."""
 
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adam import adam
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.optim.sgd import sgd
 
 from .branch import Branch
+from .centers import recut_optimizer_state
 from .head import ShardedHead
 from .links import move
-from .other_optimizers import HEAD_OPTIMIZERS
-from .resharding import recut_optimizer_state
-from .tiled.gradients import PendingGradient, TargetGradients
-from .tiled.rounding import round_stochastically, rounding_noise
+from .tiled.engine import OTHER_OPTIMIZER
+from .tiled.gradients import PendingGradient, TargetGradients, WeightGradient
+from .tiled.tile_math import round_stochastically, rounding_noise
 from .tiled.tiles import in_rounds, walk
-from .tiled.weight_gradient import WeightGradient
 
 _SETTINGS = ("momentum", "nesterov", "betas", "eps", "weight_decay")
+
+HEAD_OPTIMIZERS: WeakSet[Any] = WeakSet()
 
 
 class _TiledOptimizer(torch.optim.Optimizer):
@@ -291,3 +294,46 @@ class HeadAdam(HeadAdamW):
         momentum_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(head, lr, betas, eps, weight_decay, momentum_dtype=momentum_dtype)
+
+
+def _notice_other_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """One that holds a whole model may work beside the head's own. It is refused if that then takes no step."""
+    if optimizer in HEAD_OPTIMIZERS:
+        return
+    for head in [each.head for each in HEAD_OPTIMIZERS]:
+        if waiting := [branch for branch in head.am_branches if branch.engine.pending.sweeps]:
+            held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+            for branch in waiting:
+                if id(branch.weight) in held and held <= set(map(id, head.parameters())):
+                    raise RuntimeError(OTHER_OPTIMIZER)
+                branch.engine.was_skipped |= id(branch.weight) in held
+
+
+register_optimizer_step_pre_hook(_notice_other_optimizer)
+
+
+class LossScale(nn.Module):
+    """For fp16, because `torch.amp.GradScaler` refuses an optimiser that has no `.grad`.
+
+    It halves after a step that overflowed, and doubles after `growth_interval` that did not.
+    """
+
+    scale: Tensor
+    good_steps: Tensor
+
+    def __init__(self, enabled: bool = True, initial: float = 2.0**16, growth_interval: int = 2000) -> None:
+        super().__init__()
+        self.enabled, self.growth_interval = enabled, growth_interval
+        self.register_buffer("scale", torch.tensor(initial if enabled else 1.0))
+        self.register_buffer("good_steps", torch.tensor(0, dtype=torch.int32))
+
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss * self.scale if self.enabled else loss
+
+    def update(self, found_inf: Tensor) -> None:
+        """Call it after the optimisers' steps. It decides on the device, so the host does not wait."""
+        if not self.enabled:
+            return
+        # GradScaler's own kernel, which takes one launch.
+        torch._amp_update_scale_(self.scale, self.good_steps, found_inf.float(), 2.0, 0.5, self.growth_interval)
+        self.scale.clamp_(2.0**-8, 2.0**24)

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .links import move
-from .nodes import Nodes
+from .links import Nodes, move
 
 
 def sum_shards(parts: Sequence[Tensor], device: torch.device, nodes: Nodes) -> Tensor:

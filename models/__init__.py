@@ -2,7 +2,7 @@
 
 from .backbone import Backbone, BackboneError
 from .backbones import iresnet, mobilefacenet, resnet, tiny  # noqa: F401  (they fill the registry)
-from .moving_average import MovingAverage
+from .ema import MovingAverage
 from .pretrained import Loaded, load_weights, read_tensors, read_weights
 from .registry import BACKBONES, build_backbone, register
 from .replicas import Replicas

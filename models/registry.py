@@ -1,9 +1,12 @@
 """The names that `--backbone` chooses from."""
 
+from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
+
+from torch import nn
 
 from .backbone import Backbone, BackboneError
-from .backbones.timm_models import from_timm
 
 Factory = Callable[[int, tuple[int, int]], Backbone]  # (feature_dim, (height, width))
 BACKBONES: dict[str, Factory] = {}
@@ -28,3 +31,33 @@ def build_backbone(name: str, feature_dim: int, image_size: tuple[int, int]) -> 
     if name not in BACKBONES:
         raise BackboneError(f"--backbone {name} is unknown; choose from: {', '.join(sorted(BACKBONES))}, timm:NAME")
     return BACKBONES[name](feature_dim, image_size)
+
+
+def from_timm(name: str, feature_dim: int, image_size: tuple[int, int]) -> Backbone:
+    """`--backbone timm:NAME`: any model of the optional package timm, with a projection and a BN neck."""
+    try:
+        import timm
+    except ImportError:
+        raise BackboneError(f"--backbone timm:{name} needs an optional package: pip install timm") from None
+
+    def create(pretrained: bool) -> Any:
+        try:  # transformers must be told the image size, and most others refuse it
+            return timm.create_model(name, pretrained, num_classes=0, img_size=image_size)
+        except TypeError:
+            return timm.create_model(name, pretrained, num_classes=0)
+
+    try:
+        trunk = create(pretrained=False)
+    except RuntimeError as error:
+        raise BackboneError(f"--backbone timm:{name}: {error}; timm.list_models() gives the names") from None
+    width, settings = trunk.head_hidden_size, trunk.pretrained_cfg
+    projection = nn.Identity() if feature_dim == width else nn.Linear(width, feature_dim, bias=False)
+    classifiers = [settings["classifier"]] if isinstance(settings["classifier"], str) else settings["classifier"] or []
+    return Backbone(
+        nn.Sequential(OrderedDict(trunk=trunk, projection=projection)),
+        nn.BatchNorm1d(feature_dim),
+        settings["mean"],
+        settings["std"],
+        published={**{f"{classifier}.": None for classifier in classifiers}, "": "body.trunk."},
+        imagenet=lambda: create(pretrained=True).state_dict(),
+    )

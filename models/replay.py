@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .backbone import BackboneError
-from .buffers import FlatBuffers
+from .flat import FlatBuffers
 
 
 def random_states(devices: Sequence[torch.device]) -> list[Tensor]:

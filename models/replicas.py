@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .backbone import Backbone, BackboneError
-from .buffers import FlatBuffers
-from .flat import FlatGradient, all_reduce_in_16_bits
+from .flat import FlatBuffers, FlatGradient, all_reduce_in_16_bits
 from .replay import Replay, keeping_no_activations
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)

@@ -11,18 +11,16 @@ import torch
 
 from data import Labelled
 from data.formats.description import describe
-from data.messages import note
-from tools.auditing import page, pass_list, tables
-from tools.auditing.class_scores import find_mixed, find_pairs
-from tools.auditing.features import compute_features
-from tools.auditing.findings import Findings
-from tools.auditing.image_scores import dominant_centers, score_images
-from tools.auditing.trained_run import TrainedRun, read_run
-from utils.config.flags import Parser
-from utils.distributed.devices import parse_devices, prepare_devices
+from tools.auditing import pass_list, report
+from tools.auditing.features import TrainedRun, compute_features, read_run
+from tools.auditing.report import Findings
+from tools.auditing.scores import dominant_centers, find_mixed, find_pairs, score_images
+from utils.datasets import loader_workers
+from utils.devices import parse_devices, prepare_devices
 from utils.errors import UserError, is_out_of_memory, run_script
 from utils.files import write_output
-from utils.training.datasets import loader_workers
+from utils.messages import note
+from utils.training.flags import Parser
 
 RECORD = "audit.json"  # it marks a folder whose results may be replaced
 PASS_LISTS = (pass_list.TABLE, pass_list.FOLDER)
@@ -62,9 +60,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         claim_folder(args, run)
         found = audit(run, data, labels, devices, args)
         summary = summarize(found, run)
-        tables.write_tables(found, args.out)
-        page.write_page(found, summary, args.out)
-        print(*summary, f"open {args.out / page.PAGE}; the tables are beside it", sep="\n")
+        report.write_tables(found, args.out)
+        report.write_page(found, summary, args.out)
+        print(*summary, f"open {args.out / report.PAGE}; the tables are beside it", sep="\n")
         print(write_passed(found, run, args))
     except OSError as error:
         cause = f"{error.filename or args.out} can't be written ({error.strerror})"
@@ -79,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def claim_folder(args: argparse.Namespace, run: TrainedRun) -> None:
     """It replaces an earlier audit's files, and nobody else's."""
     out, sources = args.out, list(map(os.path.abspath, args.data_path or run.options.data_paths))
-    results = tables.IMAGES, tables.CLASSES, tables.NOT_AUDITED, page.PAGE, *PASS_LISTS
+    results = report.IMAGES, report.CLASSES, report.NOT_AUDITED, report.PAGE, *PASS_LISTS
     if out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file: name a folder")
     if not (out / RECORD).exists() and (taken := [name for name in results if (out / name).exists()]):
@@ -118,10 +116,10 @@ def summarize(found: Findings, run: TrainedRun) -> list[str]:
         classes = np.unique(found.data.labels[found.unknown])
         lines.append(
             f"not audited: {len(found.unknown):,} images of {len(classes):,} classes that the run does not know, "
-            f"such as {str(found.data.class_names[classes[0]])!r}; {tables.NOT_AUDITED} names them"
+            f"such as {str(found.data.class_names[classes[0]])!r}; {report.NOT_AUDITED} names them"
         )
     if found.features.damaged:
-        lines.append(f"not audited: {len(found.features.damaged):,} damaged images; {tables.NOT_AUDITED} names them")
+        lines.append(f"not audited: {len(found.features.damaged):,} damaged images; {report.NOT_AUDITED} names them")
     if misplaced > count / 2:
         lines.append("warning: most images look wrong, so the run is undertrained, or these names mean other classes")
     return lines
@@ -137,7 +135,7 @@ def write_passed(found: Findings, run: TrainedRun, args: argparse.Namespace) -> 
     classes, left = len(np.unique(labels)), len(np.unique(labels[passes]))
     if left < min(2, classes):
         cause = f"--threshold {args.threshold:g} leaves fewer than two classes, so no list is written"
-        raise UserError(f"{cause}: choose a lower one from {args.out / tables.IMAGES}")
+        raise UserError(f"{cause}: choose a lower one from {args.out / report.IMAGES}")
     unknown = found.unknown if args.keep_unknown else found.unknown[:0]
     indices = np.sort(np.concatenate([found.features.indices[passes], unknown]))
     path = pass_list.write_pass_list(found.data, indices, run.options.size, args.out)

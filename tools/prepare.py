@@ -14,14 +14,13 @@ import numpy as np
 import torch
 
 from data import Workers, describe_labels, join_sets, label_warnings, progress
-from data.messages import note
 from tools.packing.landmarks import Landmarks
 from tools.packing.output import require_empty, unfinished, write_set
-from tools.packing.pieces import PieceMaker, images_in
+from tools.packing.pieces import PieceMaker, Tally, images_in
 from tools.packing.sources import Reading, Source, open_sources
-from tools.packing.tally import Tally
+from utils.datasets import loader_workers
 from utils.errors import UserError, run_script
-from utils.training.datasets import loader_workers
+from utils.messages import note
 
 LEFT_OUT = "left_out.txt"
 

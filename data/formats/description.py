@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..messages import DataError
+from utils.messages import DataError
 
 _TYPES: dict[str, tuple[type, ...]] = {
     "path": (str,),

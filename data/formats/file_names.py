@@ -34,6 +34,10 @@ def disagreement(folders: Sequence[str], identities: Sequence[str | None]) -> st
     return f"its {by_folder:,} folders and the {by_name:,} identities in its file names disagree"
 
 
+def is_hidden(path: str) -> bool:
+    return any(part.startswith((".", "__MACOSX", "@eaDir")) for part in path.split("/") if part not in (".", ".."))
+
+
 def names_a_part(folder: str) -> bool:
     """Such as train, test_images or bounding_box_test."""
     words = set(re.findall(r"[a-z]+|\d+", folder.lower()))

@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from utils.messages import DataError, note, progress
+
 from ..images import ImageFiles, is_image_name
-from ..messages import DataError, note, progress
 from ..sets import Labelled, Names, number_cameras, number_classes
 from .description import Description
 from .file_names import disagreement, parse_name

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from utils.messages import DataError
+
 from ..alignment import align
 from ..images import ImageFiles
-from ..messages import DataError
 from ..sets import Names, Templates
 
 _TABLES = {

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..messages import note
+from utils.messages import note
+
 from ..sets import Images, Labelled, Names
 
 VERSION = 2

@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from utils.messages import note
+
 from ..images import ImageFiles
-from ..messages import note
 from ..sets import Names, QueryGallery, number_classes
 
 JUNK = "-1"

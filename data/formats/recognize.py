@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from ..messages import DataError
+from utils.messages import DataError
+
 from ..sets import Labelled, ValidationSet
 from ..shaping import without_labels
-from .archives.finding import require_packed
+from .archives import require_packed
 from .description import Description, describe
 from .folders import read_folder
 from .ijb import is_ijb, read_ijb

@@ -1,8 +1,13 @@
-"""MXNet RecordIO, in which InsightFace's data sets come. docs/data.md describes the format."""
+"""MXNet RecordIO, in which InsightFace's sets come, and the names and cameras that tools/prepare.py keeps beside it.
 
+docs/data.md and docs/prepare.md describe the formats.
+"""
+
+import json
 import os
 import struct
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -10,10 +15,10 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image
 
+from utils.messages import DataError, progress
+
 from ..images import MAX_BYTES, decode
-from ..messages import DataError, progress
 from ..sets import Labelled, Names
-from .archives.side_files import read_side_files, side_files
 from .index_cache import Index, cached_index
 from .text_files import numbered_lines
 
@@ -23,6 +28,8 @@ _HEADER = struct.Struct("<IfQQ")  # number of labels that follow, label, id, id2
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 MOST_CLASSES = 2**24 + 1  # float32 rounds the labels of any more
 MAX_IMAGE_BYTES = MAX_BYTES - _HEADER.size - len(_MAGIC)
+
+FORMAT = 1
 
 
 @dataclass
@@ -158,3 +165,42 @@ def _scan(path: Path) -> Index:
     cameras = None if cameras is None else cameras[wanted[raw_labels >= 0]]
     watched, told = Names.pack(map(os.path.abspath, [path, idx, *side_files(path)])), Names.pack(notes)
     return Index(offsets[wanted], np.zeros(0, np.uint8), numbers.astype(np.int32), names, watched, told, cameras)
+
+
+def side_files(rec: Path) -> list[Path]:
+    """The manifest, the class names and the cameras."""
+    return [rec.with_suffix(suffix) for suffix in (".shardhead.json", ".classes.jsonl", ".cameras.int32")]
+
+
+def side_file_contents(rec: Path, data: Labelled, rec_bytes: int) -> Iterator[tuple[Path, Iterator[bytes]]]:
+    manifest, classes, cameras = side_files(rec)
+    facts = {"format": FORMAT, "bytes": rec_bytes, "classes": len(data.class_names), "cameras": data.num_cameras}
+    yield manifest, iter([json.dumps(facts).encode() + b"\n"])
+    yield classes, (json.dumps(name).encode() + b"\n" for name in data.class_names)
+    if data.cameras is not None:
+        yield cameras, iter([data.cameras.astype("<i4").tobytes()])
+
+
+def read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names, np.ndarray | None] | None:
+    """Each label's name, and each image's camera. `labels` are those of all the images in `rec`."""
+    manifest, classes, cameras = side_files(rec)
+    if not manifest.exists() and not classes.exists():
+        return None
+    try:
+        facts = json.loads(manifest.read_bytes())
+        if facts["format"] != FORMAT:
+            cause = f"has format {facts['format']}, and this release reads {FORMAT}"
+            raise DataError(f"{manifest} {cause}: update shardhead, or pack the set again")
+        if facts["bytes"] != rec.stat().st_size:
+            raise ValueError(f"they describe a file of {facts['bytes']:,} bytes")
+        with open(classes, "rb") as lines:
+            names = Names.pack(map(json.loads, lines))
+        numbers = np.frombuffer(cameras.read_bytes(), "<i4") if facts["cameras"] else None
+        if not labels.max() < len(names) == facts["classes"] or (numbers is not None and len(numbers) != len(labels)):
+            raise ValueError("they have too few or too many entries")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DataError(
+            f"{manifest} and {classes.name} don't fit {rec.name} ({error}): copy the whole folder again, "
+            "or delete those two to train without the class names"
+        ) from None
+    return names, numbers

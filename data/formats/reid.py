@@ -4,8 +4,9 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from utils.messages import DataError, note
+
 from ..images import ImageFiles
-from ..messages import DataError, note
 from ..sets import Labelled, Names, QueryGallery, number_cameras, number_classes
 from .description import Description
 from .file_names import MARKET, disagreement, parse_name

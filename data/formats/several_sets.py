@@ -6,8 +6,9 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from utils.messages import DataError, note
+
 from ..images import is_image_name
-from ..messages import DataError, note
 from .description import Description
 from .file_names import names_a_part
 from .reid import reid_layout

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from ..messages import DataError, note
+from utils.messages import DataError, note
 
 _BLOCK = 2**20  # characters; no line is longer
 _MOST_LINES_IN_A_CELL = 50

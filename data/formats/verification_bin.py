@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from utils.messages import DataError
+
 from ..images import EncodedImages
-from ..messages import DataError
 from ..sets import Pairs
 
 

@@ -1,5 +1,6 @@
 """How one branch's tiled work is carried out: its workspace, its sample, and where its gradient goes."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,11 +11,9 @@ from torch import Tensor
 from ..centers import target_centers
 from .fused import Fused
 from .gradients import PendingGradient, SweepFunction, collect
-from .negatives import NegativeLogits
-from .sampling import sample_classes, sample_size, sampling_bytes
 from .sweep import Sweep
-from .tiles import Tile
-from .workspace import Job, Workspace
+from .tile_math import NegativeLogits
+from .tiles import Job, Tile, Workspace
 
 LogitsOfTargets = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `Branch.logits_of_targets`
 Update = Callable[[PendingGradient, Tensor, Any], Iterator[None]]  # (gradient, flags, lr); yields after each tile
@@ -173,3 +172,24 @@ def _compute_dtype(weight: Tensor) -> torch.dtype:
 
 def _version(weight: Tensor) -> tuple[int, int]:
     return weight.data_ptr(), weight._version
+
+
+def sample_size(num_classes: int, rate: float, batch_size: int) -> int:
+    """Never fewer than the batch size: counting the batch's distinct classes would make the host wait."""
+    return max(math.ceil(rate * num_classes), min(batch_size, num_classes))
+
+
+def sampling_bytes(num_classes: int, size: int) -> int:
+    return 4 * num_classes + 40 * size  # the scores; then topk's and sort's results
+
+
+def sample_classes(target_index: Tensor, num_classes: int, size: int, generator: torch.Generator | None) -> Tensor:
+    """Partial FC (An et al., 2022): each step meets the batch's target classes and a random share of the rest.
+
+    It gives [size] sorted classes. Those of `target_index` [B] that lie in 0 to num_classes - 1 are among them.
+    """
+    scores = torch.rand(
+        num_classes + 2, device=target_index.device, generator=generator
+    )  # the ends take other shards' classes
+    scores.index_fill_(0, target_index.clamp(-1, num_classes) + 1, 2.0)
+    return scores[1:-1].topk(size, sorted=False).indices.sort().values

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from .fused import Fused
-from .negatives import NegativeLogits
-from .tile_math import TileTerms, product, row_norms, tile_terms
-from .tiles import Tile, walk
-from .workspace import Workspace
+from .tile_math import NegativeLogits, TileTerms, product, row_norms, tile_terms
+from .tiles import Tile, Workspace, walk
 
 
 class Kept(NamedTuple):

@@ -1,14 +1,45 @@
-"""The arithmetic of one tile: T classes of K centres each, against B samples. No state, no devices."""
+"""The arithmetic of one tile: T classes of K centres each, against B samples."""
 
+import copy
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .negatives import NegativeLogits
+from ..links import move
+from ..losses import Margin, Targets
 
 TINY_NORM = 1e-12
 FP16_HEADROOM = 7.0  # exponentials then reach e^7 and not 1, and fp16 keeps those 1,000 times smaller
+
+
+class NegativeLogits:
+    """From the products of centres and scaled features [classes, B] to the logits.
+
+    It holds its own copy of all that it reads: it runs again at the optimiser's step, or on
+    another GPU's autograd thread, and by then the margin's state may have moved.
+    """
+
+    def __init__(self, margin: Margin, batch: Targets, scale: Tensor | float, negative_filter: float | None) -> None:
+        self.margin = margin if margin.changes_negatives else None  # the filter alone reads neither
+        self.batch = batch if margin.changes_negatives else None
+        self.scale, self.negative_filter = scale, negative_filter
+
+    def __call__(self, products: Tensor) -> Tensor:
+        cos = products / self.scale
+        if self.negative_filter is not None:
+            cos = cos.masked_fill(cos > self.negative_filter, 0)
+        if self.margin is not None and self.batch is not None:
+            cos = self.margin.negatives(cos, self.batch)
+        return self.scale * cos
+
+    def copy_on(self, device: torch.device) -> "NegativeLogits":
+        tensors = [self.scale] if isinstance(self.scale, Tensor) else []
+        if self.margin is not None and self.batch is not None:
+            tensors += [*self.batch, *self.margin.parameters(), *self.margin.buffers()]
+        constants = {id(each): each.detach() for each in tensors}
+        copies = {key: each.clone() if each.device == device else move(each, device) for key, each in constants.items()}
+        return copy.deepcopy(self, copies)  # as the memo, they stand in for the tensors
 
 
 def product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
@@ -85,3 +116,17 @@ def through_normalization(gradient: Tensor, centers: Tensor, norms: Tensor, scra
     """Remove each gradient row's part along its centre [T * K, D], to which a cosine is blind."""
     along = torch.mul(gradient, centers, out=scratch).sum(1, keepdim=True)
     gradient.addcmul_(centers, along.div_(norms.square()), value=-1)
+
+
+def rounding_noise(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """16 random bits for each row and each column. Their exclusive or is uniform, and pairwise independent."""
+    by_row, by_column = (torch.randint(2**16, (n,), dtype=torch.int32, device=device) for n in (rows, columns))
+    return by_row[:, None], by_column
+
+
+def round_stochastically(values: Tensor, noise: tuple[Tensor, Tensor]) -> Tensor:
+    """Float32 values that bf16, their upper 16 bits, holds exactly.
+
+    The chance of rounding up makes them unbiased, so that steps far below bf16's spacing still add up.
+    """
+    return (noise[0] ^ noise[1]).add_(values.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32)

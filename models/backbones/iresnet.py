@@ -2,15 +2,24 @@
 
 import math
 from collections import OrderedDict
+from contextlib import nullcontext
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from ..backbone import Backbone
 from ..registry import register
-from .layers import Float32Linear
 
 STAGE_DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3), 200: (6, 26, 60, 6)}
+
+
+class Float32Linear(nn.Linear):
+    """It ignores autocast, and so a BatchNorm after it works in float32 too."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        with nullcontext() if features.is_meta else torch.autocast(features.device.type, enabled=False):
+            return super().forward(features.to(self.weight.dtype))
 
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:

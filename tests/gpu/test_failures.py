@@ -20,11 +20,11 @@ from helpers import (
 )
 from torch import nn
 
+import utils.devices
 from heads import LossScale
 from heads.branch import Branch
 from heads.links import routes
 from models import BACKBONES, Backbone
-from utils.distributed import link_check
 
 
 def limit_memory(mib):
@@ -187,18 +187,18 @@ def test_nan_in_one_place_skips_the_step_everywhere(flags, gpus, tmp_path, monke
 def test_missing_peers_and_a_broken_collective(four_gpus, gpus, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda a, b: (a.index, b.index) != (0, 3))
     monkeypatch.setattr(torch.cuda.nccl, "all_reduce", lambda tensors: None)
-    link_check.check_links(gpus)
+    utils.devices.check_links(gpus)
     output = capsys.readouterr().out
     assert "GPUs 0-3 are not peers" in output and "summed by copies" in output and not routes.nccl
-    assert link_check._sum_arrives(gpus)
+    assert utils.devices._sum_arrives(gpus)
 
 
 def test_a_check_that_hangs_ends_with_the_usual_causes(four_gpus, gpus, monkeypatch, capsys):
-    ended, move = threading.Event(), link_check.move
-    monkeypatch.setattr(link_check, "PATIENCE_SECONDS", 1.0)
+    ended, move = threading.Event(), utils.devices.move
+    monkeypatch.setattr(utils.devices, "PATIENCE_SECONDS", 1.0)
     monkeypatch.setattr(os, "_exit", lambda status: ended.set())
-    monkeypatch.setattr(link_check, "move", lambda x, to: (to != gpus[1] or ended.wait(60)) and move(x, to))
-    link_check.check_links(gpus)
+    monkeypatch.setattr(utils.devices, "move", lambda x, to: (to != gpus[1] or ended.wait(60)) and move(x, to))
+    utils.devices.check_links(gpus)
     assert "GPU 0 to GPU 1 hangs. The usual causes are the IOMMU and PCIe ACS" in capsys.readouterr().err
 
 

@@ -16,9 +16,9 @@ from examples.center_loss import CenterLoss
 from heads import MARGINS, ShardedHead
 from models import BACKBONES
 from train import Trainer
-from utils.config.flags import parse_options
-from utils.distributed.cluster import Cluster
+from utils.cluster import Cluster
 from utils.graphs.graph import Graph
+from utils.training.flags import parse_options
 
 
 @pytest.mark.parametrize("loss", MARGINS)

@@ -14,7 +14,7 @@ import evaluate
 import train
 from heads import MARGINS, HeadSGD
 from models import BACKBONES, Backbone
-from utils.checkpoint import contents as checkpoint_state
+from utils.training import saving as checkpoint_state
 
 
 @pytest.mark.parametrize("path", ["tiled", "plain"])

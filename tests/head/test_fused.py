@@ -18,7 +18,7 @@ from test_head import (
 )
 
 from heads import MARGINS, HeadAdam, HeadAdamW, HeadSGD
-from heads.tiled.rounding import round_stochastically, rounding_noise
+from heads.tiled.tile_math import round_stochastically, rounding_noise
 
 
 def compiled(head, **options):

@@ -20,17 +20,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from data import open_training_set
 from models import BACKBONES, Backbone, build_backbone
 from tools import audit, prepare
-from tools.auditing import class_scores, features, image_scores, nearest
+from tools.auditing import features, scores
 
 CPUS = [torch.device("cpu")] * 3
 
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(nearest, "TILE_ROWS", 7)
-    monkeypatch.setattr(nearest, "TILE_CLASSES", 3)
+    monkeypatch.setattr(scores, "TILE_ROWS", 7)
+    monkeypatch.setattr(scores, "TILE_CLASSES", 3)
     monkeypatch.setattr(features, "BLOCK_ROWS", 20)
-    monkeypatch.setattr(class_scores, "BLOCK_ROWS", 5)
+    monkeypatch.setattr(scores, "BLOCK_ROWS", 5)
 
 
 @pytest.fixture(scope="module")
@@ -152,12 +152,12 @@ def test_split_and_mixed_classes_are_found_and_stray_images_are_neither():
     typical = torch.stack([cosines.mean() for cosines in inner.values() if len(cosines)]).median()
     within = {label: torch.cat([cosines, typical[None]]).mean() for label, cosines in inner.items()}
 
-    pairs = class_scores.find_pairs(found, CPUS)
+    pairs = scores.find_pairs(found, CPUS)
     assert sorted(pair[1:] for pair in pairs) == [(2, 4), (2, 20), (4, 20), (10, 28)]
     dense = [float((rows[a] @ rows[b].T).mean() / (within[a] * within[b]).sqrt()) for _, a, b in pairs]
     assert [pair.cosine for pair in pairs] == pytest.approx(sorted(dense, reverse=True), abs=1e-4)
 
-    mixed = {each.label: each for each in class_scores.find_mixed(found)}
+    mixed = {each.label: each for each in scores.find_mixed(found)}
     assert sorted(mixed) == [6, 12]
     assert (mixed[6].smaller - labels.index(6)).tolist() == [1, 3, 5, 7] and len(mixed[6].larger) == 5
 
@@ -171,15 +171,15 @@ def test_no_tensor_grows_with_images_times_classes(monkeypatch):
             self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    monkeypatch.setattr(nearest, "TILE_ROWS", 300)
-    monkeypatch.setattr(nearest, "TILE_CLASSES", 300)
+    monkeypatch.setattr(scores, "TILE_ROWS", 300)
+    monkeypatch.setattr(scores, "TILE_CLASSES", 300)
     monkeypatch.setattr(features, "BLOCK_ROWS", 1500)
-    monkeypatch.setattr(class_scores, "BLOCK_ROWS", 1500)
+    monkeypatch.setattr(scores, "BLOCK_ROWS", 1500)
     found = clusters(list(range(1500)), list(range(1500)))
     with Largest() as largest:
-        image_scores.score_images(found, torch.tensor(found.rows).float(), CPUS[:1])
-        class_scores.find_pairs(found, CPUS[:1])
-        class_scores.find_mixed(found)
+        scores.score_images(found, torch.tensor(found.rows).float(), CPUS[:1])
+        scores.find_pairs(found, CPUS[:1])
+        scores.find_mixed(found)
     assert largest.size <= 2 * 1500 * 64
 
 

@@ -14,7 +14,7 @@ import evaluate
 from data.alignment import TEMPLATE
 from data.builtin import DrawnImages
 from utils.checkpoint.trained import load_backbone
-from utils.evaluation import all_pairs, reranking
+from utils.evaluation import reranking, verification
 from utils.evaluation.retrieval import Embedded, retrieve
 from utils.evaluation.verification import ALL_POWERS, Roc, verification_scores
 
@@ -43,7 +43,7 @@ def test_thresholds_of_pairs():
 
 @pytest.mark.parametrize("has_gallery", [False, True])
 def test_thresholds_of_all_pairs(has_gallery, monkeypatch):
-    monkeypatch.setattr(all_pairs, "SIDE", 32)
+    monkeypatch.setattr(verification, "SIDE", 32)
     torch.manual_seed(0)
     centers = 2 * torch.randn(12, 8)
     queries = random_set(70, centers)
@@ -54,7 +54,7 @@ def test_thresholds_of_all_pairs(has_gallery, monkeypatch):
         for j, (b, id_b, camera_b) in enumerate(zip(*gallery, strict=True))
         if (has_gallery or i < j) and min(id_a, id_b) >= 0 and (id_a, camera_a) != (id_b, camera_b)
     ]
-    roc = all_pairs.roc_of_all_pairs(queries, gallery, CPUS)
+    roc = verification.roc_of_all_pairs(queries, gallery, CPUS)
     scores = roc.at_false_accept_rates(ALL_POWERS) | roc.at_best_accuracy()
     assert_thresholds(scores, *map(np.array, zip(*pairs, strict=True)), ALL_POWERS)
 
@@ -104,7 +104,7 @@ def write_ijb(root):
 
 @torch.no_grad()
 def test_ijb(flags, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("utils.evaluation.templates._ROWS", 5)
+    monkeypatch.setattr("utils.evaluation.verification._ROWS", 5)
     rows, pairs = write_ijb(tmp_path / "IJBC")
     with torch.enable_grad():
         run_train(*flags, "--val_path", tmp_path / "IJBC", "--num_epochs", 3, "--eval_every", 99)

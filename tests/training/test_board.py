@@ -11,7 +11,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-from utils.reporting.pictures import QUERY, RIGHT, WRONG
+from utils.evaluation.pictures import QUERY, RIGHT, WRONG
 
 
 def test_every_tab_has_its_content(flags, faces, tmp_path):

@@ -182,7 +182,7 @@ def of_branches(head, name):
 def test_what_is_added_to_a_branch_or_the_head_resumes_on_any_shards(
     flags, tmp_path, learnt_margins, monkeypatch, more
 ):
-    monkeypatch.setattr("utils.checkpoint.contents.PIECE_BYTES", 500)
+    monkeypatch.setattr("utils.training.saving.PIECE_BYTES", 500)
     states = []
 
     def train_step(self, batch):

@@ -15,9 +15,9 @@ from torch import nn
 
 from data import Augmentation, builtin_validation_set
 from models import build_backbone, load_weights
-from models.backbones.layers import GeM
+from models.backbones.resnet import GeM
 from train import Trainer
-from utils.config.flags import parse_options
+from utils.training.flags import parse_options
 from utils.training.schedule import Schedule
 
 

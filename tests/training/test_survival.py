@@ -32,7 +32,7 @@ import export
 from heads import MARGINS, Margin
 from models import BACKBONES, Backbone
 from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps
-from utils.training import nonfinite
+from utils.training import guards
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_a_long_series_of_skips_stops_the_run(flags, tmp_path, monkeypatch, caps
             return batch.cos * TurnsBad.factor
 
     monkeypatch.setitem(MARGINS, "turns_bad", TurnsBad)
-    monkeypatch.setattr(nonfinite, "MOST_SKIPS_IN_A_ROW", 4)
+    monkeypatch.setattr(guards, "MOST_SKIPS_IN_A_ROW", 4)
     after_each_step(monkeypatch, lambda step, _: setattr(TurnsBad, "factor", torch.nan if step == 1 or step > 3 else 1))
     with refused("the last 4 steps all gave NaN or inf"):
         run_train(*flags, "--loss", "turns_bad", "--save_every", 2)

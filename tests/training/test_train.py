@@ -11,9 +11,9 @@ from helpers import after_each_step, assert_identical, metrics, python, refused,
 from heads.links import all_reduce
 from models import BACKBONES
 from models.flat import all_reduce_in_16_bits
-from utils.config.flags import parse_options
-from utils.distributed.devices import parse_devices
+from utils.devices import parse_devices
 from utils.errors import is_out_of_memory, may_be_out_of_memory
+from utils.training.flags import parse_options
 from utils.training.schedule import Schedule
 
 

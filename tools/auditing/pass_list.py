@@ -11,15 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from data import DataError, Images, Labelled, open_training_set
-from data.formats.archives.side_files import side_files
-from data.formats.recordio import Records
+from data.formats.recordio import Records, side_files
 from data.images import ImageFiles
-from data.messages import note
 from data.shaping import ChosenImages, JoinedImages, innermost, with_classes
 from tools.packing.output import unfinished, write_set
 from utils.files import write_durably
+from utils.messages import note
 
-from .tables import Row, write_csv
+from .report import Row, write_csv
 
 TABLE, FOLDER = "passed.csv", "passed"
 

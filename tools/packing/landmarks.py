@@ -12,7 +12,7 @@ from data import DataError
 from data.alignment import misfit
 from data.formats.text_files import numbered_lines
 from data.images import is_image_name
-from data.messages import note, progress
+from utils.messages import note, progress
 
 _GAP = r'[\s,;|"]'
 _NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan)"

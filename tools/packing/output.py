@@ -9,9 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from data import Labelled, progress
-from data.formats.archives.finding import UNFINISHED
-from data.formats.archives.side_files import side_file_contents
-from data.formats.recordio import MOST_CLASSES, image_record
+from data.formats.archives import UNFINISHED
+from data.formats.recordio import MOST_CLASSES, image_record, side_file_contents
 from utils.errors import UserError
 from utils.files import sync_folder, write_durably
 

@@ -7,15 +7,13 @@ from itertools import chain
 from pathlib import Path
 
 from data import Labelled, has_query_and_gallery, open_training_set
-from data.formats.archives.entries import Entry, Sample
-from data.formats.archives.finding import PARQUET, ZIP, ending_of, find_archives, kind_of
-from data.formats.archives.parquet import ParquetSet
-from data.formats.archives.webdataset import read_shard
-from data.formats.archives.zips import read_zips
+from data.formats.archives import PARQUET, ZIP, ending_of, find_archives, kind_of
 from data.formats.file_names import QUERY, TEST, VALIDATION
-from data.messages import note
 from data.sets import Names
 from utils.errors import UserError
+from utils.messages import note
+
+from .archives import Entry, ParquetSet, Sample, read_shard, read_zips
 
 Job = range | Path | list[Entry]  # images of a set that can be trained on; a shard; or what this process has read
 JOB_IMAGES, JOB_BYTES = 256, 2**22

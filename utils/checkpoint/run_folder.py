@@ -1,23 +1,31 @@
-"""A run's folder: who may write to it, and its run.json and classes.jsonl. docs/runs.md has the format."""
+"""A run's folder: who may write to it, and the files beside its checkpoints. docs/runs.md has the formats."""
 
 import errno
 import fcntl
+import io
 import json
+import math
+import os
 import re
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, fields
 from itertools import count, zip_longest
 from pathlib import Path
 from typing import Any
 
-from utils.config.options import Options
-from utils.distributed.cluster import Cluster
+import numpy as np
+
+from data import Labelled, image_keys
+from utils.cluster import Cluster
 from utils.errors import UserError
 from utils.files import write_durably
+from utils.options import Options
 
 FORMAT_VERSION = 2
+
+_LONGEST_LINE = 2**16
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -137,3 +145,66 @@ def require_same_classes(run: Path, names: Iterable[object]) -> None:
                     )
     except (OSError, ValueError) as error:
         raise UserError(f"{path} can't be read ({error}): restore it, or start anew with --pretrained {run}") from None
+
+
+def write_image_index(run: Path, data: Labelled) -> None:
+    """images.npy: a run remembers its training images, so that a resume can say what has changed."""
+    np.save(file := io.BytesIO(), _index(data))
+    write_durably(run / "images.npy", [file.getbuffer()])
+
+
+def describe_changes(run: Path, data: Labelled, saved_count: int) -> str:
+    """Empty if there are none. A file that keeps its name and moves to another class counts as relabelled."""
+    now = _index(data)
+    totals = f"it had {saved_count:,} images, and has {len(now):,}"
+    try:
+        then = np.load(run / "images.npy")
+    except (OSError, ValueError, EOFError):  # format 1 has none
+        return totals if len(now) != saved_count else ""
+    if np.array_equal(then, now):
+        return ""
+    gone, new = _surplus(then, now), _surplus(now, then)
+    removed, added = len(_surplus(gone[:, 1:2], new[:, 1:2])), len(_surplus(new[:, 1:2], gone[:, 1:2]))
+    if not len(gone) + len(new):
+        return "it has the same images in another order"
+    return f"{added:,} added, {removed:,} removed and {len(gone) - removed:,} relabelled or moved; {totals}"
+
+
+def _index(data: Labelled) -> np.ndarray:
+    """uint32 [N, 3]: checksums of each image's folder and name, and its class."""
+    return np.column_stack([image_keys(data.images), data.labels.astype(np.uint32)])
+
+
+def _surplus(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The rows that remain when each of `others` cancels one equal row."""
+    both = np.ascontiguousarray(np.concatenate([rows, others]))
+    _, first, kinds = np.unique(both.view(f"V{4 * both.shape[1]}")[:, 0], return_index=True, return_inverse=True)
+    counts = np.bincount(kinds, np.repeat([1, -1], [len(rows), len(others)])).astype(np.int64)
+    return both[first].repeat(counts.clip(min=0), axis=0)
+
+
+def drop_steps_after(run: Path, step: int) -> None:
+    """A resumed run takes those steps again. A line that a crash cut short goes too."""
+    path, kept = run / "metrics.jsonl", []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):
+            if json.loads(line)["step"] <= step:
+                kept.append(line + b"\n")
+    write_durably(path, kept)
+
+
+def append_metrics(run: Path, step: int, scalars: Mapping[str, float | None]) -> None:
+    """metrics.jsonl has one line for each step that logged or validated. JSON has no NaN, so that becomes null."""
+    record = {tag: value if value is not None and math.isfinite(value) else None for tag, value in scalars.items()}
+    with open(run / "metrics.jsonl", "r+b") as file:
+        end = file.seek(0, os.SEEK_END)
+        file.seek(max(0, end - _LONGEST_LINE))
+        last = b"".join(file.read().splitlines(keepends=True)[-1:])
+        if last.startswith(b'{"step": %d,' % step):
+            line = json.dumps(json.loads(last) | record).encode().ljust(len(last) - 1) + b"\n"
+            file.write(b" " * (len(line) - len(last)))  # a full disk must fail here, before the old line is touched
+            file.flush()
+            file.seek(end - len(last))
+            file.write(line)
+        else:
+            file.write(json.dumps({"step": step, **record}).encode() + b"\n")

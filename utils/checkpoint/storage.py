@@ -1,11 +1,16 @@
-"""A checkpoint on the disk: a folder of tensor files and a manifest, which appears whole or not at all."""
+"""Checkpoints on the disk: each is a folder of tensor files and a manifest, which appears whole or not at all.
+
+The latest few stay, and so does the best on each validation set that the run has had.
+"""
 
 import io
 import json
 import os
 import shutil
+import sys
 import uuid
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -14,7 +19,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from utils.distributed.cluster import Cluster
+from heads import MARGINS
+from utils.cluster import Cluster
 from utils.errors import UserError
 from utils.files import sync_folder, write_durably
 
@@ -159,3 +165,87 @@ def set_aside(folder: Path) -> None:
 
 def _checksum_of(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+
+
+def is_best(run: Path, score: float, scored_on: str, val_path: list[str]) -> bool:
+    rivals = [m for m in _scored(run).values() if _same_set(m, {"scored_on": scored_on, "val_path": val_path})]
+    return all(score > rival["score"] for rival in rivals)
+
+
+def prune_checkpoints(run: Path, keep: int) -> None:
+    """The link `best` points at the best on the set that was used last. What can't be deleted is only a warning."""
+    scored = _scored(run)
+    best = {
+        step: max((other for other in scored if _same_set(scored[other], facts)), key=lambda s: scored[s]["score"])
+        for step, facts in scored.items()
+    }
+    folder = run / "checkpoints"
+    if best:
+        name = checkpoint_path(run, best[max(best)]).name
+        try:
+            (folder / ".best").unlink(missing_ok=True)
+            (folder / ".best").symlink_to(name)
+            (folder / ".best").replace(folder / "best")
+        except OSError as error:
+            print(f"note: {folder / 'best'} can't be made ({error.strerror}); the best is {name}")
+    for leftover in folder.glob(".deleting-*"):
+        shutil.rmtree(leftover, ignore_errors=True)  # it has had its warning
+    for step in checkpoint_steps(run)[:-keep]:
+        if step not in best.values():
+            path = checkpoint_path(run, step)
+            try:  # renamed first, so that it is never seen half deleted
+                shutil.rmtree(path.rename(folder / f".deleting-{uuid.uuid4().hex}"))
+            except OSError as error:
+                print(f"warning: {path} can't be deleted ({error.strerror}); later saves try again", file=sys.stderr)
+
+
+def last_sound_checkpoint(run: Path, last_good_step: int) -> str:
+    """For a message. That step's own update led to the weights that fail, so a sound checkpoint is from before it."""
+    steps = checkpoint_steps(run)
+    sound = [step for step in steps if step < last_good_step]
+    if not sound:
+        return "no checkpoint is from before the update that led there, so start anew"
+    first = "move the later ones out of checkpoints/, and " if sound[-1] < steps[-1] else ""
+    return f"the last sound checkpoint is {checkpoint_path(run, sound[-1])}: {first}resume"
+
+
+def _scored(run: Path) -> dict[int, dict[str, Any]]:
+    found = {}
+    for step in checkpoint_steps(run):
+        with suppress(DamagedCheckpoint):  # it is named if it is ever needed
+            manifest = Checkpoint(checkpoint_path(run, step)).manifest
+            if manifest["score"] is not None:
+                found[step] = manifest | {"val_path": manifest["options"]["val_path"][:1]}
+    return found
+
+
+def _same_set(rival: dict[str, Any], facts: dict[str, Any]) -> bool:
+    """`scored_on` is a checksum of the set. Format 1 has a list of names there, so its sets go by their paths.
+
+    A newer checkpoint is no rival to one of format 1, whose best therefore always stays.
+    """
+    if isinstance(rival["scored_on"], list):
+        return rival["val_path"] == facts["val_path"]
+    return rival["scored_on"] == facts["scored_on"]
+
+
+def training_state_of_format_1(saved: dict[str, Any], loss: str) -> dict[str, Any]:
+    """Format 1 has four flat dicts of tensors, where a key of an optimiser's state is "parameter/state"."""
+    by_parameter: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, tensor in saved["backbone optimiser"].items():
+        parameter, name = key.rsplit("/", 1)
+        by_parameter[parameter][name] = tensor
+    optimizer = "AdamW" if "step" in saved["head optimiser"] else "SGD"
+    margin = saved[f"loss {loss}"]
+    return {
+        "backbone": {
+            "kind": f"the optimiser {optimizer}",
+            "optimizer": {"state": dict(by_parameter), "param_groups": []},
+        },
+        "head": {
+            "kind": f"the loss {MARGINS[loss].__name__ if loss in MARGINS else loss}",
+            "module": {key: tensor for key, tensor in margin.items() if "/" not in key},
+            "optimizer": {key: tensor for key, tensor in margin.items() if "/" in key} | saved["head optimiser"],
+        },
+        "loss_scale": {"kind": "fp16" if saved["loss scale"] else "no loss scaling", "module": saved["loss scale"]},
+    }

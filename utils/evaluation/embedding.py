@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from data import Images, Workers, evaluation_batches, progress
-from utils.distributed.cluster import Cluster
+from utils.cluster import Cluster
 from utils.errors import UserError, may_be_out_of_memory
 
 

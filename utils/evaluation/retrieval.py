@@ -8,16 +8,20 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from heads.links import move
 from utils.errors import UserError
 
-from .verification import Curve
-
 BLOCK = 2**21  # similarities held at a time
 _QUERIES_AT_ONCE = 512
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
 
 
 class Embedded(NamedTuple):

@@ -13,16 +13,14 @@ from tqdm import tqdm
 
 from data import Labelled, Pairs, Templates, ValidationSet, Workers
 from models import MovingAverage, Replicas
-from utils.config.options import Options
-from utils.distributed.cluster import Cluster
+from utils.cluster import Cluster
 from utils.errors import UserError
+from utils.options import Options
 
-from .all_pairs import roc_of_all_pairs
 from .embedding import Embedder, FeaturesOverflow
 from .reranking import Reranked
-from .retrieval import Embedded, retrieve
-from .templates import template_scores
-from .verification import ALL_POWERS, Curve, verify
+from .retrieval import Curve, Embedded, retrieve
+from .verification import ALL_POWERS, roc_of_all_pairs, template_scores, verify
 
 
 @dataclass

@@ -1,17 +1,22 @@
-"""Verification: LFW's ten-fold accuracy, and the true-accept rate and its threshold at given false-accept rates.
+"""Verification: true-accept rates and their thresholds, for a list of pairs, a labelled set's pairs, or templates.
 
 A threshold is a cosine, and a pair is accepted when its cosine is above it.
 """
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import cycle, product
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from data import Templates
+from heads.links import move
 from utils.errors import UserError
+
+from .retrieval import Curve, Embedded
 
 FOLDS = 10
 FALSE_ACCEPT_POWERS = (1, 2, 3, 4)  # rates of 1e-1 to 1e-4, for a list of pairs
@@ -20,10 +25,11 @@ _CLEARANCE = 1e-6  # of a threshold above the best impostor that it rejects, whi
 
 Scores = dict[str, float | None]
 
+BINS = 2**20  # of 2e-6 each, which is about float32's error in a cosine
+SIDE = 1024  # of a block of pairs
 
-class Curve(NamedTuple):
-    x: np.ndarray
-    y: np.ndarray
+
+_ROWS = 1024  # templates, or images, at a time
 
 
 class Roc:
@@ -82,6 +88,7 @@ def verification_scores(first: Tensor, second: Tensor, same: Tensor) -> Scores:
 
 
 def verify(first: Tensor, second: Tensor, same: Tensor) -> tuple[Scores, Roc]:
+    """LFW's ten-fold accuracy, and the rates."""
     if len(same) < FOLDS:
         raise UserError(f"{len(same)} pairs are too few for {FOLDS} folds: give at least {FOLDS}")
     distances = (first.double() - second.double()).square().sum(1)  # [P]
@@ -98,3 +105,54 @@ def verify(first: Tensor, second: Tensor, same: Tensor) -> tuple[Scores, Roc]:
     scores: Scores = {"accuracy": float(accuracies.mean()), "accuracy_std": float(accuracies.std(correction=0))}
     roc = Roc.of_pairs(1 - distances.numpy() / 2, same.numpy())
     return scores | roc.at_false_accept_rates(FALSE_ACCEPT_POWERS) | roc.at_best_accuracy(), roc
+
+
+def roc_of_all_pairs(queries: Embedded, gallery: Embedded, devices: Sequence[torch.device]) -> Roc:
+    """The cosines are counted into a histogram, and never kept.
+
+    Junk does not count, nor does one identity in one camera. If `queries is gallery`, each pair counts once.
+    """
+    counts = {device: torch.zeros(2 * BINS + 1, dtype=torch.long, device=device) for device in devices}
+    corners = product(range(0, len(queries.features), SIDE), range(0, len(gallery.features), SIDE))
+    needed = ((row, column) for row, column in corners if queries is not gallery or row <= column)
+    for (row, column), device in zip(needed, cycle(devices)):
+        left, right = queries.rows(slice(row, row + SIDE), device), gallery.rows(slice(column, column + SIDE), device)
+        bins = (left.features @ right.features.T).add_(1).mul_(BINS / 2).clamp_(0, BINS - 1).long()  # [SIDE, SIDE]
+        same = left.identities[:, None] == right.identities
+        counted = (left.identities[:, None] >= 0) & (right.identities >= 0)
+        counted &= ~(same & (left.cameras[:, None] == right.cameras))
+        if queries is gallery and row == column:
+            counted.triu_(1)
+        places = bins.add_(same, alpha=BINS).masked_fill_(~counted, 2 * BINS).flatten()
+        counts[device].scatter_add_(0, places, places.new_ones(()).expand_as(places))
+    total = sum(move(each, torch.device("cpu")) for each in counts.values())
+    impostors, genuine = total[:-1].view(2, BINS).numpy()  # type: ignore[index]
+    (used,) = (impostors + genuine).nonzero()
+    return Roc((used + 0.5) * 2 / BINS - 1, genuine[used], impostors[used])
+
+
+def template_scores(data: Templates, features: Tensor) -> tuple[Scores, Roc]:
+    """IJB's 1:1 protocol. `features` [N, D] are not normalised, since their length weighs an image's quality."""
+    roc = Roc.of_pairs(pair_cosines(template_features(data, features), data.pairs), data.same)
+    return roc.at_false_accept_rates(ALL_POWERS, nearest=True) | roc.at_best_accuracy(), roc
+
+
+def template_features(data: Templates, features: Tensor) -> Tensor:  # -> [T, D]
+    """Each media counts once: its images are averaged, and a template is the sum of those means."""
+    media = np.unique(data.media, return_inverse=True)[1]
+    _, group, sizes = np.unique(data.templates * (media.max() + 1) + media, return_inverse=True, return_counts=True)
+    weights, templates = torch.from_numpy(data.weights / sizes[group]), torch.from_numpy(data.templates)
+    sums = torch.zeros(int(templates.max()) + 1, features.shape[1], dtype=torch.float64)
+    for rows, weight, template in zip(*(each.split(_ROWS) for each in (features, weights, templates)), strict=True):
+        sums.index_add_(0, template, rows * weight[:, None])
+    return F.normalize(sums).float()
+
+
+def pair_cosines(templates: Tensor, pairs: np.ndarray) -> np.ndarray:  # -> [P]
+    """Picked from blocks of one matrix product, which is far quicker than gathering two rows for each pair."""
+    cosines, block_of = np.empty(len(pairs), np.float32), pairs[:, 0] // _ROWS
+    for block in range(block_of.max() + 1):
+        if len(chosen := np.flatnonzero(block_of == block)):
+            products = (templates[block * _ROWS : (block + 1) * _ROWS] @ templates.T).numpy()
+            cosines[chosen] = products[pairs[chosen, 0] % _ROWS, pairs[chosen, 1]]
+    return cosines

@@ -9,8 +9,7 @@ import torch
 from tqdm import tqdm
 
 from .checked import Captured, Findings, capture_again, capture_and_check, on_side_stream
-from .graph import AllGraphs
-from .work import CannotCapture, NotYet, Work
+from .graph import AllGraphs, CannotCapture, NotYet, Work
 
 MOST_CHECKS_IN_A_ROW = 4  # a check and a capture cost as much as many steps
 STEPS_THAT_REPAY_A_CHECK = 100

@@ -17,12 +17,11 @@ from heads.tiled.engine import Engine, LogitsOfTargets, Update
 from heads.tiled.fused import Fused
 from heads.tiled.gradients import PendingGradient, collect
 from heads.tiled.sweep import Sweep
-from heads.tiled.tiles import in_rounds
-from heads.tiled.workspace import Workspace
+from heads.tiled.tiles import Workspace, in_rounds
 
 from .cache import CudaGraphs
 from .checked import Captured
-from .work import Backward, CannotCapture, Outputs, Work, fill_with_waves, fingerprint
+from .graph import Backward, CannotCapture, Outputs, Work, fill_with_waves, fingerprint
 
 _NOT_COPIED = (
     Workspace, Fused, type, property, weakref.ref, functools._lru_cache_wrapper,

@@ -7,10 +7,11 @@ import builtins
 import functools
 import gc
 import random
+import re
 import sys
 import types
 import weakref
-from collections import defaultdict
+from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Iterable, Iterator
 from dis import opmap
 from typing import Any
@@ -19,9 +20,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .kinds import CONSTANTS, CONTAINERS, METHODS, WRAPPERS, is_constant, is_library, is_torch, module_of, native_type
+from .graph import CannotCapture
 from .python_state import MISSING, Namespace, PythonState
-from .work import CannotCapture
 
 MOST_VALUES, MOST_HOST_BYTES = 200_000, 2**20  # looking at more in every step would cost what a graph saves
 GRADIENT_SETTINGS = ("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
@@ -29,6 +29,19 @@ GRADIENT_SETTINGS = ("requires_grad", "_backward_hooks", "_post_accumulate_grad_
 # With one of these, code can reach an attribute without naming it.
 _REFLECTION = frozenset({"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgetter", "methodcaller"})
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
+
+CONSTANTS = (
+    type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), re.Pattern,
+    types.CodeType, types.GenericAlias, types.UnionType, types.GetSetDescriptorType, types.MemberDescriptorType,
+    types.MethodDescriptorType, types.ClassMethodDescriptorType, types.WrapperDescriptorType,
+    type(vars(namedtuple("Pair", "field"))["field"]),
+)  # fmt: skip
+CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
+WRAPPERS = (tuple, frozenset, slice, functools.partial, property, staticmethod, classmethod, types.MappingProxyType)
+METHODS = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)
+
+_HIDES_STATE = (torch.Generator, torch.ScriptObject, torch.ScriptMethod)
+_IMMUTABLE_TYPE = 1 << 8  # a flag that only types written in C have
 
 
 class Reach:
@@ -288,3 +301,37 @@ def _strings(constants: Iterable[object]) -> Iterator[str]:
             yield constant
         elif isinstance(constant, tuple | frozenset):
             yield from _strings(constant)
+
+
+def native_type(cls: type) -> type:
+    """The nearest of its bases that is written in C. That is `object` for an ordinary class."""
+    for base in cls.__mro__:
+        if base.__flags__ & _IMMUTABLE_TYPE or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType):
+            return base
+    return object
+
+
+def is_constant(value: Any, kind: type) -> bool:
+    """Whether the part of it that is written in C, its `kind`, never changes."""
+    if isinstance(value, functools._lru_cache_wrapper):  # a library's cache only saves time; the user's may hold state
+        return is_library(value.__module__)
+    if kind is object or kind is np.ndarray or isinstance(value, _HIDES_STATE):
+        return False
+    if kind.__name__.startswith(("instancemethod", "PyCapsule", "pybind11_detail")):  # parts of a class in C++
+        return True
+    return kind in CONSTANTS or kind.__module__ in ("numpy", "typing") or is_torch(type(value).__module__)
+
+
+def is_torch(module: str | None) -> bool:
+    return (module or "").partition(".")[0] == "torch"
+
+
+def is_library(module: str | None) -> bool:
+    """Whether it came with Python or was installed, and so is not the user's."""
+    file = getattr(sys.modules.get(module or ""), "__dict__", {}).get("__file__") or ""
+    return (module or "").partition(".")[0] in sys.stdlib_module_names or "-packages" in file
+
+
+def module_of(function: types.FunctionType) -> str | None:
+    """Where its code lies. `functools.wraps` overwrites `__module__`."""
+    return function.__globals__.get("__name__")

@@ -15,7 +15,7 @@ from utils.errors import UserError
 
 from .cache import CudaGraphs
 from .checked import Captured
-from .work import Backward, Outputs, Work
+from .graph import Backward, Outputs, Work
 
 
 def capture_replicas(

@@ -16,9 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from models.replay import Rewind
 
-from .kinds import is_library, is_torch, native_type
-from .reach import Reach
-from .work import CannotCapture, Work
+from .graph import CannotCapture, Work
+from .reach import Reach, is_library, is_torch, native_type
 
 _Result = TypeVar("_Result")
 BACKUP_BYTES_ON_GPU = 16 * 2**20  # room for any statistics, but not for a second copy of the weights

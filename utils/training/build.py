@@ -13,14 +13,13 @@ from heads.links import move
 from heads.optimizers import HeadAdam
 from heads.tiled.fused import allow_compilations
 from models import Backbone, Replicas, load_weights, read_weights
-from utils.checkpoint.centers import insightface_backbone
-from utils.checkpoint.trained import read_trained
-from utils.config.head_memory import require_room_for_head
-from utils.config.options import Options
-from utils.distributed.devices import DTYPES
+from utils.checkpoint.trained import insightface_backbone, read_trained
+from utils.devices import DTYPES
 from utils.errors import UserError, explained
+from utils.options import Options
 
 from .components import Components, MakeOptimizer
+from .plan import require_room_for_head
 
 
 def replicas(

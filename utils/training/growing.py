@@ -12,9 +12,9 @@ import data
 from heads import ShardedHead
 from heads.links import move
 from models import Replicas
-from utils.checkpoint.centers import SavedCenters, read_centers
-from utils.config.options import Options
+from utils.checkpoint.trained import SavedCenters, read_centers
 from utils.errors import UserError
+from utils.options import Options
 
 
 @torch.no_grad()

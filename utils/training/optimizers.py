@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from heads import HeadAdamW, HeadSGD
 from heads.links import move
-from heads.other_optimizers import HEAD_OPTIMIZERS
+from heads.optimizers import HEAD_OPTIMIZERS
 from heads.tiled.engine import CentersChanged
 from models.flat import FlatGradient
 from utils.errors import UserError
 from utils.graphs.cache import CudaGraphs
 from utils.graphs.checked import Captured
-from utils.graphs.work import Outputs, Work, fill_with_waves, fingerprint
+from utils.graphs.graph import Outputs, Work, fill_with_waves, fingerprint
 
 
 @dataclass

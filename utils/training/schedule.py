@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from utils.config.options import Options
+    from utils.options import Options
 
 SCHEDULES: dict[str, Callable[[float], float]] = {  # of the progress after the warm-up, from 0 to 1
     "constant": lambda progress: 1.0,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from data import STOP_SIGNALS
-from utils.distributed.cluster import Cluster
+from utils.cluster import Cluster
 
 
 class StopSignals(ExitStack):

@@ -5,8 +5,9 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
+from utils.messages import DataError
+
 from ...images import is_image_name
-from ...messages import DataError
 from ..file_names import PARTS, TEST, TRAINING, VALIDATION, disagreement, parse_name
 from .locate import folders_holding
 from .separators import is_number

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from utils.messages import DataError, note
+
 from ...images import ImageFiles
-from ...messages import DataError, note
 from ...sets import Labelled, Names, ValidationSet
 from ..description import Description
 from ..file_names import GALLERY, QUERY, parse_name

@@ -7,8 +7,9 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from utils.messages import DataError
+
 from ...images import EXTENSIONS, is_image_name
-from ...messages import DataError
 from ..description import Description
 
 _IMAGE_FOLDER = re.compile(r"(ima?ge?s?)([_-].*)?|.*[_-]ima?ge?s?|data|train|test|val|photos|faces", re.IGNORECASE)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from utils.messages import DataError
+
 from ...images import ImageFiles, is_image_name
-from ...messages import DataError
 from ...sets import Names, Pairs
 from ..text_files import numbered_lines
 from .locate import Completer, folders_holding, image_folder

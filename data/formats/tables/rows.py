@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
 
+from utils.messages import DataError
+
 from ...images import is_image_name
-from ...messages import DataError
 from .locate import Completer, image_folder
 from .table import Table
 from .titles import plain_title

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
+from utils.messages import DataError, progress
+
 from ...images import is_image_name
-from ...messages import DataError, progress
 from ..description import Description
 from ..text_files import TextFile
 from .separators import EXTENSION, Split, commonest, find_separator, is_number

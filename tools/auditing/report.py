@@ -1,0 +1,174 @@
+"""What an audit has found, as tables for spreadsheets and as one page that has its thumbnails inside it."""
+
+import base64
+import csv
+import html
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from data import DataError, Labelled, progress
+from utils.files import output_file, write_output
+
+from .features import Features
+from .scores import ImageScores, Mixed, Pair
+
+IMAGES, CLASSES, NOT_AUDITED = "images.csv", "classes.csv", "not_audited.csv"
+Row = Sequence[str | int | float]
+
+
+PAGE = "index.html"
+WORST_IMAGES, WORST_CLASSES, SAMPLES = 100, 40, 40
+_SIDE = 80  # pixels
+_STYLE = """
+body { font: 15px system-ui, sans-serif; margin: 2em; }
+table { border-collapse: collapse; }
+th, td { text-align: left; vertical-align: top; padding: 6px 16px 6px 0; border-bottom: 1px solid #ddd; }
+img { height: 80px; margin-right: 3px; border: 1px solid #ccc; }
+small { display: block; max-width: 32em; color: #555; overflow-wrap: anywhere; }
+"""
+
+
+@dataclass
+class Findings:
+    data: Labelled
+    names: list[str]  # of the run's classes, which all the class numbers below count
+    features: Features
+    scores: ImageScores
+    pairs: list[Pair]
+    mixed: list[Mixed]
+    unknown: np.ndarray  # the images of classes that the run does not know
+
+    def image_name(self, row: int) -> str:
+        return self.data.images.name(int(self.features.indices[row]))
+
+    def members(self, label: int) -> np.ndarray:
+        """The rows of that class's images."""
+        return np.arange(*np.searchsorted(self.features.labels, [label, label + 1]))
+
+    def best_first(self, rows: np.ndarray) -> np.ndarray:
+        return rows[np.argsort(-self.scores.cosine[rows], kind="stable")]
+
+
+def write_tables(findings: Findings, out: Path) -> None:
+    for name, rows in ((IMAGES, _image_rows), (CLASSES, _class_rows), (NOT_AUDITED, _not_audited)):
+        write_csv(out / name, ([_as_text(cell) for cell in row] for row in rows(findings)))
+
+
+def write_csv(path: Path, rows: Iterable[Row]) -> None:
+    """All text is quoted, because some spreadsheets split at semicolons too."""
+    with output_file(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
+        table, rows = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC), iter(rows)
+        text.write(",".join(map(str, next(rows))) + "\n")
+        table.writerows(progress(rows, desc=f"writing {path.name}", unit=" rows"))
+        text.detach()
+
+
+def _as_text(cell: str | int | float) -> str | int | float:
+    """A spreadsheet would run such a name as a formula, quoted or not."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _image_rows(found: Findings) -> Iterator[Row]:
+    yield "path", "label", "cosine", "nearest_class", "nearest_cosine"
+    scores = found.scores
+    for row in scores.worst_first():
+        own = found.names[found.features.labels[row]], round(float(scores.cosine[row]), 4)
+        nearest = found.names[scores.nearest[row]], round(float(scores.nearest_cosine[row]), 4)
+        yield found.image_name(row), *own, *nearest
+
+
+def _class_rows(found: Findings) -> Iterator[Row]:
+    yield "finding", "class", "other_class", "cosine", "images", "other_images", "example", "other_example"
+    for pair in found.pairs:
+        groups = found.members(pair.label), found.members(pair.other)
+        names = found.names[pair.label], found.names[pair.other]
+        examples = (found.image_name(found.best_first(rows)[0]) for rows in groups)
+        yield "one identity", *names, round(pair.cosine, 4), *map(len, groups), *examples
+    for mixed in found.mixed:
+        groups = mixed.larger, mixed.smaller
+        examples = (found.image_name(found.best_first(rows)[0]) for rows in groups)
+        yield "several identities", found.names[mixed.label], "", round(mixed.cosine, 4), *map(len, groups), *examples
+
+
+def _not_audited(found: Findings) -> Iterator[Row]:
+    def row(index: int, reason: str) -> Row:
+        return found.data.images.name(index), str(found.data.class_names[found.data.labels[index]]), reason
+
+    yield "path", "label", "reason"
+    yield from (row(index, complaint) for index, complaint in found.features.damaged.items())
+    yield from (row(int(index), "the run does not know its class") for index in found.unknown)
+
+
+def write_page(found: Findings, summary: list[str], out: Path) -> None:
+    order = found.scores.worst_first()
+    # Ranks that grow by a constant factor, because mistakes usually end within the first few percent.
+    later = np.unique(np.geomspace(WORST_IMAGES, max(WORST_IMAGES, len(order) // 2), SAMPLES).astype(int))
+    image_titles = "Row", "Image", "Its label", "The nearest other class"
+    pairs = (
+        (f"{pair.cosine:.3f}", _class(found, pair.label, 6), _class(found, pair.other, 6))
+        for pair in found.pairs[:WORST_CLASSES]
+    )
+    mixed = (
+        (f"{each.cosine:.3f}", _text(found.names[each.label]), _group(found, each.larger), _group(found, each.smaller))
+        for each in found.mixed[:WORST_CLASSES]
+    )
+    sections = {
+        "Likeliest wrong labels": _table(image_titles, _images(found, order, range(WORST_IMAGES))),
+        "Further down the list, to choose a threshold": _table(image_titles, _images(found, order, later.tolist())),
+        "Classes that are probably one identity": _table(("Cosine", "One class", "The other"), pairs),
+        "Classes that probably hold several": _table(("Cosine", "Class", "Larger group", "Smaller group"), mixed),
+    }
+    lines = [
+        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>Label audit</title><style>{_STYLE}</style>',
+        f"<h1>Label audit</h1><p>{'<br>'.join(map(_text, summary))}</p>",
+        " · ".join(f'<a href="#part{number}">{title}</a>' for number, title in enumerate(sections)),
+        *(f'<h2 id="part{number}">{title}</h2>{table}' for number, (title, table) in enumerate(sections.items())),
+    ]
+    write_output(out / PAGE, "\n".join([*lines, "</html>\n"]).encode("utf-8", "backslashreplace"))
+
+
+def _table(titles: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    body = "\n".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows)
+    return f"<table><tr><th>{'</th><th>'.join(titles)}</th></tr>\n{body}</table>" if body else "<p>None.</p>"
+
+
+def _images(found: Findings, order: np.ndarray, ranks: Iterable[int]) -> Iterator[list[str]]:
+    scores = found.scores
+    for rank, row in ((rank, order[rank]) for rank in ranks if rank < len(order)):
+        yield [
+            f"{rank + 1:,}<small>{(rank + 1) / len(order):.1%}</small>",
+            _thumbnail(found, row) + f"<small>{_text(found.image_name(row))}</small>",
+            _class(found, found.features.labels[row], 3, without=row) + f"cosine {scores.cosine[row]:.3f}",
+            _class(found, scores.nearest[row], 3) + f"cosine {scores.nearest_cosine[row]:.3f}",
+        ]
+
+
+def _class(found: Findings, label: int, count: int, without: int = -1) -> str:
+    rows = found.members(label)
+    thumbnails = "".join(_thumbnail(found, row) for row in found.best_first(rows[rows != without])[:count])
+    return f"{thumbnails}<small>{_text(found.names[label])}; images: {len(rows):,}</small>"
+
+
+def _group(found: Findings, rows: np.ndarray) -> str:
+    thumbnails = "".join(_thumbnail(found, row) for row in found.best_first(rows)[:6])
+    return f"{thumbnails}<small>images: {len(rows):,}</small>"
+
+
+def _thumbnail(found: Findings, row: int) -> str:
+    try:
+        image = found.data.images.load(int(found.features.indices[row]))
+    except DataError as error:  # it has changed since it was embedded
+        return f"<small>{_text(str(error))}</small>"
+    image.thumbnail((2 * _SIDE, _SIDE))
+    image.save(jpeg := io.BytesIO(), "JPEG", quality=80)
+    source = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+    return f'<img src="{source}" title="{_text(found.image_name(row))}" alt="">'
+
+
+def _text(name: str) -> str:
+    return html.escape(name, quote=True)

@@ -1,0 +1,203 @@
+"""How well each image fits its label, which classes are probably one identity, and which probably hold several.
+
+Classes are judged by their images' features, and not by their centres. The loss pushes apart the centres of two classes
+even when they show one person, but it can't tell their images apart.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.linalg import vecdot
+from torch.nn.functional import normalize
+
+from data import progress
+from heads.links import move
+
+from .features import BLOCK_ROWS, Features
+
+TILE_ROWS, TILE_CLASSES = 4096, 16384  # 256 MiB of products
+
+SAME_ABOVE = 0.7  # the corrected cosine between two classes' mean features
+DIFFERENT_BELOW = 0.8  # between the means of a class's two groups; high, because training has pulled them together
+PARTNERS = 5  # that are looked at for each class
+LEAST_GROUP = 3  # images
+_ROUNDS = 6
+
+
+class ClassSearch:
+    def __init__(self, vectors: Tensor, devices: Sequence[torch.device]) -> None:
+        """`vectors` [C, D] has a row for each class."""
+        self.devices = devices[: len(vectors)]
+        parts = vectors.tensor_split(len(self.devices))
+        self.shards = [move(part, device) for part, device in zip(parts, self.devices, strict=True)]
+        self.first_classes = [sum(map(len, parts[:shard])) for shard in range(len(parts))]
+
+    def nearest_others(self, rows: Tensor, own: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The k largest products [n, k] of each row [n, D] with a class other than its `own` [n], and those classes."""
+        found = [self._nearest(tile, k + 1) for tile in rows.split(TILE_ROWS)]
+        products, classes = (torch.cat(parts) for parts in zip(*found, strict=True))
+        return _largest([(products.masked_fill(classes == own[:, None], -torch.inf), classes)], k)
+
+    def _nearest(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """All copies, then all products, then all gathers, or the GPUs would take turns."""
+        rows = rows.pin_memory() if self.devices[0].type == "cuda" else rows
+        copies = [move(rows, device) for device in self.devices]
+        found = [_sweep(*each, k) for each in zip(copies, self.shards, self.first_classes, strict=True)]
+        return _largest([(products.cpu(), classes.cpu()) for products, classes in found], k)
+
+
+def _sweep(rows: Tensor, shard: Tensor, first_class: int, k: int) -> tuple[Tensor, Tensor]:
+    best: list[tuple[Tensor, Tensor]] = []
+    for start in range(0, len(shard), TILE_CLASSES):
+        tile = shard[start : start + TILE_CLASSES]
+        products, places = (rows @ tile.T).topk(min(k, len(tile)))
+        best = [_largest([*best, (products, places + (first_class + start))], k)]
+    return best[0]
+
+
+def _largest(candidates: list[tuple[Tensor, Tensor]], k: int) -> tuple[Tensor, Tensor]:
+    products, classes = (torch.cat(parts, dim=1) for parts in zip(*candidates, strict=True))
+    largest, places = products.topk(min(k, products.shape[1]))
+    return largest, classes.gather(1, places)
+
+
+@dataclass
+class ImageScores:
+    """Each is [M], in the order of `Features`."""
+
+    cosine: np.ndarray  # to the centre of the image's label
+    nearest: np.ndarray  # the nearest other class
+    nearest_cosine: np.ndarray
+
+    def worst_first(self) -> np.ndarray:
+        return np.argsort(self.cosine, kind="stable")
+
+
+def dominant_centers(features: Features, centers: Tensor) -> Tensor:
+    """[C, D] from [C, K, D]: the sub-centre that is nearest to most of a class's images.
+
+    The others are there to soak up wrong images, which would therefore look right beside them (Deng et al., 2020).
+    """
+    if centers.shape[1] == 1:
+        return centers[:, 0]
+    votes = torch.zeros(centers.shape[:2])
+    for _, rows, labels in features.blocks():
+        choices = torch.einsum("nd,nkd->nk", rows, centers[labels]).argmax(1)
+        votes.index_put_((labels, choices), torch.ones(()), accumulate=True)
+    return centers[torch.arange(len(centers)), votes.argmax(1)]
+
+
+def score_images(features: Features, centers: Tensor, devices: Sequence[torch.device]) -> ImageScores:
+    """`centers` is [C, D]."""
+    search, count = ClassSearch(centers, devices), len(features.labels)
+    scores = ImageScores(np.empty(count, np.float32), np.empty(count, np.int32), np.empty(count, np.float32))
+    with progress(desc="comparing with all classes", total=count, unit=" images") as bar:
+        for places, rows, labels in features.blocks():
+            cosines, classes = search.nearest_others(rows, labels, k=1)
+            scores.nearest[places], scores.nearest_cosine[places] = classes[:, 0], cosines[:, 0]
+            scores.cosine[places] = torch.linalg.vecdot(rows, centers[labels])
+            bar.update(len(rows))
+    return scores
+
+
+class Pair(NamedTuple):
+    cosine: float
+    label: int
+    other: int
+
+
+class Mixed(NamedTuple):
+    cosine: float
+    label: int
+    larger: np.ndarray  # the two groups, as rows of `Features`
+    smaller: np.ndarray
+
+
+def find_pairs(features: Features, devices: Sequence[torch.device]) -> list[Pair]:
+    """The most alike first."""
+    present = np.unique(features.labels)
+    if len(present) < 2:
+        return []
+    means = _corrected_means(features, len(present))
+    search, pairs = ClassSearch(means, devices), dict[tuple[int, ...], float]()
+    for own in progress(torch.arange(len(means)).split(BLOCK_ROWS), desc="comparing classes", unit=" blocks"):
+        cosines, others = search.nearest_others(means[own], own, PARTNERS)
+        alike = cosines > SAME_ABOVE
+        ends = torch.stack([own[:, None].expand_as(others)[alike], others[alike]], dim=1).sort().values  # [P, 2]
+        pairs.update(zip(map(tuple, present[ends.numpy()].tolist()), cosines[alike].tolist(), strict=True))
+    return sorted((Pair(cosine, *ends) for ends, cosine in pairs.items()), key=lambda pair: -pair.cosine)
+
+
+def find_mixed(features: Features) -> list[Mixed]:
+    """The classes whose images fall into two groups that each hold together. The least alike come first."""
+    mixed = []
+    with progress(desc="dividing classes", total=len(features.labels), unit=" images") as bar:
+        for places, rows, labels in features.blocks():
+            present, classes, counts = labels.unique_consecutive(return_inverse=True, return_counts=True)
+            sides = _two_means(rows, classes)
+            sums, sizes = _group_sums(rows, classes, sides)
+            cosines = vecdot(*normalize(sums, dim=2).unbind(1))
+            # Wrong labels also leave a group that is far from the rest, but its images are unlike each other.
+            within, between = _cosine_within(sums, sizes), vecdot(*(sums / sizes.clamp(min=1)[..., None]).unbind(1))
+            hold_together = within.amin(1) > (within.amax(1) + between) / 2
+            is_mixed = (cosines < DIFFERENT_BELOW) & (sizes >= LEAST_GROUP).all(1) & hold_together
+            members = torch.arange(places.start, places.stop).split(counts.tolist())
+            for each in is_mixed.nonzero()[:, 0].tolist():
+                side = sides[members[each] - places.start]
+                groups = sorted((members[each][side].numpy(), members[each][~side].numpy()), key=len, reverse=True)
+                mixed.append(Mixed(float(cosines[each]), int(present[each]), *groups))
+            bar.update(len(rows))
+    return sorted(mixed, key=lambda each: each.cosine)
+
+
+def _corrected_means(features: Features, count: int) -> Tensor:
+    """[c, D], whose products estimate the cosine that two classes' means would have with endless images.
+
+    The mean of a few images is noisy, so the halves of a split class look less alike than two large lookalikes.
+    Dividing by the cosines within each class undoes that. It is Spearman's correction for attenuation.
+    """
+    sums, sizes, done = torch.empty(count, features.rows.shape[1]), torch.empty(count), 0
+    for _, rows, labels in features.blocks():
+        _, classes, counts = labels.unique_consecutive(return_inverse=True, return_counts=True)
+        places = slice(done, done := done + len(counts))
+        sums[places], sizes[places] = _sums(rows, classes), counts
+    within, pairs = _cosine_within(sums, sizes), sizes * (sizes - 1) / 2
+    typical = max(0.1, float(within[pairs > 0].median())) if pairs.any() else 1.0
+    # A class of one or two images says little about its own spread, so the typical class lends it one pair.
+    within = ((pairs * within + typical) / (pairs + 1)).clamp(min=typical / 2)
+    return sums.div_((sizes * within.sqrt())[:, None])
+
+
+def _cosine_within(sums: Tensor, sizes: Tensor) -> Tensor:
+    """The mean cosine between two different images of a group, from the sum [..., D] of its unit features."""
+    return (sums.norm(dim=-1).square() - sizes) / (sizes * (sizes - 1)).clamp(min=1)
+
+
+def _two_means(rows: Tensor, classes: Tensor) -> Tensor:
+    """[n] each image's side in its class. It starts from a cut across the class's first principal axis."""
+    centered = rows - (_sums(rows, classes) / classes.bincount()[:, None])[classes]
+    lengths = torch.randn(len(rows), generator=torch.Generator().manual_seed(0))
+    for _ in range(_ROUNDS):  # power iteration
+        axes = normalize(_sums(centered * lengths[:, None], classes))
+        lengths = vecdot(centered, axes[classes])
+    sides = lengths > 0
+    for _ in range(_ROUNDS):
+        first, second = normalize(_group_sums(rows, classes, sides)[0], dim=2).unbind(1)
+        sides = vecdot(rows, (second - first)[classes]) > 0
+    return sides
+
+
+def _sums(rows: Tensor, classes: Tensor) -> Tensor:
+    """[c, D], for ascending `classes` [n] that count from 0."""
+    return rows.new_zeros(int(classes[-1]) + 1, rows.shape[1]).index_add_(0, classes, rows)
+
+
+def _group_sums(rows: Tensor, classes: Tensor, sides: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum [c, 2, D] and the size [c, 2] of each class's two groups."""
+    groups, count = 2 * classes + sides, int(classes[-1]) + 1
+    sums = rows.new_zeros(2 * count, rows.shape[1]).index_add_(0, groups, rows)
+    return sums.view(count, 2, -1), groups.bincount(minlength=2 * count).view(count, 2)

@@ -1,1 +1,0 @@
-"""The options, and how flags and recipes set them."""

@@ -1,0 +1,221 @@
+"""Every option of train.py, once: its flag, help, default, limits and entry in run.json."""
+
+import math
+import types
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from heads import MARGINS, Margin
+from utils.devices import DTYPES
+from utils.errors import UserError
+from utils.training.schedule import SCHEDULES
+
+
+class Limit(NamedTuple):
+    wording: str
+    holds: Callable[[Any], bool]
+
+
+POSITIVE = Limit("above 0", lambda value: 0 < value < math.inf)
+NOT_NEGATIVE = Limit("0 or more", lambda value: 0 <= value < math.inf)
+SHARE = Limit("from 0 to 1", lambda value: 0 <= value <= 1)
+BELOW_ONE = Limit("0 or more, and below 1", lambda value: 0 <= value < 1)
+UP_TO_ONE = Limit("above 0, and at most 1", lambda value: 0 < value <= 1)
+SEED = Limit("from 0 to 2^32 - 1", lambda value: 0 <= value < 2**32)
+SIZE = Limit(
+    "a side, such as 112, or height x width, such as 384x192",
+    lambda text: text.count("x") <= 1 and all(side.isdecimal() and int(side) > 0 for side in text.split("x")),
+)
+EPOCHS = Limit("epochs above 0", lambda epochs: all(0 < epoch < math.inf for epoch in epochs))
+SETTINGS = Limit("of the form name=value", lambda texts: all("=" in text[1:] for text in texts))
+
+
+def flag(group: str, default: Any, help: str, limit: Limit | None = None, choices: Sequence[str] | Any = None) -> Any:
+    metadata = {"group": group, "default": default, "help": help, "limit": limit, "choices": choices}
+    return field(default_factory=lambda: list(default) if isinstance(default, list) else default, metadata=metadata)
+
+
+GROUPS = ("devices", "data", "the run", "backbone", "head and loss", "optimisation", "augmentation")  # as in --help
+DEVICES, DATA, RUN, BACKBONE, HEAD, TRAINING, AUGMENT = GROUPS
+
+
+@dataclass(frozen=True)
+class Options:
+    """The defaults are those of bindog/pytorch-model-parallel. A recipe overrides them, and flags override it.
+
+    They are frozen once parsed. What a run learns later is the trainer's, such as `head.num_classes`.
+    """
+
+    recipe: str | None = flag(RUN, None, "a set of defaults, such as face, reid or reid_small; or a FILE.toml")
+    out_dir: str | None = flag(RUN, None, "folder for events, metrics and checkpoints (default: runs/DATE-TIME)")
+    resume: str | None = flag(RUN, None, "a run to continue; or auto, which continues --out_dir if it can")
+    max_steps: int | None = flag(RUN, None, "validate, save and stop after this step (default: none)", NOT_NEGATIVE)
+    log_every: int = flag(RUN, 20, "steps between logs, each of which waits for the GPUs", POSITIVE)
+    eval_every: int = flag(RUN, 0, "steps between validations; 0 means each epoch", NOT_NEGATIVE)
+    save_every: int = flag(RUN, 0, "steps between checkpoints; 0 means each epoch", NOT_NEGATIVE)
+    keep_checkpoints: int = flag(RUN, 3, "how many of the latest checkpoints to keep, beside the best", POSITIVE)
+    seed: int = flag(RUN, 0, "seed of the weights, the order and the augmentation", SEED)
+    profile: bool = flag(RUN, False, "write a trace of three steps to trace.json")
+
+    data_path: str | list[str] | None = flag(
+        DATA, None, "image folders, RecordIO, a re-ID root, a table or a .toml; or several sets (default: built in)"
+    )
+    val_path: list[str] = flag(DATA, [], "validation sets: any of those, a .bin or a list of pairs; may be repeated")
+    hold_out: int = flag(DATA, 0, "take this many identities out of training, and validate on them", NOT_NEGATIVE)
+    min_images: int = flag(DATA, 0, "drop the classes that have fewer images", NOT_NEGATIVE)
+    class_depth: int = flag(DATA, 1, "how many levels of folders name a class", POSITIVE)
+    num_classes: int = flag(DATA, 0, "at least this many classes; the extra ones are only negatives", NOT_NEGATIVE)
+    images_per_identity: int = flag(DATA, 0, "K, for batches of P identities by K images; 0 shuffles", NOT_NEGATIVE)
+    max_damaged: float = flag(DATA, 0.05, "share of the training images that may be unreadable", SHARE)
+    rebuild_index: bool = flag(DATA, False, "scan the data anew, and replace its cached index")
+    num_workers: int = flag(DATA, 8, "loader processes, at most one a core", NOT_NEGATIVE)
+    worker_start: str | None = flag(
+        DATA,
+        None,
+        "how loader processes start, if not in Python's default way",
+        choices=("fork", "spawn", "forkserver"),
+    )
+
+    image_size: str = flag(AUGMENT, "384x192", "size of the input: a side, or height x width", SIZE)
+    flip: float = flag(AUGMENT, 0.5, "chance of mirroring; above 0, validation mirrors too", SHARE)
+    pad: int = flag(AUGMENT, 0, "pad by this many black pixels, then crop at random", NOT_NEGATIVE)
+    color_jitter: float = flag(AUGMENT, 0.0, "largest change of brightness, contrast and saturation", SHARE)
+    jitter_chance: float = flag(AUGMENT, 1.0, "chance of applying --color_jitter", SHARE)
+    auto_augment: float = flag(AUGMENT, 0.0, "chance of torchvision's AutoAugment, with its ImageNet policy", SHARE)
+    blackout: float = flag(AUGMENT, 0.0, "chance of blacking out all but a box of 20 to 100 percent of the area", SHARE)
+    low_resolution: float = flag(AUGMENT, 0.0, "chance of shrinking by 0.2 to 1, and enlarging again", SHARE)
+    erase: float = flag(AUGMENT, 0.0, "chance of covering a rectangle with noise", SHARE)
+    affine: float = flag(AUGMENT, 0.0, "strength of warps; 1 turns by up to 15 degrees", NOT_NEGATIVE)
+    flipped_classes: bool = flag(AUGMENT, False, "flipped copies of each class are three more classes, as for letters")
+
+    backbone: str = flag(BACKBONE, "resnet50", "tiny, resnetN[_bnneck|_gem|_ibn], iresnetN, mobilefacenet or timm:NAME")
+    pretrained: str | None = flag(
+        BACKBONE, None, "imagenet, none, a run, FILE or FILE:PART (default: imagenet where it exists)"
+    )
+    keep_centers: bool = flag(BACKBONE, False, "with --pretrained RUN, keep the centre of each class that it knows")
+    feature_dim: int = flag(BACKBONE, 256, "size of the embedding", POSITIVE)
+    freeze_bn: bool = flag(BACKBONE, False, "BatchNorm uses its running statistics, and leaves them alone")
+    ema: float = flag(BACKBONE, 0.0, "decay of a moving average of the weights, for validation and export", BELOW_ONE)
+
+    loss: str = flag(HEAD, "softmax", "the classification loss", choices=MARGINS)
+    margin: float | None = flag(
+        HEAD, None, "size of the loss's margin (default: the loss's)", Limit("finite", math.isfinite)
+    )
+    scale: float | None = flag(HEAD, None, "scale of the logits (default: the loss's)", POSITIVE)
+    loss_args: list[str] = flag(HEAD, [], "the loss's other settings, as name=value", SETTINGS)
+    label_smoothing: float = flag(HEAD, 0.0, "share of the target spread over all classes", BELOW_ONE)
+    sub_centers: int = flag(HEAD, 1, "centres for each class, of which the nearest counts", POSITIVE)
+    sample_rate: float = flag(HEAD, 1.0, "share of the classes that a step samples (Partial FC)", UP_TO_ONE)
+    negative_filter: float | None = flag(
+        HEAD, None, "count negatives above this cosine as 0 (default: none)", UP_TO_ONE
+    )
+    workspace_mib: float = flag(HEAD, 512.0, "scratch memory of each shard", POSITIVE)
+    center_dtype: str = flag(HEAD, "fp32", "type in which the centres are stored", choices=("fp32", "bf16"))
+    center_std: float = flag(HEAD, 0.01, "standard deviation of the centres at the start", POSITIVE)
+    plain_head: bool = flag(HEAD, False, "build all the logits at once, and not tile by tile")
+    triplet: float = flag(
+        HEAD, 0.0, "weight of a batch-hard triplet loss on the features before the neck", NOT_NEGATIVE
+    )
+    triplet_margin: float = flag(HEAD, 0.3, "margin of the triplet loss; 0 is the soft margin", NOT_NEGATIVE)
+
+    batch_size: int = flag(TRAINING, 32, "images in a step, over all GPUs together", POSITIVE)
+    micro_batches: int = flag(TRAINING, 1, "run the backbone in this many pieces; rises if memory runs out", POSITIVE)
+    num_epochs: int = flag(TRAINING, 15, "length of the run and of its schedule", POSITIVE)
+    optimizer: str = flag(
+        TRAINING, "sgd", "for backbone and head; adam decays by an L2 term", choices=("sgd", "adam", "adamw")
+    )
+    lr: float = flag(TRAINING, 0.05, "peak learning rate", NOT_NEGATIVE)
+    head_lr: float | None = flag(TRAINING, None, "peak learning rate of the head (default: --lr)", NOT_NEGATIVE)
+    body_lr: float | None = flag(TRAINING, None, "peak rate of the pretrained body (default: --lr)", NOT_NEGATIVE)
+    freeze_body_steps: int = flag(TRAINING, 0, "keep the pretrained body frozen for this many steps", NOT_NEGATIVE)
+    schedule: str = flag(
+        TRAINING,
+        "constant",
+        "decay of the rate; step divides it by 10 at 1/3 and 7/12 after the warm-up",
+        choices=SCHEDULES,
+    )
+    lr_drops: list[float] = flag(TRAINING, [], "epochs after which --schedule multistep divides the rate by 10", EPOCHS)
+    warmup_steps: int = flag(TRAINING, 0, "steps over which the rate rises linearly", NOT_NEGATIVE)
+    warmup_epochs: float = flag(TRAINING, 0.0, "length of the warm-up in epochs, in place of steps", NOT_NEGATIVE)
+    momentum: float = flag(TRAINING, 0.9, "SGD's momentum, or Adam's first beta", BELOW_ONE)
+    nesterov: bool = flag(TRAINING, True, "Nesterov's momentum, for SGD")
+    momentum_dtype: str = flag(TRAINING, "fp32", "type of the head's momentum", choices=("fp32", "bf16"))
+    weight_decay: float = flag(TRAINING, 5e-4, "weight decay of the backbone and the head", NOT_NEGATIVE)
+    decay_norm_bias: bool = flag(TRAINING, True, "decay norms and biases too; --no_decay_norm_bias spares them")
+    clip_grad_norm: float = flag(
+        TRAINING, 0.0, "largest norm of the backbone's gradient; 0 means no limit", NOT_NEGATIVE
+    )
+
+    gpus: str | None = flag(DEVICES, None, "one replica and shard on each: 0,1,2,3 or 0,0 or cpu,cpu (default: all)")
+    model_parallel: bool = flag(DEVICES, True, "shard the head; --no_model_parallel keeps it on the first GPU")
+    precision: str = flag(DEVICES, "fp32", "type of convolutions and products (fp32 uses TF32 on GPUs)", choices=DTYPES)
+    gradient_dtype: str = flag(
+        DEVICES, "fp32", "type in which GPUs and nodes sum the backbone's gradient", choices=DTYPES
+    )
+    cuda_graphs: bool = flag(DEVICES, True, "replay each GPU's work as CUDA graphs; --no_cuda_graphs runs it eagerly")
+    compile: bool = flag(DEVICES, False, "torch.compile the backbone and the head's elementwise work")
+
+    recipe_values: dict[str, Any] | None = field(default=None)  # no flag: what the recipe held when it was last read
+
+    def __post_init__(self) -> None:
+        for option in FLAGS:
+            value, limit, choices = getattr(self, option.name), option.metadata["limit"], option.metadata["choices"]
+            if value is not None and limit and not limit.holds(value):
+                raise UserError(f"--{option.name} {value}: it must be {limit.wording}")
+            if value is not None and choices and value not in choices:
+                raise UserError(f"--{option.name} {value}: choose from {', '.join(choices)}")
+        if self.warmup_steps and self.warmup_epochs:
+            raise UserError("--warmup_steps and --warmup_epochs both set the length of the warm-up: give only one")
+        if (self.schedule == "multistep") != bool(self.lr_drops):
+            raise UserError(
+                "--schedule multistep and --lr_drops go together, as in --schedule multistep --lr_drops 40 70"
+            )
+        if self.plain_head and self.sample_rate < 1:
+            raise UserError("--plain_head builds every logit, so it can't go with --sample_rate: drop one of them")
+        if self.images_per_identity and self.batch_size % self.images_per_identity:
+            raise UserError(f"--batch_size {self.batch_size}: make it a multiple of --images_per_identity")
+        if self.flipped_classes and (self.flip or not self.data_path):
+            raise UserError("--flipped_classes needs a --data_path, and --flip 0, since flips then change the class")
+        if self.keep_centers and self.pretrained in (None, "none", "imagenet"):
+            raise UserError("--keep_centers takes the centres from a run: name its folder with --pretrained")
+        if (self.hold_out or self.min_images) and not self.data_path:
+            raise UserError("--hold_out and --min_images shape a set of your own: name it with --data_path")
+        if not self.data_path and not self.num_classes:
+            raise UserError("--num_classes 0: the built-in identities need a number; give one, or a --data_path")
+
+    @property
+    def data_paths(self) -> list[str]:
+        """`data_path` is a list only if it names several sets."""
+        return [self.data_path] if self.data_path and isinstance(self.data_path, str) else list(self.data_path or [])
+
+    @property
+    def margin_type(self) -> type[Margin]:
+        return MARGINS[self.loss]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Height and width."""
+        return parse_size(self.image_size)
+
+
+FLAGS = [option for option in fields(Options) if option.metadata]
+DEFAULTS = {option.name: option.metadata["default"] for option in FLAGS}
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    """Height and width, of a text that SIZE accepts."""
+    sides = text.split("x")
+    return int(sides[0]), int(sides[-1])
+
+
+def plain_type(name: str) -> Any:
+    """Of that option: int for `int | None`, list for `list[str]`."""
+    hint = Options.__annotations__[name]
+    return typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else typing.get_origin(hint) or hint
+
+
+def item_type(name: str) -> Any:
+    """Of a list's items."""
+    return float if Options.__annotations__[name] == list[float] else str

@@ -1,1 +1,0 @@
-"""What a run shows: its plan, its progress, TensorBoard and metrics.jsonl."""

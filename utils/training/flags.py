@@ -1,0 +1,213 @@
+"""From the command line to Options: defaults, then a recipe, then a resumed run's options, then flags.
+
+A recipe is a TOML file of `flag = value` lines.
+"""
+
+import argparse
+import difflib
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from utils.checkpoint.run_folder import checkpoint_steps, has_results, read_options
+from utils.errors import UserError
+from utils.options import DEFAULTS, FLAGS, GROUPS, Options, item_type, plain_type
+
+_FOR_ONE_START = ("profile", "rebuild_index")  # a resumed run does not repeat them
+_SHORTHANDS = {"loss": "am", "precision": "fp16"}
+_METAVARS = {
+    "data_path": "DATA", "val_path": "SET", "out_dir": "RUN", "resume": "RUN", "gpus": "LIST",
+    "image_size": "HxW", "pretrained": "SOURCE", "loss_args": "K=V", "lr_drops": "EPOCH",
+}  # fmt: skip
+
+RECIPES = Path(__file__).resolve().parents[2] / "recipes"
+
+
+class Parser(argparse.ArgumentParser):
+    """Complains in one line, and takes no abbreviation, which a later flag could make ambiguous."""
+
+    def __init__(self, description: str | None, **settings: Any) -> None:
+        super().__init__(description=description, allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        if re.search(r"unrecognized.* --\w+-\w", message):
+            message += " (flags are spelt with underscores)"
+        raise UserError(f"{message}; see --help")
+
+
+class _LastOneWins(argparse.Action):
+    """For --data_path, which people repeat in the hope of adding a set."""
+
+    def __call__(self, parser: object, flags: argparse.Namespace, paths: Any, name: str | None = None) -> None:
+        paths = paths if len(paths) > 1 else paths[0]
+        if (earlier := getattr(flags, self.dest, paths)) != paths:
+            print(
+                f"note: the last {name} replaces {earlier}; to train on several sets, write {name} A B", file=sys.stderr
+            )
+        setattr(flags, self.dest, paths)
+
+
+def parse_options(argv: Sequence[str] | None = None) -> Options:
+    """In the result `resume` is None for a new run, and equals `out_dir` for one that continues."""
+    flags = vars(_parser().parse_args(argv))
+    run = _run_to_continue(flags)
+    saved = read_options(run) if run else {}
+    if run and (saved["max_steps"] or 0) <= checkpoint_steps(run)[-1]:
+        saved["max_steps"] = None  # that stop has been reached
+    for name in _FOR_ONE_START:
+        saved.pop(name, None)
+
+    recipe = read_recipe(flags["recipe"]) if "recipe" in flags else {}
+    beneath = {} if any(layer.get("data_path") for layer in (saved, recipe, flags)) else read_recipe("builtin")
+    values: dict[str, Any] = {}
+    for layer in (beneath, saved, recipe_edits(flags.get("recipe"), recipe, saved, beneath), flags):
+        if layer.get("loss", values.get("loss")) != values.get("loss") and "loss" in values:
+            values |= {"margin": None, "scale": None, "loss_args": []}  # they were meant for the other loss
+        if layer.get("schedule", "multistep") != "multistep":
+            values["lr_drops"] = []  # likewise
+        if "warmup_steps" in layer or "warmup_epochs" in layer:
+            values |= {"warmup_steps": 0, "warmup_epochs": 0.0}  # either one replaces the other
+        values |= layer
+    if "recipe" in flags:
+        values["recipe_values"] = recipe
+
+    values["resume"] = run and str(run)
+    if run:
+        values["out_dir"] = str(run)
+    elif values.get("out_dir") and flags.get("resume") != "auto" and has_results(Path(values["out_dir"])):
+        raise UserError(f"--out_dir {values['out_dir']} holds a run: choose another, or continue with --resume auto")
+    if values.get("data_path"):  # a resume may start in another folder
+        paths = [values["data_path"]] if isinstance(values["data_path"], str) else values["data_path"]
+        values["data_path"] = list(map(os.path.abspath, paths)) if len(paths) > 1 else os.path.abspath(paths[0])
+    values["val_path"] = [os.path.abspath(path) for path in values.get("val_path", [])]
+    options = Options(**values)
+    if run:
+        _print_changes(read_options(run), options)
+    if run and "recipe" not in flags and Path(name := saved.get("recipe") or "").is_file():
+        with suppress(UserError):  # it is not in use now
+            if read_recipe(name) != saved.get("recipe_values"):
+                print(f"note: {name} may have changed since the run read it; add --recipe {name} to apply that")
+    return options
+
+
+def _print_changes(saved: Mapping[str, Any], options: Options) -> None:
+    for name, default in DEFAULTS.items():
+        was, now = saved.get(name, default), getattr(options, name)
+        is_only_resolved = name == "num_classes" and now <= was  # the run recorded the data's number
+        if was != now and not is_only_resolved and name not in ("resume", "out_dir", *_FOR_ONE_START):
+            print(
+                f"changed:    --{name} is now {'its default' if now is None else now}, and was {was} in the saved run"
+            )
+
+
+def _run_to_continue(flags: dict[str, Any]) -> Path | None:
+    resume, out_dir = flags.get("resume"), flags.get("out_dir")
+    if resume == "auto":
+        if out_dir is None:
+            raise UserError("--resume auto continues the run in --out_dir: name that folder too")
+        return Path(out_dir) if checkpoint_steps(Path(out_dir)) else None
+    if resume is None:
+        return None
+    if Path(resume, "manifest.json").exists():
+        way_out = "name the run's folder, and to go back to this one, first move the later ones out of checkpoints/"
+        raise UserError(f"--resume {resume} is a single checkpoint: {way_out}")
+    if not checkpoint_steps(Path(resume)):
+        raise UserError(f"--resume {resume}: no checkpoint is there; name a run's folder, or pass --resume auto")
+    if out_dir and Path(out_dir).resolve() != Path(resume).resolve():
+        print(f"note: a resumed run continues in its own folder, {resume}, and not in --out_dir {out_dir}")
+    return Path(resume)
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "Train an embedding with a head that is sharded over GPUs.",
+        usage="%(prog)s [--gpus 0,1,2,3] [--data_path DATA] [--val_path SET] [--recipe NAME] [more flags]",
+        epilog="Without --data_path, recipes/builtin.toml changes these defaults. --no_NAME turns a switch off.",
+        argument_default=argparse.SUPPRESS,
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=30),
+    )
+    groups = {title: parser.add_argument_group(title) for title in GROUPS}
+    for option in FLAGS:
+        name, kind, group = option.name, plain_type(option.name), groups[option.metadata["group"]]
+        help = _help(option.metadata)
+        if kind is bool:
+            group.add_argument(f"--{name}", action="store_true", help=help)
+            group.add_argument(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
+        else:
+            metavar = _METAVARS.get(name) or {int: "N", float: "X"}.get(kind, "NAME")
+            reading: dict[str, Any] = {"type": kind}
+            if kind is list:
+                reading = {"nargs": "+", "action": "extend", "type": item_type(name)}
+            reading = {"nargs": "+", "action": _LastOneWins} if name == "data_path" else reading
+            group.add_argument(f"--{name}", metavar=metavar, help=help, **reading)
+        if value := _SHORTHANDS.get(name):
+            group.add_argument(
+                f"--{value}", dest=name, action="store_const", const=value, help=f"short for --{name} {value}"
+            )
+    return parser
+
+
+def _help(about: Mapping[str, Any]) -> str:
+    default = about["default"]
+    choices = f": {', '.join(about['choices'])}" if about["choices"] else ""
+    if isinstance(default, bool):
+        default = "on" if default else "off"
+    return about["help"] + choices + ("" if default in (None, []) else f" (default: {default})")
+
+
+def read_recipe(name: str) -> dict[str, Any]:
+    path = Path(name) if _is_file(name) else RECIPES / f"{name}.toml"
+    try:
+        lines = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        known = ", ".join(sorted(path.stem for path in RECIPES.glob("*.toml")))
+        raise UserError(f"--recipe {name}: {error.strerror}; give a FILE.toml, or one of: {known}") from None
+    except ValueError as error:
+        raise UserError(f"--recipe {name} is not TOML in UTF-8 ({error}): write lines such as lr = 0.1") from None
+    recipe = {}
+    for key, value in lines.items():
+        if key.startswith("no_") and isinstance(value, bool) and isinstance(DEFAULTS.get(key[3:]), bool):
+            key, value = key[3:], not value
+        if key not in DEFAULTS or key in ("recipe", "resume"):
+            close = difflib.get_close_matches(key, DEFAULTS.keys() - {key}, 1)
+            way_out = f"is {close[0]} meant?" if close else "remove it"
+            raise UserError(f"--recipe {name}: a recipe can't set {key}; {way_out}")
+        kind = plain_type(key)
+        if (kind, type(value)) in ((float, int), (str, int)):
+            value = kind(value)
+        elif kind is list or (key == "data_path" and isinstance(value, list)):
+            items = value if isinstance(value, list) else [value]
+            if item_type(key) is float and not all(type(item) in (int, float) for item in items):
+                raise UserError(f"--recipe {name}: {key} = {value!r} must be a list of numbers")
+            value = list(map(item_type(key), items))
+        elif type(value) is not kind:
+            raise UserError(f"--recipe {name}: {key} = {value!r} must be of type {kind.__name__}")
+        recipe[key] = value
+    return recipe
+
+
+def recipe_edits(
+    name: str | None, recipe: Mapping[str, Any], saved: Mapping[str, Any], beneath: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """What to lay over a run's saved options: the lines that have been edited since the run read its recipe.
+
+    A line that was deleted goes back to the default, or to its value in the recipe `beneath`.
+    """
+    if name is None or name != saved.get("recipe"):
+        return recipe
+    then = saved.get("recipe_values")
+    if then is None:  # format 1 did not record them, and a recipe of ours may have changed with the release
+        return recipe if _is_file(name) else {}
+    edits = {key: value for key, value in recipe.items() if then.get(key) != value}
+    if "loss" in edits:  # another loss drops the saved margin and scale, so the recipe's must count again
+        edits |= {key: recipe[key] for key in ("margin", "scale", "loss_args") if key in recipe}
+    return {key: beneath.get(key, DEFAULTS[key]) for key in then.keys() - recipe.keys()} | edits
+
+
+def _is_file(name: str) -> bool:
+    return name.lower().endswith(".toml")

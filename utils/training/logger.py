@@ -1,0 +1,199 @@
+"""Where a step's numbers go: the progress bar, metrics.jsonl and TensorBoard."""
+
+import math
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.profiler import profile, record_function, schedule
+from tqdm import tqdm
+
+from data import redraw_seconds
+from utils.checkpoint.run_folder import append_metrics, drop_steps_after
+from utils.cluster import Cluster
+from utils.errors import UserError
+from utils.evaluation.validation import Result
+from utils.options import Options
+
+from .board import Board
+
+_Item = TypeVar("_Item")
+
+
+class Logger:
+    """A context manager. Under torchrun all processes call it, only the main one writes, and an error reaches all."""
+
+    def __init__(
+        self,
+        run: Path,
+        options: Options,
+        record: Mapping[str, Any],
+        steps: range,
+        devices: list[torch.device],
+        cluster: Cluster,
+    ) -> None:
+        self._run, self._options, self._record, self._all_steps = run, options, record, steps
+        self._devices, self._cluster = list(dict.fromkeys(devices)), cluster
+        self._stack = ExitStack()
+        self._final: dict[str, float | None] = {}  # what the last step logged
+        self._skipped, self._shown_a_batch = 0, False
+        self._failed_pictures: set[str] = set()
+        self.restart_clock()
+
+    def __enter__(self) -> "Logger":
+        self._write(self._open)
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        try:
+            with self._writing(), self._stack:
+                if self._final:
+                    self._board.final_scores(self._all_steps.stop - 1, self._final)
+        except UserError:
+            if kind is None:  # otherwise the first error says more
+                raise
+
+    def restart_clock(self) -> None:
+        """After validating or saving, which are no part of the throughput."""
+        self._since, self._waited, self._steps = time.perf_counter(), 0.0, 0
+
+    def timed(self, batches: Iterator[_Item]) -> Iterator[_Item]:
+        """Passes the batches on, and notes how long each kept the loop waiting."""
+        profiler = None
+        if self._options.profile and self._cluster.is_main:
+            profiler = self._stack.enter_context(step_profiler(self._run, len(self._all_steps)))
+        self.restart_clock()
+        while True:
+            start = time.perf_counter()
+            with record_function("data"):
+                batch = next(batches)
+            self._waited, self._steps = self._waited + time.perf_counter() - start, self._steps + 1
+            if self._cluster.is_main:
+                self._bar.update()
+            yield batch
+            if profiler:
+                profiler.step()
+
+    def training(self, step: int, scalars: Mapping[str, Any], vectors: Mapping[str, Tensor], images: Tensor) -> None:
+        """Reading the tensors waits for the GPUs."""
+
+        def write() -> None:
+            line = {tag: _number(tag, value) for tag, value in scalars.items()}
+            seconds = time.perf_counter() - self._since
+            line["speed/samples_per_second"] = self._steps * self._options.batch_size / seconds
+            line["speed/share_waiting_for_data"] = self._waited / seconds
+            line |= {f"memory/{str(device).replace(':', '')}": _peak_gib(device) for device in self._devices}
+            self._scalars(step, line)
+            for tag, vector in vectors.items():
+                with self._drawing(tag):
+                    self._board.histogram(step, tag, vector.detach().cpu())
+            if not self._shown_a_batch:
+                with self._drawing("train/batch"):
+                    self._board.batch(step, images)
+            if (skipped := scalars["train/skipped_steps"]) > self._skipped:
+                tqdm.write(f"step {step}: {skipped} steps so far gave NaN or inf, and were skipped", file=sys.stderr)
+            shown = {name: line[f"train/{name}"] for name in ("loss", "accuracy") if f"train/{name}" in line}
+            self._bar.set_postfix(shown, refresh=False)
+            self._skipped, self._shown_a_batch = skipped, True
+
+        self._write(write)
+        self.restart_clock()
+
+    def validation(self, step: int, results: list[Result]) -> dict[str, float | None]:
+        """Returns the scores by tag."""
+        prefixes = ["val" if len(results) == 1 else f"val/{result.name}" for result in results]
+        scores = {
+            f"{prefix}/{key}": value
+            for prefix, result in zip(prefixes, results, strict=True)
+            for key, value in result.scores.items()
+            if not key.startswith("queries")
+        }
+
+        def write() -> None:
+            self._scalars(step, scores)
+            for prefix, result in zip(prefixes, results, strict=True):
+                tqdm.write(f"step {step}: {result}")
+                with self._drawing(f"{prefix}/nearest_matches"):
+                    self._board.matches(step, f"{prefix}/nearest_matches", result, self._options.size)
+                with self._drawing(f"{prefix}/curves"):
+                    self._board.curves(step, f"{prefix}/curves", result)
+                if step == self._all_steps.stop - 1:
+                    with self._drawing("the projector"):
+                        self._board.projector(step, result)
+            self._board.writer.flush()
+
+        self._write(write)
+        self._shown_a_batch = False
+        self.restart_clock()
+        return scores
+
+    def flush(self) -> None:
+        self._write(lambda: self._board.writer.flush())
+
+    def _open(self) -> None:
+        done, resumed = self._all_steps.start - 1, bool(self._options.resume)
+        drop_steps_after(self._run, done if resumed else -1)
+        self._board = self._stack.enter_context(closing(Board(self._run, done + 1 if resumed else 0, self._record)))
+        total = done + len(self._all_steps)
+        bar = tqdm(initial=done, total=total, unit="step", dynamic_ncols=True, mininterval=redraw_seconds(30))
+        self._bar = self._stack.enter_context(bar)
+
+    def _scalars(self, step: int, line: Mapping[str, float | None]) -> None:
+        if step > 0:
+            append_metrics(self._run, step, line)
+        self._board.scalars(step, line)
+        if step == self._all_steps.stop - 1:
+            self._final |= {tag: value for tag, value in line.items() if tag.startswith("val/") or tag == "train/loss"}
+
+    def _write(self, work: Callable[[], None]) -> None:
+        self._cluster.in_unison(self._writing()(work) if self._cluster.is_main else lambda: None)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            way_out = "the checkpoints are intact; make room, and resume"
+            raise UserError(f"the logs in {self._run} can't be written ({error.strerror}): {way_out}") from None
+
+    @contextmanager
+    def _drawing(self, what: str) -> Iterator[None]:
+        """No picture is worth a run. If the disk is the cause, the next scalars will say so."""
+        try:
+            yield
+        except Exception as error:
+            if what not in self._failed_pictures:
+                tqdm.write(f"warning: {what} can't be drawn ({error}), so it is left out", file=sys.stderr)
+            self._failed_pictures.add(what)
+
+
+def _number(tag: str, value: Any) -> float:
+    if isinstance(value, Tensor | np.generic) and math.prod(value.shape) == 1:
+        return value.item()
+    if not isinstance(value, int | float):
+        raise UserError(f'self.scalars["{tag}"] is not one number: take its mean, or put it into self.histograms')
+    return value
+
+
+def _peak_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def step_profiler(run: Path, steps: int) -> profile:
+    """`--profile`: a trace to open at ui.perfetto.dev. It leaves out the first steps, which allocate and tune."""
+
+    def write(profiler: profile) -> None:
+        profiler.export_chrome_trace(str(run / "trace.json"))
+        tqdm.write(f"profile: wrote {run / 'trace.json'}")
+
+    plan = schedule(wait=0, warmup=min(5, max(0, steps - 3)), active=3, repeat=1)
+    return profile(schedule=plan, on_trace_ready=write, acc_events=True)

@@ -1,0 +1,107 @@
+"""What a run says of itself, and what its head will take on each device, before any of that is allocated."""
+
+import math
+import os
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import torch
+
+from data import describe_labels
+from heads.links import even_ranges
+from utils.datasets import Datasets
+from utils.errors import UserError
+from utils.options import Options
+
+
+def print_plan(options: Options, datasets: Datasets, devices: list[torch.device], processes: int) -> None:
+    shards = (len(devices) if options.model_parallel else 1) * processes
+    names = [f"{d} ({torch.cuda.get_device_name(d)})" if d.type == "cuda" else str(d) for d in devices]
+    images, steps = len(datasets.train.images), datasets.sampler.steps_per_epoch
+    spare = images % options.batch_size
+    left_over = f"; each epoch leaves out {spare} images, chosen anew" if spare else ""
+    validation = ", ".join(f"{name} ({len(each.images):,} images)" for name, each in datasets.validation.items())
+    sizes = " + ".join(f"{len(classes):,}" for classes in even_ranges(datasets.num_classes, shards))
+    kept, working = shard_bytes(options, datasets.num_classes, shards)
+    paths = " and ".join(options.data_paths) or "built in"
+    given = {name: getattr(options, name) for name in ("lr", "body_lr", "head_lr")}
+    rates = ", ".join(f"{name} {rate}" for name, rate in given.items() if rate is not None)
+    graphs = "; CUDA graphs" * (options.cuda_graphs and devices[0].type == "cuda")
+    lines = {
+        "devices": f"{', '.join(names)}; {options.precision}{graphs}",
+        "data": f"{images:,} images of {len(datasets.train.class_names):,} classes, {paths}",
+        "labels": describe_labels(datasets.train),
+        "validation": validation or "none; --hold_out N validates on N of the identities",
+        "epochs": f"{options.num_epochs}, of {steps:,} batches of {options.batch_size}{left_over}",
+        "optimiser": f"{options.optimizer}, {rates} ({options.schedule}), weight decay {options.weight_decay}",
+        "backbone": f"{options.backbone}, {options.image_size} pixels to {options.feature_dim} features",
+        "head": f"{options.loss}; classes per shard: {sizes}",
+        "memory": f"a shard takes {size_text(kept)} for weights and optimiser, and up to {size_text(working)} more",
+    }
+    print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()), flush=True)
+    for warning in datasets.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    if (options.warmup_steps or options.warmup_epochs * steps) > options.num_epochs * steps:
+        print("warning: the run ends before its warm-up does, so it never reaches --lr: shorten the warm-up")
+    if late := [f"{epoch:g}" for epoch in options.lr_drops if epoch >= options.num_epochs]:
+        print(f"warning: the run ends before the rate drops at epoch {' and '.join(late)}: set --lr_drops to suit it")
+    if options.triplet and options.images_per_identity < 2:
+        print("warning: --triplet needs two images of an identity in a batch: pass --images_per_identity 4")
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def shard_bytes(options: Options, num_classes: int, shards: int) -> tuple[int, int]:
+    """The largest shard's weights with their optimiser state, and at most how much it works in."""
+    rows = math.ceil(num_classes / shards) * options.sub_centers
+    momentum = 2 if options.momentum_dtype == "bf16" else 4
+    state = momentum + 4 if options.optimizer != "sgd" else momentum * (options.momentum > 0)
+    workspace = min(int(options.workspace_mib * 2**20), rows * 4 * (13 * options.batch_size + 7 * options.feature_dim))
+    plain_path = rows * 4 * (6 * options.batch_size + 3 * options.feature_dim) * options.plain_head
+    return rows * options.feature_dim * ((2 if options.center_dtype == "bf16" else 4) + state), workspace + plain_path
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+
+
+def require_room_for_head(options: Options, num_classes: int, devices: list[torch.device], shards: int) -> None:
+    """`devices` hold this process's shards, of `shards` in all. The error lists what would fit."""
+    for device, sharing in Counter(devices).items():
+        room = free_bytes(device) // sharing
+        needed = sum(shard_bytes(options, num_classes, shards))
+        if needed > room:
+            ways = ", or ".join(_what_would_fit(options, num_classes, shards, room, device)) or "fewer classes"
+            shortage = f"{size_text(needed)} a shard on {device}, which has room for {size_text(room)}"
+            raise UserError(f"the head of {num_classes:,} classes needs {shortage}; it would fit with {ways}")
+
+
+def _what_would_fit(options: Options, num_classes: int, shards: int, room: int, device: torch.device) -> list[str]:
+    def fits(shards: int, **changes: object) -> bool:
+        return sum(shard_bytes(replace(options, **changes), num_classes, shards)) <= room  # type: ignore[arg-type]
+
+    ways = []
+    if device.type == "cuda" and (enough := next((n for n in range(shards + 1, 4097) if fits(n)), None)):
+        ways.append(f"{enough} GPUs" + " and --model_parallel" * (not options.model_parallel))
+    if fits(shards, momentum_dtype="bf16"):
+        ways.append("--momentum_dtype bf16")
+    if fits(shards, center_dtype="bf16"):
+        ways.append("--center_dtype bf16")
+    if not any("bf16" in way for way in ways) and fits(shards, center_dtype="bf16", momentum_dtype="bf16"):
+        ways.append("--center_dtype bf16 --momentum_dtype bf16")
+    if fits(shards, plain_head=False):
+        ways.append("--no_plain_head")
+    if fits(shards, workspace_mib=32):
+        ways.append("--workspace_mib 32")
+    if smaller := next(
+        (d for d in range((options.feature_dim - 1) // 8 * 8, 0, -8) if fits(shards, feature_dim=d)), None
+    ):
+        ways.append(f"--feature_dim {smaller}")
+    return ways
