@@ -7,8 +7,10 @@ import numpy as np
 
 from data import find_images
 from utils.errors import run_script
-from utils.evaluation.loading import load_embedder, model_parser
+from utils.evaluation.loading import load_model, model_from_flags, model_parser
 from utils.files import output_file, require_writable
+
+__all__ = ["load_model", "main"]  # load_model(checkpoint).embed(images) does this script's work inside a program
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -19,8 +21,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     require_writable(args.out)
 
     images = find_images(args.data_path)
-    embedder, _ = load_embedder(args)
-    embeddings = embedder(images, args.batch_size)  # [N, D]
+    embeddings, _ = model_from_flags(args).embedder.whole_set(images)  # [N, D]
     paths = np.fromiter(images.paths, f"U{max(map(len, images.paths))}", len(images))
     with output_file(args.out) as file:
         np.savez(file, paths=paths, embeddings=embeddings.numpy())

@@ -2,43 +2,50 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import data
 from utils.checkpoint.run_folder import read_class_names, read_options
-from utils.datasets import HELD_OUT, open_held_out, open_validation_sets
+from utils.checkpoint.trained import RunOptions
+from utils.datasets import HELD_OUT, open_training_sets, open_validation_sets, shape_training_set
 from utils.errors import UserError, run_script
-from utils.evaluation.loading import load_embedder, model_parser
+from utils.evaluation.loading import model_from_flags, model_parser
 from utils.evaluation.pictures import draw_curves
 from utils.evaluation.validation import validate
 from utils.files import output_file, require_writable, write_output
-from utils.options import Options
+from utils.messages import warn
 
 PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".pdf": "PDF"}
 
 
-def open_sets(args: argparse.Namespace, options: Options | None) -> dict[str, data.ValidationSet]:
+def open_sets(args: argparse.Namespace, run: RunOptions | None) -> dict[str, data.ValidationSet]:
     """Those of --val_path, or else the run's own. A run as --val_path stands for its sets too."""
     paths = args.val_path
     if paths and len(paths) == 1 and Path(paths[0], "run.json").exists():
-        options, paths = Options(**read_options(Path(paths[0]))), None
-    class_depth = max(1, args.class_depth or (options.class_depth if options else 1))
+        run, paths = RunOptions.of(read_options(Path(paths[0]))), None
+    class_depth = max(1, args.class_depth or (run.class_depth if run else 1))
     if paths:
         return open_validation_sets(paths, class_depth)
-    if options is None or (options.data_path and not (options.val_path or options.hold_out)):
+    if run is None or (run.data_path and not (run.val_path or run.hold_out)):
         raise UserError(f"{(args.val_path or [args.checkpoint])[0]} brings no validation set: name one with --val_path")
-    held_out = {HELD_OUT: open_held_out(options)} if options.hold_out else {}
-    return held_out | open_validation_sets(options.val_path, class_depth) or {"builtin": data.builtin_validation_set()}
+    sets: dict[str, data.ValidationSet] = {}
+    if run.hold_out:
+        training_sets = open_training_sets(run.data_paths, run.class_depth)
+        _, held_out = shape_training_set(training_sets, run.data_paths, run.min_images, run.hold_out)
+        assert held_out is not None
+        sets[HELD_OUT] = held_out
+    sets |= open_validation_sets(run.val_path, class_depth)
+    return sets or {"builtin": data.builtin_validation_set()}
 
 
 def warn_of_trained_identities(checkpoint: Path, sets: dict[str, data.ValidationSet]) -> None:
     for run in (checkpoint, checkpoint.resolve().parent.parent):
         if (run / "classes.jsonl").exists():
             names = read_class_names(run)
-            for warning in (text for named in sets.items() for text in data.identity_warnings(names, *named)):
-                print(f"warning: {warning}", file=sys.stderr)
+            for name, validation in sets.items():
+                for warning in data.identity_warnings(names, name, validation):
+                    warn(warning)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -57,14 +64,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.plot and args.plot.suffix.lower() not in PICTURES:
         raise UserError(f"--plot {args.plot}: end the name in .png, .jpg or .pdf")
 
-    embedder, options = load_embedder(args)
+    model = model_from_flags(args)
     with data.rebuilding_indices(args.rebuild_index):
-        sets = open_sets(args, options)
-    if options and args.val_path:
+        sets = open_sets(args, model.run)
+    if model.run and args.val_path:
         warn_of_trained_identities(Path(args.checkpoint), sets)
     if args.rerank and not any(isinstance(each, data.Labelled | data.QueryGallery) for each in sets.values()):
         raise UserError("--rerank reorders a gallery, and lists of pairs have none: drop it")
-    results = validate(embedder, sets, args.batch_size, args.rerank)
+    results = validate(model.embedder, sets, args.rerank)
     for result in results:
         print(result, *result.thresholds(), sep="\n    ")
 

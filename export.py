@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from models import Backbone, build_backbone
-from utils.checkpoint.trained import load_backbone
+from utils.checkpoint.trained import RunOptions, load_backbone
 from utils.errors import UserError, run_script
 from utils.evaluation.onnx_export import (
     DEFAULT_OPSET,
@@ -21,14 +21,14 @@ from utils.evaluation.onnx_export import (
     unreachable,
 )
 from utils.files import require_writable, write_output
-from utils.options import Options
-from utils.training.flags import Parser
+from utils.messages import note
+from utils.options import Parser
 
 TOLERANCE = 1e-4  # of each feature vector's difference, relative to its length
 Exported = tuple[bytes, Callable[[Tensor], Tensor]]  # the file, and the model that those bytes load as
 
 
-def preprocessing(backbone: Backbone, options: Options) -> dict[str, object]:
+def preprocessing(backbone: Backbone, options: RunOptions) -> dict[str, object]:
     """All that a user of the ONNX file must know. docs/export.md turns it into code."""
     return {
         "format_version": 1,
@@ -40,13 +40,13 @@ def preprocessing(backbone: Backbone, options: Options) -> dict[str, object]:
         "divide_by": 255,
         "mean": backbone.mean,
         "std": backbone.std,
-        "add_mirror": options.flip > 0,
+        "add_mirror": options.mirror,
         "steps": "resize the whole image as Pillow does; input = (pixels / divide_by - mean) / std, in float32; "
         "if add_mirror, add the features of the image mirrored left to right; scale the features to unit length",
     }
 
 
-def as_onnx(backbone: Backbone, options: Options, opset: int) -> Exported:
+def as_onnx(backbone: Backbone, options: RunOptions, opset: int) -> Exported:
     try:
         import onnxruntime
         import onnxscript  # noqa: F401  (torch.onnx needs it)
@@ -60,12 +60,13 @@ def as_onnx(backbone: Backbone, options: Options, opset: int) -> Exported:
     return content, lambda images: torch.from_numpy(session.run(None, {"images": images.contiguous().numpy()})[0])
 
 
-def as_state_dict(backbone: Backbone, options: Options) -> Exported:
+def as_state_dict(backbone: Backbone, options: RunOptions) -> Exported:
     state = OrderedDict(backbone.state_dict())
     # For evaluate.py. `load_state_dict` looks only for its own layers' names there, so it stays a plain state dict.
     about = {"backbone": options.backbone, "feature_dim": options.feature_dim, **preprocessing(backbone, options)}
     state._metadata = {"shardhead": about}  # type: ignore[attr-defined]
-    torch.save(state, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(state, file)
     loaded = build_backbone(options.backbone, options.feature_dim, options.size).eval()
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     return file.getvalue(), loaded
@@ -124,8 +125,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"{args.out} was not written: it differs from PyTorch by {difference:.1e}; {way_out}")
     write_output(args.out, content)
     print(f"wrote {args.out}; it matches PyTorch to {difference:.1e}")
-    if args.package and options.flip > 0:
-        print("note: this run's scores add each mirror image's features, and the insightface package does not")
+    if args.package and options.mirror:
+        note("this run's scores add each mirror image's features, and the insightface package does not")
 
 
 if __name__ == "__main__":

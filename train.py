@@ -20,28 +20,34 @@ from torch.profiler import record_function
 
 from data import Batch
 from heads import LossScale
-from heads.links import move
 from heads.losses import batch_hard_triplet
 from models import Backbone, MovingAverage, Replicas, build_backbone
 from utils.checkpoint.run_folder import claim_folder
 from utils.cluster import Cluster, join_cluster
-from utils.datasets import loader_workers, open_datasets
-from utils.devices import DTYPES, autocast, check_links, parse_devices, prepare_devices, seed_devices, seed_python
+from utils.datasets import open_datasets
+from utils.devices import (
+    autocast,
+    check_links,
+    loader_workers,
+    parse_devices,
+    prepare_devices,
+    seed_devices,
+    seed_python,
+)
 from utils.errors import report_errors_in_one_line
 from utils.evaluation.validation import validate_during_training
-from utils.graphs.cache import CudaGraphs
-from utils.options import Options
+from utils.options import DTYPES, Options
 from utils.training import build
 from utils.training.components import Components
 from utils.training.flags import parse_options
 from utils.training.forgotten import (
-    naming_forgotten_modules,
     note_unsaved_modules,
     reaches_into_replicas,
     require_added,
+    require_none_on_the_host,
 )
 from utils.training.growing import keep_centers
-from utils.training.guards import MemoryGuard, SkipGuard, Snapshot
+from utils.training.guards import MemoryGuard, SkipGuard
 from utils.training.logger import Logger
 from utils.training.plan import print_plan
 from utils.training.saving import Checkpoints
@@ -53,23 +59,30 @@ Module = TypeVar("Module", bound=nn.Module | Replicas)
 
 class Trainer:
     def __init__(self, options: Options, devices: list[torch.device], cluster: Cluster) -> None:
-        self.options, self.devices, self.cluster = options, devices, cluster
+        self.options = options
+        self.devices = devices  # this process's GPUs
+        self.cluster = cluster  # the other processes, under torchrun
         self.datasets = open_datasets(options)
         self.augmentation = self.datasets.augmentation
         self.workers = loader_workers(options.num_workers, devices, options.worker_start)
         self.schedule = Schedule(options, self.datasets.sampler.steps_per_epoch)
-        cluster.require_agreement(options, self.datasets.fingerprint(), len(devices))
-        print_plan(options, self.datasets, devices, cluster.count)
-        check_links(devices)
+        self.autocast = autocast(devices, options.precision)
+        self.components = Components(devices, cluster.nodes, options.cuda_graphs)  # all that is trained and saved
+        self.memory = MemoryGuard(self.components, cluster, options.batch_size)  # retries a step that does not fit
+        self.skips = SkipGuard(devices[0], options.clip_grad_norm)  # skips a step that is not finite
 
         self.step = 0  # the step that is being taken, counted from 1
         self.scalars: dict[str, Tensor | float] = {}  # this step's, by TensorBoard's tag
         self.histograms: dict[str, Tensor] = {}
         self.scores: dict[str, float | None] = {}  # of the last validation
-        self.autocast = autocast(devices, options.precision)
-        graphs = CudaGraphs(options.cuda_graphs and devices[0].type == "cuda")
-        self.components = Components(devices, cluster.nodes, graphs)  # all that is trained and saved
-        self.memory = MemoryGuard(self.components, cluster, options.batch_size)
+        self._start()
+
+    def _start(self) -> None:
+        """Checks the machine, and runs `build` with all that must come before and after it."""
+        options, devices, cluster = self.options, self.devices, self.cluster
+        cluster.require_agreement(options, self.datasets.fingerprint(), len(devices))
+        print_plan(options, self.datasets, devices, cluster.count)
+        check_links(devices)
 
         torch.manual_seed(options.seed)
         seed_python(options.seed, self.step)
@@ -78,9 +91,7 @@ class Trainer:
         self.ema = self.add("ema", MovingAverage(self.replicas, options.ema)) if options.ema else None
         with self.autocast:
             build.finish(self.components, options, cluster.count)
-        note_unsaved_modules(self)
-        self.snapshot = Snapshot(self.components)
-        self.skips = SkipGuard(devices[0], options.clip_grad_norm)
+        note_unsaved_modules(self.components, vars(self))
         seed_devices(devices, options.seed, cluster.nodes)
 
     # What is trained
@@ -126,14 +137,13 @@ class Trainer:
         It moves to the first GPU, unless it is a ShardedHead or Replicas. `optimizer` maps its
         parameters to any torch optimiser. Adding "backbone" again replaces its rate or optimiser.
         """
-        self.components.add(
-            name, module, build.optimizer_for(module, lr, optimizer, self.build_optimizer, self.options)
-        )
+        make_optimizer = build.optimizer_for(module, lr, optimizer, self.build_optimizer, self.options)
+        self.components.add(name, module, make_optimizer)
         return module
 
     def replicate(self, factory: Callable[[], Backbone]) -> Replicas:
         """A network on every GPU, such as a teacher. Called on `batch.images`, it gives the whole batch's features."""
-        return build.replicas(factory, self.options, self.devices, self.cluster.nodes, self.memory.all_gather)
+        return build.replicas(factory, self.options, self.devices, self.cluster.nodes)
 
     # One step
 
@@ -141,9 +151,18 @@ class Trainer:
         seed_python(self.options.seed, self.step)
         if self.options.freeze_body_steps:
             self.replicas.freeze_body(self.step <= self.options.freeze_body_steps)
-        self.snapshot.save()  # BatchNorm's statistics, and all other buffers
+        self.components.save_buffers()  # BatchNorm's statistics and the like, so that the step can be undone
 
-        loss = self.memory.retrying(lambda: self.forward_and_backward(batch), undo=self.snapshot.restore)
+        self.memory.begin_step()
+        while True:  # once, unless memory runs out
+            try:
+                loss = self.forward_and_backward(batch)
+                self.memory.confirm_fit()
+                break
+            except RuntimeError as error:
+                if not self.memory.can_retry(error):
+                    raise
+            self.memory.undo_and_split()  # into more micro-batches
 
         with record_function("sum gradients"):
             dtype = DTYPES[self.options.gradient_dtype]
@@ -154,10 +173,9 @@ class Trainer:
         with record_function("update"):
             for component in self.components:
                 component.step(verdict)  # unscales the gradient, and changes nothing if the step is skipped
-        self.snapshot.restore_if_skipped(verdict)
-        self.loss_scale.update(verdict.found_inf)
-        if self.ema:
-            self.ema.update(verdict.found_inf)
+        self.components.restore_buffers_if_skipped(verdict)
+        for component in self.components:
+            component.after_step(verdict)  # the loss scale and the moving average follow
 
         self.scalars |= {"train/loss": loss, "train/grad_norm": verdict.grad_norm, **self.components.rates()}
         self.components.set_lr_factor(self.schedule.lr_factor(self.step + 1))
@@ -168,22 +186,25 @@ class Trainer:
         for component in self.components:
             component.zero_grad()
         self.components.graphs.begin_step()
+
         with self.autocast, record_function("backbone forward"):
-            features = self.replicas(batch.images)  # [B, D] on the first GPU
-        labels, indices, cameras = (
-            self.memory.all_gather(move(vector, self.devices[0]))[0]
-            for vector in (batch.labels, batch.indices, batch.cameras)
-        )
+            self.replicas.forward(batch.images)  # each GPU embeds its slice
+
+        self.memory.begin_exchanges()  # between nodes, under torchrun
+        features = self.replicas.features()  # [B, D] on the first GPU
+        batch = self.cluster.whole_batch(batch, self.devices[0], self.options.batch_size)  # labels [B], likewise
+
         same_on_all_nodes = self.cluster.shared_randomness(self.devices[0], self.components.heads())
-        with self.autocast, same_on_all_nodes, naming_forgotten_modules(self), record_function("head forward"):
-            loss = self.compute_loss(features, batch._replace(labels=labels, indices=indices, cameras=cameras))
-        require_added(loss, self)
+        with self.autocast, same_on_all_nodes, record_function("head forward"):
+            loss = self.compute_loss(features, batch)
+        require_added(loss, self.components, vars(self))
         has_side_loss = reaches_into_replicas(loss, self.components)  # then their activations are needed twice
 
         # On one thread, so that the GPUs' gradients add up, and the nodes exchange theirs, in a fixed order.
         with torch.autograd.set_multithreading_enabled(False), record_function("head backward"):
             self.loss_scale(loss).backward(retain_graph=has_side_loss)  # as far as the features
-        self.memory.exchanges_are_over()
+        self.memory.end_exchanges()
+
         with record_function("backbone backward"):
             for component in self.components:
                 component.backward()  # from the features through the replicas
@@ -218,7 +239,7 @@ class Trainer:
         between_steps = False  # a step that failed halfway must not be saved
         try:
             while self.step < self.schedule.last_step and not stop.received():
-                batch = self.cluster.in_unison(lambda: next(batches))
+                batch = self.cluster.in_unison(next, batches)
                 self.step, between_steps = self.step + 1, False
                 seed_python(options.seed, self.step, before_it=True)  # for an override of train_step
                 self.train_step(batch)
@@ -233,6 +254,8 @@ class Trainer:
         except Exception as error:
             if between_steps:
                 self.checkpoints.save_after(error, self.step, self.skips)
+            elif isinstance(error, RuntimeError):
+                require_none_on_the_host(error, self.components, vars(self))
             raise
         finally:
             self.components.drop_graphs()  # now, and not in the middle of this process's next run

@@ -25,7 +25,7 @@ def loopback_bytes() -> int:
 def main() -> None:
     shapes: list[Counter[tuple[tuple[int, ...], int]]] = [Counter()]  # for each step, its tensors' shapes and bytes
     on_the_wire: list[int] = []
-    all_reduce, retrying = dist.all_reduce, MemoryGuard.retrying
+    all_reduce, begin_step = dist.all_reduce, MemoryGuard.begin_step
 
     def counted(tensor: Tensor, **settings: Any) -> None:
         shapes[-1][tuple(tensor.shape), tensor.nbytes] += 1
@@ -34,9 +34,9 @@ def main() -> None:
     def marking_a_new_step(*arguments: Any, **settings: Any) -> Any:
         shapes.append(Counter())
         on_the_wire.append(loopback_bytes())
-        return retrying(*arguments, **settings)
+        return begin_step(*arguments, **settings)
 
-    with patch.object(dist, "all_reduce", counted), patch.object(MemoryGuard, "retrying", marking_a_new_step):
+    with patch.object(dist, "all_reduce", counted), patch.object(MemoryGuard, "begin_step", marking_a_new_step):
         train.main()
     if os.environ.get("RANK") != "0":
         return

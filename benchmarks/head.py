@@ -11,7 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from heads import HeadSGD, ShardedHead
-from utils.devices import DTYPES, parse_devices
+from utils.devices import parse_devices
+from utils.options import DTYPES
 
 from .contenders import CONTENDERS, Problem
 from .measure import PATIENCE_SECONDS, Step, hardware, markdown, measure, peak_mib

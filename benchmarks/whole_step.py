@@ -19,7 +19,8 @@ from heads.links import move
 from models import Backbone, build_backbone
 from train import Trainer
 from utils.cluster import Cluster
-from utils.devices import DTYPES, autocast, parse_devices, prepare_devices
+from utils.devices import autocast, parse_devices, prepare_devices
+from utils.options import DTYPES
 from utils.training.flags import parse_options
 
 from .contenders import margin_cross_entropy, sgd

@@ -1,16 +1,14 @@
 """Finding, reading, augmenting and batching images. It knows nothing of the models or the head."""
 
-from utils.messages import DataError, progress, redraw_seconds
-
 from .builtin import builtin_training_set, builtin_validation_set
 from .checks import describe_labels, identity_warnings, label_warnings, overlap_warnings
 from .formats.folders import find_images
 from .formats.index_cache import rebuilding_indices
 from .formats.recognize import has_query_and_gallery, open_training_set, open_validation_set
-from .loader import Batch, evaluation_batches, sound_batches, training_batches
+from .loader import Batch, DamagedImages, plain_batches, training_batches
 from .sampler import BatchSampler
-from .sets import Images, Labelled, Pairs, QueryGallery, Templates, ValidationSet, image_keys
-from .shaping import ChosenImages, hold_out, join_sets, with_flipped_classes, without_small_classes
+from .sets import DataError, Images, Labelled, Pairs, QueryGallery, Templates, ValidationSet, image_keys
+from .shaping import hold_out, join_sets, with_flipped_classes, without_small_classes
 from .transforms import Augmentation
 from .workers import STOP_SIGNALS, Workers
 
@@ -19,7 +17,7 @@ __all__ = [
     "Augmentation",
     "Batch",
     "BatchSampler",
-    "ChosenImages",
+    "DamagedImages",
     "DataError",
     "Images",
     "Labelled",
@@ -31,7 +29,6 @@ __all__ = [
     "builtin_training_set",
     "builtin_validation_set",
     "describe_labels",
-    "evaluation_batches",
     "find_images",
     "has_query_and_gallery",
     "hold_out",
@@ -42,10 +39,8 @@ __all__ = [
     "open_training_set",
     "open_validation_set",
     "overlap_warnings",
-    "progress",
+    "plain_batches",
     "rebuilding_indices",
-    "redraw_seconds",
-    "sound_batches",
     "training_batches",
     "with_flipped_classes",
     "without_small_classes",

@@ -5,15 +5,15 @@ import os
 import struct
 import warnings
 import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from utils.messages import DataError
-
-from .sets import Names
+from .sets import DataError, Names
 
 MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 64_000_000
@@ -41,12 +41,20 @@ def decode(encoded: bytes, name: str) -> Image.Image:
         raise DataError(f"{name} is empty")
     if len(encoded) > MAX_BYTES:
         raise DataError(f"{name} is larger than {MAX_BYTES >> 20} MiB")
+    with _naming_damage(name):
+        return _as_it_looks(Image.open(io.BytesIO(encoded), formats=_FORMATS))
+
+
+def as_png(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+@contextmanager
+def _naming_damage(name: str) -> Iterator[None]:
     try:
-        image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        image.load()
-        return _as_it_looks(_upright(image))
+        yield
     except Image.DecompressionBombError:
         raise DataError(f"{name} has more than {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
@@ -65,6 +73,10 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _as_it_looks(image: Image.Image) -> Image.Image:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    image.load()
+    image = _upright(image)
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
         return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
@@ -94,16 +106,7 @@ class ImageFiles:
         return decode(self.read(index), self.name(index))
 
     def read(self, index: int) -> bytes:
-        path = self.name(index)
-        try:
-            with open(path, "rb", buffering=0) as file:
-                too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
-                encoded = b"" if too_large else file.read()
-        except (OSError, ValueError) as error:
-            raise DataError(f"{path} can't be read ({getattr(error, 'strerror', error)})") from None
-        if too_large:
-            raise DataError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
-        return encoded
+        return _read(self.name(index))
 
 
 @dataclass
@@ -122,3 +125,36 @@ class EncodedImages:
 
     def load(self, index: int) -> Image.Image:
         return decode(self.encoded[self.starts[index] : self.starts[index + 1]].tobytes(), self.name(index))
+
+
+@dataclass
+class GivenImages:
+    """Paths and PIL images, as a program passes them. An opened file gives the same pixels as its path."""
+
+    items: Sequence[str | os.PathLike[str] | Image.Image]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def name(self, index: int) -> str:
+        item = self.items[index]
+        return f"image {index} of the list" if isinstance(item, Image.Image) else os.fspath(item)
+
+    def load(self, index: int) -> Image.Image:
+        item, name = self.items[index], self.name(index)
+        if not isinstance(item, Image.Image):
+            return decode(_read(name), name)
+        with _naming_damage(name):
+            return _as_it_looks(item)
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
+            encoded = b"" if too_large else file.read()
+    except (OSError, ValueError) as error:
+        raise DataError(f"{path} can't be read ({getattr(error, 'strerror', error)})") from None
+    if too_large:
+        raise DataError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+    return encoded

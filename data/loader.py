@@ -2,20 +2,21 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from utils.messages import DataError, note
+from utils.errors import UserError
+from utils.messages import note
 
 from .sampler import BatchSampler
-from .sets import Images, Labelled
+from .sets import DataError, Images, Labelled
 from .transforms import Augmentation
 from .workers import Workers
 
@@ -52,33 +53,68 @@ def _seed_global_generators(sample_seed: int) -> None:
 
 
 @dataclass
+class DamagedImages:
+    """Those that are passed over. Each is counted once and named, and too many of them are an error."""
+
+    use: str  # what they can't be, such as "packed"
+    max_share: float = 1.0  # --max_damaged
+    most_named: float = math.inf  # on the terminal, if a file will name them all
+    complaints: dict[Any, str] = field(default_factory=dict)  # what is wrong with each image, by its index or its name
+
+    def __len__(self) -> int:
+        return len(self.complaints)
+
+    def add(self, image: Hashable, complaint: str) -> None:
+        if image not in self.complaints:
+            self.complaints[image] = complaint
+            if len(self) <= self.most_named:
+                note(f"passed over ({len(self)} so far): {complaint}")
+
+    def require_few(self, total: int, round_up: bool = True) -> None:
+        allowed = self.max_share * total
+        if len(self) > (math.ceil(allowed) if round_up else allowed):
+            first = next(iter(self.complaints.values()))
+            raise UserError(
+                f"{len(self):,} of {total:,} images can't be {self.use}, which is over "
+                f"--max_damaged {self.max_share:g}; the first: {first}; mend them, or raise that share"
+            )
+
+
+_Request = tuple[int, int, np.ndarray]  # the epoch, the first image's place in it, and the images' indices
+_Read = tuple[Tensor, list[int], dict[int, str]]  # pixels, their images' indices, and what is wrong with other images
+
+
+@dataclass
 class _Reader(Dataset):
-    """Reads one batch. A damaged image is reported, and the next sound one takes its place."""
+    """Reads one batch, in a worker."""
 
     images: Images
     augmentation: Augmentation
-    seed: int
+    seed: int = 0
+    replaces_damaged: bool = False  # by the next sound image; otherwise the batch is shorter
 
     @_preserving_global_generators()
-    def __getitem__(self, request: tuple[int, int, np.ndarray]) -> tuple[Tensor, list[int], list[str]]:
+    def __getitem__(self, request: _Request) -> _Read:
         epoch, first_place, indices = request
         pixels = np.zeros((len(indices), *self.augmentation.size, 3), np.uint8)
         used: list[int] = []
-        complaints: list[str] = []
+        complaints: dict[int, str] = {}
+        tries = min(len(self.images), _MOST_DAMAGED_IN_A_ROW) if self.replaces_damaged else 1
         for row, wanted in enumerate(indices.tolist()):
             sample_seed = (self.seed << 96) + (epoch << 64) + first_place + row
             _seed_global_generators(sample_seed)
             draw = random.Random(sample_seed)
-            for index in range(wanted, wanted + min(len(self.images), _MOST_DAMAGED_IN_A_ROW)):
+            for offset in range(tries):
+                index = (wanted + offset) % len(self.images)
                 try:
-                    pixels[row] = self.augmentation(self.images.load(index % len(self.images)), draw)
-                    used.append(index % len(self.images))
+                    pixels[len(used)] = self.augmentation(self.images.load(index), draw)
+                    used.append(index)
                     break
                 except DataError as error:  # raised in a worker, it would arrive wrapped in a traceback
-                    complaints.append(str(error))
-            if len(used) <= row:
+                    complaints[index] = str(error)
+            if self.replaces_damaged and len(used) <= row:
                 break
-        return torch.from_numpy(pixels), used, complaints
+        return torch.from_numpy(pixels[: len(used)]), used, complaints
 
 
 @contextmanager
@@ -98,60 +134,48 @@ def training_batches(
         (epoch, place + mine.start, indices[mine.start : mine.stop]) for epoch, place, indices in sampler.batches(steps)
     )
 
-    def counting_damage(results: Iterator[tuple[Tensor, list[int], list[str]]]) -> Iterator[Batch]:
-        damaged: set[str] = set()
+    def batches(results: Iterator[_Read]) -> Iterator[Batch]:
+        damaged = DamagedImages("trained on", max_damaged)
         for pixels, used, complaints in results:
             if len(used) < len(mine):
-                raise DataError(f"{complaints[-1]}, and no image near it can be read: check the data and its disk")
-            for complaint in complaints:
-                if complaint not in damaged:
-                    damaged.add(complaint)
-                    note(f"passed over ({len(damaged)} so far): {complaint}")
-                if len(damaged) > math.ceil(max_damaged * len(data.images)):
-                    share = f"over --max_damaged {max_damaged} of the images are damaged"
-                    raise DataError(f"{complaint}, and with it {share}: replace them, or raise that share")
+                last = list(complaints.values())[-1]
+                raise UserError(f"{last}, and no image near it can be read: check the data and its disk")
+            for complaint in complaints.values():
+                damaged.add(complaint, complaint)  # not by index, since flipped copies share their file
+                damaged.require_few(len(data.images))
             cameras = np.full(len(used), -1) if data.cameras is None else data.cameras[used]
             numbers = torch.from_numpy(np.stack([data.labels[used], used, cameras])).long()  # [3, B]
             labels, indices, camera_numbers = numbers.pin_memory() if workers.pin_memory else numbers
             yield Batch(pixels, labels, indices, camera_numbers, len(damaged))
 
-    with workers.map(_Reader(data.images, augmentation, sampler.seed), requests) as results:
-        yield counting_damage(results)
+    with workers.map(_Reader(data.images, augmentation, sampler.seed, replaces_damaged=True), requests) as results:
+        yield batches(results)
 
 
 @contextmanager
-def evaluation_batches(
-    images: Images, indices: range, size: tuple[int, int], batch_size: int, workers: Workers
-) -> Iterator[Iterator[Tensor]]:
-    """Those images in order, only resized. A damaged one is an error, since it would change the score."""
+def plain_batches(
+    images: Images,
+    indices: range | np.ndarray,
+    size: tuple[int, int],
+    batch_size: int,
+    workers: Workers,
+    damaged: DamagedImages | None,
+) -> Iterator[Iterator[tuple[Tensor, list[int]]]]:
+    """Those images in order, only resized, with their indices.
+
+    An image that can't be read goes into `damaged`. Without that it is an error, as where it would change a score.
+    """
     requests = ((0, 0, np.array(indices[start : start + batch_size])) for start in range(0, len(indices), batch_size))
 
-    def refusing_damage(results: Iterator[tuple[Tensor, list[int], list[str]]]) -> Iterator[Tensor]:
-        for pixels, _, complaints in results:
-            if complaints:
-                raise DataError(f"{complaints[0]}: replace or remove it")
-            yield pixels
+    def batches(results: Iterator[_Read]) -> Iterator[tuple[Tensor, list[int]]]:
+        for pixels, used, complaints in results:
+            for index, complaint in complaints.items():
+                if damaged is None:
+                    raise UserError(f"{complaint}: replace or remove it")
+                damaged.add(index, complaint)
+                damaged.require_few(len(images))
+            if used:
+                yield pixels, used
 
-    with workers.map(_Reader(images, Augmentation(size), 0), requests) as results:
-        yield refusing_damage(results)
-
-
-@contextmanager
-def sound_batches(
-    images: Images, size: tuple[int, int], batch_size: int, workers: Workers
-) -> Iterator[Iterator[tuple[Tensor, np.ndarray]]]:
-    """All images in order, only resized, with their indices. A damaged one is named and left out."""
-    starts = range(0, len(images), batch_size)
-    requests = [np.arange(start, min(start + batch_size, len(images))) for start in starts]
-
-    def without_damaged(results: Iterator[tuple[Tensor, list[int], list[str]]]) -> Iterator[tuple[Tensor, np.ndarray]]:
-        for wanted, (pixels, used, complaints) in zip(requests, results, strict=False):
-            if len(used) < len(wanted):
-                raise DataError(f"{complaints[-1]}, and no image near it can be read: check the data and its disk")
-            for complaint in dict.fromkeys(complaints):
-                note(f"passed over: {complaint}")
-            if (is_sound := wanted == used).any():
-                yield pixels if is_sound.all() else pixels[torch.from_numpy(is_sound)], wanted[is_sound]
-
-    with workers.map(_Reader(images, Augmentation(size), 0), ((0, 0, each) for each in requests)) as results:
-        yield without_damaged(results)
+    with workers.map(_Reader(images, Augmentation(size)), requests) as results:
+        yield batches(results)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from utils.messages import DataError
+from utils.errors import UserError
 
 _CHUNK = 2**20  # images
 
@@ -22,11 +22,11 @@ class BatchSampler:
 
     def __post_init__(self) -> None:
         if len(self.labels) < self.batch_size:
-            raise DataError(f"--batch_size {self.batch_size} is more than the {len(self.labels)} images: lower it")
+            raise UserError(f"--batch_size {self.batch_size} is more than the {len(self.labels)} images: lower it")
         if self.images_per_identity:
             wanted, present = self.batch_size // self.images_per_identity, int(self.labels.max()) + 1
             if present < wanted:
-                raise DataError(
+                raise UserError(
                     f"--images_per_identity: a batch needs {wanted} identities, of only {present}: raise it"
                 )
 

@@ -1,4 +1,4 @@
-"""What every reader returns.
+"""What every reader returns, and how its labels become class numbers.
 
 Indices are flat arrays. A list of Python objects would be copied into each loader worker page by
 page, as the worker touches their reference counts.
@@ -6,12 +6,18 @@ page, as the worker touches their reference counts.
 
 import os
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from PIL import Image
+
+from utils.errors import UserError
+
+
+class DataError(UserError):
+    """One image can't be read. Unlike any other error, training names it and goes on."""
 
 
 class Images(Protocol):
@@ -100,23 +106,52 @@ class Names:
         return (self[index] for index in range(len(self)))
 
 
-def number_classes(labels: Iterable[Any]) -> tuple[np.ndarray, Names]:
-    """Indices [N] for labels of any kind, and the classes' names: in numeric order if all are numbers."""
-    seen: dict[str, int] = {}
-    first_seen = np.fromiter((seen.setdefault(str(label), len(seen)) for label in labels), np.int32)
-    numeric = all(name.removeprefix("-").isdecimal() and len(name) < 100 for name in seen)
-    names = sorted(seen, key=lambda name: (int(name) if numeric else 0, name))
-    return np.argsort([seen[name] for name in names]).astype(np.int32)[first_seen], Names.pack(names)
+class Column:
+    """A text for each image, such as its label or its camera, at four bytes an image. None means unknown."""
+
+    def __init__(self, texts: Iterable[str | None] = ()) -> None:
+        self._seen: dict[str | None, int] = {}
+        self._rows = array("i")
+        self.extend(texts)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[str | None]:
+        return map(list(self._seen).__getitem__, self._rows)
+
+    def extend(self, texts: Iterable[str | None]) -> None:
+        seen = self._seen
+        self._rows.extend(seen.setdefault(text, len(seen)) for text in texts)
+
+    def distinct(self) -> list[str]:
+        """In the order of their first images."""
+        return [text for text in self._seen if text is not None]
+
+    def numbered(self, respelt: Mapping[str, str | None] | None = None) -> tuple[np.ndarray, Names]:
+        """Each image's number [N], which is -1 if it is unknown; and the numbers' names.
+
+        The names are in numeric order if all are numbers. `respelt` gives some texts other names.
+        """
+        respelt = respelt or {}
+        spellings = [None if text is None else respelt.get(text, text) for text in self._seen]
+        names = sorted({name for name in spellings if name is not None})
+        if all(name.removeprefix("-").isdecimal() and len(name) < 100 for name in names):
+            names.sort(key=int)
+        number_of: dict[str | None, int] = {name: number for number, name in enumerate(names)}
+        numbers = np.array([number_of.get(name, -1) for name in spellings], np.int32)
+        return numbers[np.frombuffer(self._rows, np.int32)], Names.pack(names)
 
 
-def number_cameras(names: Sequence[str | None]) -> np.ndarray | None:
+def number_classes(labels: Iterable[object]) -> tuple[np.ndarray, Names]:
+    """Indices [N] for labels of any kind, and the classes' names."""
+    return Column(map(str, labels)).numbered()
+
+
+def number_cameras(names: Iterable[str | None]) -> np.ndarray | None:
     """`Labelled.cameras` for each image's camera name."""
-    known = np.array([name is not None for name in names])
-    if not known.any():
-        return None
-    cameras = np.full(len(names), -1, np.int32)
-    cameras[known] = number_classes(name for name in names if name is not None)[0]
-    return cameras
+    numbers, known = Column(names).numbered()
+    return numbers if len(known) else None
 
 
 def image_keys(images: Images) -> np.ndarray:

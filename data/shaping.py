@@ -11,8 +11,10 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image
 
-from utils.messages import DataError, note
+from utils.errors import UserError
+from utils.messages import note
 
+from .images import as_png
 from .sets import Images, Labelled, Names, QueryGallery, ValidationSet, image_keys
 
 _Set = TypeVar("_Set", Labelled, ValidationSet)
@@ -76,6 +78,12 @@ def innermost(images: Images, index: int) -> tuple[Images, int]:
     return innermost(*images.find(index)) if isinstance(images, JoinedImages) else (images, index)
 
 
+def encoded_image(images: Images, index: int) -> bytes:
+    """Its own bytes where it has any, and otherwise a PNG."""
+    images, index = innermost(images, index)
+    return images.read(index) if hasattr(images, "read") else as_png(images.load(index))
+
+
 def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
     """Their identities and their cameras stay apart. A class is then called SET/NAME."""
     if len(sets) == 1:
@@ -122,7 +130,7 @@ def without_labels(data: _Set, labels: Sequence[str], source: Path) -> _Set:
     if not skipped.any():
         return data
     if skipped.all():
-        raise DataError(f"{source}: skip_labels leaves no image: shorten it")
+        raise UserError(f"{source}: skip_labels leaves no image: shorten it")
     if isinstance(data, QueryGallery):
         return replace(data, identities=np.where(skipped[data.identities], -1, data.identities))  # type: ignore[return-value]
     note(f"{source}: passed over the {np.count_nonzero(skipped[data.labels]):,} images of skip_labels")
@@ -135,7 +143,7 @@ def without_small_classes(data: Labelled, min_images: int) -> Labelled:
     if not small.any():
         return data
     if np.count_nonzero(~small) < 2:
-        raise DataError(f"--min_images {min_images} leaves fewer than two classes, of at most {counts.max()}: lower it")
+        raise UserError(f"--min_images {min_images} leaves fewer than two classes, of at most {counts.max()}: lower it")
     note(f"--min_images {min_images} drops {small.sum():,} classes, with {counts[small].sum():,} images")
     return with_classes(data, ~small)
 
@@ -149,7 +157,7 @@ def hold_out(data: Labelled, count: int) -> tuple[Labelled, Labelled]:
         cause = (
             f"the data has {len(counts):,} identities, {len(usable):,} with two images or more, and training needs two"
         )
-        raise DataError(f"--hold_out {count}: {cause}; " + (f"choose from 2 to {most:,}" if most > 1 else "drop it"))
+        raise UserError(f"--hold_out {count}: {cause}; " + (f"choose from 2 to {most:,}" if most > 1 else "drop it"))
     # Without its set's name, so that adding a set never moves a class from training into validation.
     prefix = re.compile("|".join(f"^{re.escape(name)}/" for name in data.set_names) or "^")
     names = (prefix.sub("", str(data.class_names[i])) for i in usable.tolist())
@@ -162,8 +170,9 @@ def hold_out(data: Labelled, count: int) -> tuple[Labelled, Labelled]:
 def _distinct_names(paths: Sequence[Path]) -> list[str]:
     """Each path's last part, with as many folders before it as tell them all apart."""
     resolved = [path.resolve() for path in paths]
-    if twice := next((path for path in resolved if resolved.count(path) > 1), None):
-        raise DataError(f"--data_path names {twice} twice: name it once")
+    for path in resolved:
+        if resolved.count(path) > 1:
+            raise UserError(f"--data_path names {path} twice: name it once")
     parts, depth = [Path(os.path.abspath(path)).parts for path in paths], 1
     while len({each[-depth:] for each in parts}) < len(parts):
         depth += 1

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_convert
 
-from utils.messages import DataError
+from utils.errors import UserError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
@@ -66,7 +66,7 @@ def _in_shared_memory(result: Any) -> Any:
     try:
         return tree_map_only(torch.Tensor, torch.Tensor.share_memory_, converted)
     except RuntimeError as error:  # returned, because raised it would arrive wrapped in a traceback
-        return DataError(
+        return UserError(
             f"a loader worker can't put its batch into /dev/shm ({str(error).splitlines()[0]}): give that more "
             "room, as with docker run --shm-size 8g, or use fewer --num_workers"
         )
@@ -75,7 +75,7 @@ def _in_shared_memory(result: Any) -> Any:
 def _explaining_failures(results: Iterator[Any], processes: list[BaseProcess]) -> Generator[Any, None, None]:
     try:
         for result in results:
-            if isinstance(result, DataError):
+            if isinstance(result, UserError):
                 raise result
             yield result
     except (RuntimeError, OSError, EOFError) as error:
@@ -83,7 +83,7 @@ def _explaining_failures(results: Iterator[Any], processes: list[BaseProcess]) -
             process.join(0.1)
             if code := process.exitcode:
                 cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-                raise DataError(
+                raise UserError(
                     f"a loader worker {cause} (SIGKILL usually means that memory ran out, and SIGBUS that "
                     "/dev/shm did, which Docker's --shm-size sets): try fewer --num_workers"
                 ) from error

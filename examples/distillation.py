@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from data import Batch
+from embed import load_model
 from train import Trainer, main
-from utils.checkpoint.trained import load_backbone, read_trained
 
 
 class Distillation(Trainer):
@@ -18,14 +18,14 @@ class Distillation(Trainer):
 
     def build(self) -> None:
         super().build()
-        teacher = self.replicate(lambda: load_backbone(self.teacher_run)[0])  # one copy on each GPU
+        model = load_model(self.teacher_run, gpus="cpu")
+        teacher = self.replicate(model.backbone)  # one copy on each GPU
         self.teacher = self.add("teacher", teacher.requires_grad_(False).eval())
-        teacher_dim = read_trained(self.teacher_run)[0].feature_dim
-        self.projection = self.add("projection", nn.Linear(self.options.feature_dim, teacher_dim))
+        self.projection = self.add("projection", nn.Linear(self.options.feature_dim, model.feature_dim))
 
     def compute_loss(self, features: Tensor, batch: Batch) -> Tensor:
         with torch.no_grad():
-            targets = self.teacher(batch.images)  # [B, teacher_dim]
+            targets = self.teacher(batch.images)  # [B, the teacher's D]
         distance = 1 - torch.cosine_similarity(self.projection(features), targets).mean()
         self.scalars["train/distillation"] = distance
         return super().compute_loss(features, batch) + 10 * distance

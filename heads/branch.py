@@ -72,25 +72,11 @@ class Branch(nn.Module):
         return self.engine.summary(self.weight, sweep)
 
     def products(self, scaled_features: Tensor, rows: slice = slice(None)) -> Tensor:
-        """[classes, B], all at once and differentiable. Only the plain path and `topk` run this."""
+        """[classes, B], all at once and differentiable. Only the plain path and the head's `topk` run this."""
         centers = self.weight[rows].to(self.compute_dtype)
         if self.normalize:
             centers = centers / row_norms(centers)
         return best_sub_center((centers @ scaled_features.T).to(scaled_features.dtype), self.sub_centers)
-
-    def topk(self, scaled_features: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The k largest products [B, k] and their classes. Places that a small shard can't fill hold -inf."""
-        scores = scaled_features.new_full((len(scaled_features), k), -torch.inf)
-        classes = torch.zeros_like(scores, dtype=torch.long)
-        class_bytes = 3 * self.sub_centers * scaled_features.itemsize * sum(scaled_features.shape)
-        step = max(1, self.engine.workspace_bytes // 2 // class_bytes)
-        for start in range(0, len(self.classes), step):
-            rows = slice(start * self.sub_centers, (start + step) * self.sub_centers)
-            products = self.products(scaled_features, rows)
-            best, where = products.T.topk(min(k, len(products)))
-            scores, order = torch.cat([scores, best], 1).topk(k)
-            classes = torch.cat([classes, where + self.classes.start + start], 1).gather(1, order)
-        return scores, classes
 
     def state_by_class(self) -> dict[str, Tensor]:
         """The centres, and whatever else the state dict has. Each is cut into shards along its first dimension."""

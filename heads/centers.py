@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from .links import move
+from .links import Nodes, move
 
 _BLOCK_ROWS = 4096
 
@@ -52,22 +52,68 @@ def initial_centers(
     return centers
 
 
+class Shard(Protocol):
+    """Some classes on one device. A `Branch` is one."""
+
+    classes: range
+    sub_centers: int
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def products(self, features: Tensor, rows: slice, /) -> Tensor:
+        """[classes, B], for those of its rows."""
+
+
+def nearest_classes(
+    features: Tensor, shards: Sequence[Shard], k: int, tile_classes: int, nodes: Nodes
+) -> tuple[Tensor, Tensor]:
+    """Each feature's k largest products [B, k] over all shards, and their classes, on the first shard's device.
+
+    With fewer than k classes, the last places hold -inf.
+    """
+    copies = [move(features, shard.device) for shard in shards]
+    products = [x.new_full((len(x), k), -torch.inf) for x in copies]  # each shard's best so far
+    classes = [torch.zeros_like(best, dtype=torch.long) for best in products]
+    for start in range(0, max(len(shard.classes) for shard in shards), tile_classes):
+        for i, shard in enumerate(shards):  # one tile of each in turn, so that all GPUs have work
+            if tile := shard.classes[start : start + tile_classes]:
+                rows = slice(start * shard.sub_centers, (start + len(tile)) * shard.sub_centers)
+                best, places = shard.products(copies[i], rows).T.topk(min(k, len(tile)))
+                products[i], classes[i] = largest([products[i], best], [classes[i], places + tile.start], k)
+
+    def of_all_shards(parts: list[Tensor]) -> list[Tensor]:
+        stacked = torch.stack([move(part, shards[0].device) for part in parts])
+        return list(nodes.gather(stacked, len(shards) * nodes.count))
+
+    return largest(of_all_shards(products), of_all_shards(classes), k)
+
+
+def largest(products: list[Tensor], classes: list[Tensor], k: int) -> tuple[Tensor, Tensor]:
+    """Of several sets of candidates [B, any], the k largest products and their classes."""
+    best, places = torch.cat(products, 1).topk(k)
+    return best, torch.cat(classes, 1).gather(1, places)
+
+
 def take_rows(shards: Sequence[Tensor], rows: range, device: torch.device) -> Tensor:
     """Those rows of the shards laid end to end."""
-    starts = accumulate(map(len, shards), initial=0)
-    parts = (shard[max(0, rows.start - at) : max(0, rows.stop - at)] for shard, at in zip(shards, starts, strict=False))
-    return torch.cat([move(part, device) for part in parts])
+    parts, first = [], 0
+    for shard in shards:
+        parts.append(move(shard[max(0, rows.start - first) : max(0, rows.stop - first)], device))
+        first += len(shard)
+    return torch.cat(parts)
 
 
 def recut(shards: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
     """The rows of `shards`, in order, with the lengths and on the devices of `like`."""
-    rows = [sum(map(len, each)) for each in (shards, like)]
-    if rows[0] != rows[1]:
-        raise ValueError(f"the state has {rows[0]} centres, and this head {rows[1]}: give it the same classes")
-    stops = accumulate(map(len, like))
-    return [
-        take_rows(shards, range(stop - len(each), stop), each.device) for each, stop in zip(like, stops, strict=True)
-    ]
+    saved, wanted = sum(map(len, shards)), sum(map(len, like))
+    if saved != wanted:
+        raise ValueError(f"the state has {saved} centres, and this head {wanted}: give it the same classes")
+    parts, first = [], 0
+    for shard in like:
+        parts.append(take_rows(shards, range(first, first + len(shard)), shard.device))
+        first += len(shard)
+    return parts
 
 
 def recut_optimizer_state(

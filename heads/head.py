@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .branch import Branch
-from .centers import recut, take_rows
+from .centers import nearest_classes, recut, take_rows
 from .links import Nodes, even_ranges, move
 from .losses import Margin, Targets, make_margin
 from .reduction import (
@@ -20,6 +20,7 @@ from .reduction import (
     parallel_cross_entropy,
     sum_shards,
 )
+from .snapshot import Snapshot
 from .tiled.engine import Engine, sample_size
 from .tiled.fused import Fused
 from .tiled.tile_math import TINY_NORM, NegativeLogits
@@ -167,15 +168,10 @@ class ShardedHead(nn.Module):
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"k must be from 1 to the {self.num_classes} classes, not {k}")
         scaled_features, _, scale = self._scale_features(features)
-        found = [branch.topk(x, k) for branch, x in zip(self.am_branches, self._copies(scaled_features), strict=True)]
-
-        def side_by_side(parts: Sequence[Tensor]) -> Tensor:  # [B, k] a shard -> [B, shards * k]
-            stacked = torch.stack([move(part, scaled_features.device) for part in parts])
-            return self.nodes.gather(stacked, len(self._all_shards)).transpose(0, 1).flatten(1)
-
-        products, classes = map(side_by_side, zip(*found, strict=True))
-        best, order = products.topk(k)
-        return move((best.T / scale).T, features.device), move(classes.gather(1, order), features.device)
+        class_bytes = 3 * self.sub_centers * scaled_features.itemsize * sum(scaled_features.shape)
+        tile_classes = max(1, self.am_branches[0].engine.workspace_bytes // 2 // class_bytes)
+        products, classes = nearest_classes(scaled_features, self.am_branches, k, tile_classes, self.nodes)
+        return move((products.T / scale).T, features.device), move(classes, features.device)
 
     def reserve(self, batch_size: int, *, plain: bool = False) -> None:
         """Allocate the workspaces now, not in the first step. Call it under the step's autocast."""
@@ -282,12 +278,12 @@ class ShardedHead(nn.Module):
         if not self.training:
             return
         batch = Targets(*(vector.detach() for vector in batch))
-        before = {name: buffer.clone() for name, buffer in self.margin.named_buffers()}
+        buffers = dict(self.margin.named_buffers())
+        before = Snapshot(list(buffers.values()))
         self.margin.update(batch)
-        is_finite = (batch.cos @ batch.norm).mul_(0) == 0 if before else None
-        for name, buffer in self.margin.named_buffers():
-            if is_finite is not None and name in before:
-                torch.where(is_finite, buffer, before[name], out=buffer)
+        if buffers:
+            is_spoilt = (batch.cos @ batch.norm).mul_(0) != 0  # zero times inf or NaN is NaN
+            before.restore_if({is_spoilt.device: is_spoilt}, [self.margin.get_buffer(name) for name in buffers])
 
     def _plain_logits(
         self, features: Tensor, labels: Tensor

@@ -83,7 +83,9 @@ class Nodes:
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite each with process 0's."""
-        for tensor in tensors if self.count > 1 else ():
+        if self.count == 1:
+            return
+        for tensor in tensors:
             dense = tensor.detach().contiguous()
             dist.broadcast(dense, group=self.group, group_src=0)
             if not tensor.is_contiguous():

@@ -2,8 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +22,10 @@ from .tiled.tiles import in_rounds, walk
 
 _SETTINGS = ("momentum", "nesterov", "betas", "eps", "weight_decay")
 
-HEAD_OPTIMIZERS: WeakSet[Any] = WeakSet()
+HEAD_OPTIMIZERS: "weakref.WeakSet[TiledOptimizer]" = weakref.WeakSet()
 
 
-class _TiledOptimizer(torch.optim.Optimizer):
+class TiledOptimizer(torch.optim.Optimizer):
     """The walk over the tiles. A subclass names its state, and gives its update in two forms.
 
     `_update` calls PyTorch's own fused kernel. `_rule` is the same as plain arithmetic, which `head.compile()`
@@ -42,8 +42,9 @@ class _TiledOptimizer(torch.optim.Optimizer):
         self.head, self.momentum_dtype = head, momentum_dtype
         self._branches = {id(branch.weight): branch for branch in head.am_branches}
         for branch in head.am_branches:
-            branch.engine.optimizer, branch.engine.was_skipped = weakref.ref(self), False
+            branch.engine.attach(self, momentum_dtype)
         HEAD_OPTIMIZERS.add(self)
+        _watch_other_optimizers()
         for parameter in head.parameters():  # now, so that a step never allocates it
             self._state_of(parameter, self.param_groups[0])
 
@@ -76,8 +77,7 @@ class _TiledOptimizer(torch.optim.Optimizer):
     def detach(self) -> None:
         """From now on the head fills `.grad`, so that any other optimiser can take over."""
         for branch in self.head.am_branches:
-            branch.engine.optimizer, branch.engine.was_skipped = None, False
-            branch.engine.drop_pending()
+            branch.engine.detach()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """It may come from a head with another number of shards."""
@@ -166,11 +166,11 @@ class _TiledOptimizer(torch.optim.Optimizer):
         return [state[name] for name in names]
 
     def _state_dtype(self, parameter: Tensor, name: str) -> torch.dtype:
-        # AdamW's second moment moves by 0.1% a step, which bf16 would round away.
         if id(parameter) not in self._branches:
             return parameter.dtype
-        narrow = self.momentum_dtype if name != "exp_avg_sq" else None
-        return narrow or self._branches[id(parameter)].compute_dtype
+        if self.momentum_dtype is None or name == "exp_avg_sq":  # which moves by 0.1% a step, too little for bf16
+            return self._branches[id(parameter)].compute_dtype
+        return self.momentum_dtype
 
     def _state_names(self, group: dict[str, Any]) -> list[str]:
         raise NotImplementedError
@@ -191,7 +191,7 @@ def _count_step(count: Tensor | None, flags: Tensor) -> None:
         count += flags[0] == 0
 
 
-class HeadSGD(_TiledOptimizer):
+class HeadSGD(TiledOptimizer):
     """`torch.optim.SGD` for a ShardedHead. `momentum_dtype=torch.bfloat16` halves its memory."""
 
     def __init__(
@@ -230,7 +230,7 @@ class HeadSGD(_TiledOptimizer):
         return [weights - lr * direction, momentum]
 
 
-class HeadAdamW(_TiledOptimizer):
+class HeadAdamW(TiledOptimizer):
     """`torch.optim.AdamW` for a ShardedHead. `momentum_dtype` applies to the first moment."""
 
     decoupled_weight_decay = True
@@ -301,15 +301,25 @@ def _notice_other_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> Non
     if optimizer in HEAD_OPTIMIZERS:
         return
     for head in [each.head for each in HEAD_OPTIMIZERS]:
-        if waiting := [branch for branch in head.am_branches if branch.engine.pending.sweeps]:
-            held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-            for branch in waiting:
-                if id(branch.weight) in held and held <= set(map(id, head.parameters())):
+        waiting = [branch for branch in head.am_branches if branch.engine.pending.sweeps]
+        if not waiting:
+            continue
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        holds_only_the_head = held <= set(map(id, head.parameters()))
+        for branch in waiting:
+            if id(branch.weight) in held:
+                if holds_only_the_head:
                     raise RuntimeError(OTHER_OPTIMIZER)
-                branch.engine.was_skipped |= id(branch.weight) in held
+                branch.engine.was_skipped = True
 
 
-register_optimizer_step_pre_hook(_notice_other_optimizer)
+@cache
+def _watch_other_optimizers() -> None:
+    """While a head's optimiser is alive the centres get no `.grad`, so another optimiser would skip them unseen.
+
+    The first such optimiser of a process therefore installs a hook. It does nothing unless a head's gradient waits.
+    """
+    register_optimizer_step_pre_hook(_notice_other_optimizer)
 
 
 class LossScale(nn.Module):

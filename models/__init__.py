@@ -1,21 +1,21 @@
-"""Backbones, and their replicas on the GPUs. It knows nothing of the data or the head."""
+"""Backbones, and their replicas on the GPUs. It knows nothing of the data."""
 
-from .backbone import Backbone, BackboneError
+from .backbone import Backbone
 from .backbones import iresnet, mobilefacenet, resnet, tiny  # noqa: F401  (they fill the registry)
 from .ema import MovingAverage
 from .pretrained import Loaded, load_weights, read_tensors, read_weights
-from .registry import BACKBONES, build_backbone, register
+from .registry import BACKBONES, build_backbone, is_known, register
 from .replicas import Replicas
 from .weight_file import read_file
 
 __all__ = [
     "BACKBONES",
     "Backbone",
-    "BackboneError",
     "Loaded",
     "MovingAverage",
     "Replicas",
     "build_backbone",
+    "is_known",
     "load_weights",
     "read_file",
     "read_tensors",

@@ -9,10 +9,6 @@ from torch import Tensor, nn
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-class BackboneError(Exception):
-    """Its message names the flag or file, the cause and the way out."""
-
-
 class Backbone(nn.Module):
     """`body` maps normalised images [B, 3, H, W] to [B, D]. `neck` is usually a BatchNorm1d.
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from heads.snapshot import Snapshot
+
 from .flat import flat_with_views, flatten_into
 from .replicas import Replicas
 
@@ -37,15 +39,13 @@ class MovingAverage(nn.Module):
     def applied(self, average: dict[str, Tensor]) -> Iterator[None]:
         """Inside the block, every replica holds `average`, which is a state dict of this module."""
         replicas = self.replicas
-        weights = replicas.state_dict()
-        statistics = [(flat, flat.clone()) for flats in replicas.statistics for flat in flats]
-        try:
-            replicas.load_state_dict(average)
-            yield
-        finally:
-            replicas.load_state_dict(weights)
-            for flat, saved in statistics:
-                flat.copy_(saved)
+        weights = replicas.state_dict()  # the first replica's, so the others' statistics are restored after them
+        with Snapshot(replicas.all_statistics()):
+            try:
+                replicas.load_state_dict(average)
+                yield
+            finally:
+                replicas.load_state_dict(weights)
 
     def state_dict(self) -> dict[str, Tensor]:  # type: ignore[override]
         return {key: tensor.contiguous() for key, tensor in (self._live | self._views).items()}

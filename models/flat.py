@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .backbone import BackboneError
+from utils.errors import UserError
 
 
 def flat_with_views(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -108,7 +108,7 @@ class FlatBuffers:
             if new is not None and _kind(new) == _kind(slot.view):
                 moves.append((slot, new, new.detach().clone()))  # it may be a view of another of them
             elif slot.is_saved:
-                raise BackboneError(
+                raise UserError(
                     f"the buffer {slot.name} was {_kind(slot.view)}, and has been replaced by {_kind(new)}, so no "
                     "step could be undone or resumed: give it its final form in __init__, and change it with copy_()"
                 )

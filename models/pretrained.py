@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .backbone import Backbone, BackboneError
-from .registry import BACKBONES, build_backbone
+from utils.errors import UserError
+from utils.messages import listed
+
+from .backbone import Backbone
 from .weight_file import read_file
 
 # The names that DataParallel, torch.compile and a pickled nn.Module add, anywhere in a key.
@@ -106,11 +108,15 @@ def _match(
 ) -> Match:
     match, known, others = Match(prefix, own_layout), {unwrapped(key): key for key in ours}, []
     for key in weights:
-        if key.startswith(prefix) and (name := _our_name(backbone, key.removeprefix(prefix), own_layout)):
-            if our_key := name if name in ours else known.get(name):
-                match.keys[our_key] = key
-            else:
-                others.append(key)
+        name = _our_name(backbone, key.removeprefix(prefix), own_layout) if key.startswith(prefix) else None
+        if not name:
+            continue
+        if name in ours:
+            match.keys[name] = key
+        elif name in known:
+            match.keys[known[name]] = key
+        else:
+            others.append(key)
     layers = {key.removeprefix(prefix).split(".")[0] for key in match.keys.values()}
     for key in others:
         if own_layout or key.removeprefix(prefix).split(".")[0] in layers:
@@ -165,12 +171,12 @@ def read_weights(source: str, backbone: Backbone) -> Mapping[str, Any]:
     if source != "imagenet":
         return read_tensors(source, f"--pretrained {source}")
     if backbone.imagenet is None:
-        raise BackboneError("--pretrained imagenet: this backbone has no such weights; pass none or a file")
+        raise UserError("--pretrained imagenet: this backbone has no such weights; pass none or a file")
     try:
         return backbone.imagenet()
     except Exception as error:  # each downloader has errors of its own
         way_out = "fetch them elsewhere and pass --pretrained FILE, or pass --pretrained none"
-        raise BackboneError(f"--pretrained imagenet: the weights can't be downloaded ({error}); {way_out}") from None
+        raise UserError(f"--pretrained imagenet: the weights can't be downloaded ({error}); {way_out}") from None
 
 
 def read_tensors(path: str, source: str) -> FileWeights:
@@ -182,16 +188,16 @@ def read_tensors(path: str, source: str) -> FileWeights:
     for wrapped, tensor in _tensors(read_file(file, source)):
         key = unwrapped(wrapped)
         if key in weights and not torch.equal(weights[key], tensor):
-            raise BackboneError(f"{source} has both {wrapped} and another {key}: save one of them with torch.save")
+            raise UserError(f"{source} has both {wrapped} and another {key}: save one of them with torch.save")
         weights[key] = tensor
     if not weights:
-        raise BackboneError(f"{source} holds no tensors with names: save a state dict with torch.save")
+        raise UserError(f"{source} holds no tensors with names: save a state dict with torch.save")
     if not part:
         return weights
     prefix = unwrapped(part).rstrip(".") + "."
     chosen = FileWeights({key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)})
     if not chosen:
-        raise BackboneError(f"{source}: no key starts with {prefix}; leave out :{part} to see what the file offers")
+        raise UserError(f"{source}: no key starts with {prefix}; leave out :{part} to see what the file offers")
     return chosen
 
 
@@ -201,13 +207,13 @@ def load_weights(backbone: Backbone, weights: Mapping[str, Tensor], source: str)
     of_a_run = not isinstance(weights, FileWeights) and any(key.startswith("body.") for key in weights)
     matches = find_matches(backbone, weights, only_own=of_a_run)
     if not any(match.fits for match in matches):
-        raise BackboneError(f"{source} doesn't fit: {_why_not(backbone, weights, matches)}")
+        raise UserError(f"{source} doesn't fit: {_why_not(backbone, weights, matches)}")
     match = _only_one([match for match in matches if match.fits], weights, source)
     keys, ours = match.keys | find_neck(backbone, weights, match), backbone.state_dict()
     try:
         backbone.load_state_dict({**ours, **{key: weights[theirs] for key, theirs in keys.items()}})
     except RuntimeError:
-        raise BackboneError(f"{source} has quantised, sparse or empty tensors: save plain ones") from None
+        raise UserError(f"{source} has quantised, sparse or empty tensors: save plain ones") from None
     used = set(keys.values())
     untrained = [key for key in ours if key not in keys and not key.endswith(COUNTER)]
     in_copies = {key for other in matches if other.fits for key in other.keys.values()}
@@ -219,7 +225,8 @@ def _tensors(content: Any, path: tuple[str, ...] = (), parents: tuple[int, ...] 
     if isinstance(content, Tensor) and path:
         yield ".".join(path), content.detach()
     elif isinstance(content, Mapping | list | tuple) and id(content) not in parents:
-        for key, value in content.items() if isinstance(content, Mapping) else enumerate(content):
+        items = content.items() if isinstance(content, Mapping) else enumerate(content)
+        for key, value in items:
             if isinstance(key, str | int):
                 yield from _tensors(value, (*path, str(key)), (*parents, id(content)))
 
@@ -243,64 +250,35 @@ def _only_one(matches: list[Match], weights: Mapping[str, Tensor], source: str) 
         if len(parts) == len(paths):
             break
     choices = " or ".join(f"FILE:{part}" for part in parts)
-    raise BackboneError(f"{source} holds {len(matches)} networks that fit: choose one, as {choices}")
+    raise UserError(f"{source} holds {len(matches)} networks that fit: choose one, as {choices}")
 
 
 def _why_not(backbone: Backbone, weights: Mapping[str, Tensor], matches: list[Match]) -> str:
-    ours, way_out = backbone.state_dict(), "check --backbone, --feature_dim, --image_size"
-    problems = [f"its names, such as {next(iter(weights), None)}, are not the backbone's"]
-    if matches and 4 * len(matches[0].keys) > len(matches[0].missing):  # a few names agree by chance
-        match = matches[0]
-        shapes = {key: list(weights[match.keys[key]].shape) for key in match.misshapen}
-        problems = [
-            *(f"it lacks {key}" for key in match.missing),
-            *(f"it has {key}, and the backbone does not" for key in match.surplus),
-            *(f"its {match.keys[key]} is {shapes[key]}, and the backbone's {list(ours[key].shape)}" for key in shapes),
-        ]
-        last = [key for key in ours if ours[key].dim()][-1]
-        if shapes.get(last) and last.startswith(("neck.", "body.projection.")):
-            width, way_out = shapes[last][0], f"check --backbone and --image_size, with --feature_dim {shapes[last][0]}"
-            if len(problems) == len(shapes) and all(shapes[key] == [width, *ours[key].shape[1:]] for key in shapes):
-                return f"its last layer gives {width} features, not {len(ours[last])}; pass --feature_dim {width}"
-        if any(".IN." in key for key in match.surplus):
-            problems[0] = f"it is an IBN network, and {problems[0]}"
-    fitting = [flags for name in BACKBONES if (flags := _flags_that_fit(name, weights))]
-    advice = f"it fits {' or '.join(fitting)}" if fitting else f"it fits no registered backbone either; {way_out}"
-    return problems[0] + f" (and {len(problems) - 1} more)" * (len(problems) > 1) + f"; {advice}"
+    way_out = "check --backbone, --feature_dim and --image_size"
+    if not matches or 4 * len(matches[0].keys) <= len(matches[0].missing):  # a few names agree by chance
+        return f"its names, such as {next(iter(weights), None)}, are not the backbone's; {way_out}"
+    match, ours = matches[0], backbone.state_dict()
+    shapes = {key: list(weights[match.keys[key]].shape) for key in match.misshapen}
+    problems = [f"it lacks {key}" for key in match.missing]
+    problems += [f"it has {key}, and the backbone does not" for key in match.surplus]
+    problems += [f"its {match.keys[k]} is {shapes[k]}, and the backbone's {list(ours[k].shape)}" for k in shapes]
+
+    last = [key for key in ours if ours[key].dim()][-1]
+    if shapes.get(last) and last.startswith(("neck.", "body.projection.")):
+        width = shapes[last][0]
+        if len(problems) == len(shapes) and all(shapes[key] == [width, *ours[key].shape[1:]] for key in shapes):
+            return f"its last layer gives {width} features, not {len(ours[last])}; pass --feature_dim {width}"
+        way_out = f"check --backbone and --image_size, with --feature_dim {width}"
+    kind = "it is an IBN network, and " if any(".IN." in key for key in match.surplus) else ""
+    more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+    return f"{kind}{problems[0]}{more}; {way_out}"
 
 
-def _flags_that_fit(name: str, weights: Mapping[str, Tensor]) -> str | None:
-    """Building at sizes that nobody uses shows which shapes follow --feature_dim, and which --image_size."""
-    odd_width, size, other_size = 509, (112, 112), (80, 48)
-    if (probe := _on_meta(name, odd_width, size)) is None or not (matches := find_matches(probe, weights)):
-        return None
-    ours, closest = probe.state_dict(), matches[0]
-    if any(odd_width not in ours[key].shape for key in closest.missing):
-        return None
-    last = [weights[theirs] for key, theirs in closest.keys.items() if ours[key].shape[:1] == (odd_width,)]
-    width = len(last[0]) if last and last[0].dim() else odd_width
-    if (backbone := _on_meta(name, width, size)) is None:
-        return None
-    ours, resized = backbone.state_dict(), (_on_meta(name, width, other_size) or backbone).state_dict()
-    by_size = {key for key in ours if key in resized and ours[key].shape != resized[key].shape}
-    for match in find_matches(backbone, weights):
-        if not (match.missing or match.surplus) and by_size.issuperset(match.misshapen):
-            at_size = " (at the --image_size of its training)" * bool(by_size & match.keys.keys())
-            return f"--backbone {name}" + f" --feature_dim {width}" * bool(last) + at_size
-    return None
-
-
-def _on_meta(name: str, feature_dim: int, image_size: tuple[int, int]) -> Backbone | None:
-    try:
-        with torch.device("meta"):
-            return build_backbone(name, feature_dim, image_size)
-    except Exception:  # a fork's factory may refuse these sizes or this device, and that must not hide the refusal
-        return None
-
-
-def _layers(keys: Collection[str], others: Iterable[str], most: int = 6) -> str:
+def _layers(keys: Collection[str], others: Iterable[str]) -> str:
     """The shortest names that cover `keys` and none of `others`."""
     taken = {prefix for key in others for prefix in prefixes(key)}
-    shortest = (next((prefix for prefix in prefixes(key) if prefix not in taken), key) for key in keys)
-    names = list(dict.fromkeys(name.rstrip(".") for name in shortest))
-    return (", ".join(names[:most]) or "nothing") + f" and {len(names) - most} more" * (len(names) > most)
+    names = []
+    for key in keys:
+        free = [prefix for prefix in prefixes(key) if prefix not in taken]
+        names.append(free[0].rstrip(".") if free else key)
+    return listed(list(dict.fromkeys(names)), most=6) or "nothing"

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from .backbone import Backbone, BackboneError
+from utils.errors import UserError
+
+from .backbone import Backbone
 
 Factory = Callable[[int, tuple[int, int]], Backbone]  # (feature_dim, (height, width))
 BACKBONES: dict[str, Factory] = {}
@@ -24,12 +26,16 @@ def register(name: str) -> Callable[[Factory], Factory]:
     return add
 
 
+def is_known(name: str) -> bool:
+    return name in BACKBONES or name.startswith("timm:")
+
+
 def build_backbone(name: str, feature_dim: int, image_size: tuple[int, int]) -> Backbone:
     """With random weights."""
     if name.startswith("timm:"):
         return from_timm(name.removeprefix("timm:"), feature_dim, image_size)
     if name not in BACKBONES:
-        raise BackboneError(f"--backbone {name} is unknown; choose from: {', '.join(sorted(BACKBONES))}, timm:NAME")
+        raise UserError(f"--backbone {name} is unknown; choose from: {', '.join(sorted(BACKBONES))}, timm:NAME")
     return BACKBONES[name](feature_dim, image_size)
 
 
@@ -38,7 +44,7 @@ def from_timm(name: str, feature_dim: int, image_size: tuple[int, int]) -> Backb
     try:
         import timm
     except ImportError:
-        raise BackboneError(f"--backbone timm:{name} needs an optional package: pip install timm") from None
+        raise UserError(f"--backbone timm:{name} needs an optional package: pip install timm") from None
 
     def create(pretrained: bool) -> Any:
         try:  # transformers must be told the image size, and most others refuse it
@@ -49,7 +55,7 @@ def from_timm(name: str, feature_dim: int, image_size: tuple[int, int]) -> Backb
     try:
         trunk = create(pretrained=False)
     except RuntimeError as error:
-        raise BackboneError(f"--backbone timm:{name}: {error}; timm.list_models() gives the names") from None
+        raise UserError(f"--backbone timm:{name}: {error}; timm.list_models() gives the names") from None
     width, settings = trunk.head_hidden_size, trunk.pretrained_cfg
     projection = nn.Identity() if feature_dim == width else nn.Linear(width, feature_dim, bias=False)
     classifiers = [settings["classifier"]] if isinstance(settings["classifier"], str) else settings["classifier"] or []

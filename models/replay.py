@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .backbone import BackboneError
+from heads.snapshot import Snapshot
+from utils.errors import UserError
+
 from .flat import FlatBuffers
 
 
@@ -43,33 +45,30 @@ class Replay:
         kind = devices[0].type
         self.autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         self._devices, self._rewind, self._buffers = devices, Rewind(devices), buffers
-        self._at_first = [flat.clone() for flat in self._flats()]
+        self._at_first = Snapshot(self._flats())
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """Afterwards the buffers and the generators are as they were before the block."""
-        return_to_now, now = Rewind(self._devices), [flat.clone() for flat in self._flats()]
+        return_to_now, now = Rewind(self._devices), Snapshot(self._flats())
         self._rewind()
-        self._set_buffers(self._at_first)
+        self._at_first.restore()
         try:
             yield
         finally:
             return_to_now()
-            self._set_buffers(now)
+            now.restore(self._flats())
 
     def _flats(self) -> list[Tensor]:
+        """Asking for them also takes in the buffers that a forward pass has replaced."""
         return [flat for buffers in self._buffers for flat in buffers.all()]
-
-    def _set_buffers(self, values: Sequence[Tensor]) -> None:
-        for flat, value in zip(self._flats(), values, strict=True):
-            flat.copy_(value)
 
 
 def keeping_no_activations() -> AbstractContextManager[object]:
     """For the first pass. It takes no more memory than `no_grad`, under which a side loss would be a constant."""
 
     def refuse(_: None) -> Tensor:
-        raise BackboneError(
+        raise UserError(
             "the loss uses a tensor that the backbone's forward kept, which has no gradient with --micro_batches "
             "(running out of memory turns those on): compute that term from the features or replicas.before_neck(), "
             "or pass --micro_batches 1 with a --batch_size that fits"

@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from .backbone import Backbone, BackboneError
+from heads.links import Nodes, move
+from heads.snapshot import Snapshot
+from utils.errors import UserError
+
+from .backbone import Backbone
 from .flat import FlatBuffers, FlatGradient, all_reduce_in_16_bits
 from .replay import Replay, keeping_no_activations
 
@@ -34,22 +38,20 @@ class Replicas:
     The features are a leaf, so `loss.backward()` stops at them. That lets `backward` issue every copy
     before any compute, and lets a batch run in `micro_batches` pieces while the loss sees it whole.
 
-    `move` copies a tensor to a device, and `all_reduce` sums one tensor of each replica in place.
-    Under torchrun, `all_gather` joins every process's features, and gives the rows that are this one's.
+    Under torchrun each of the `nodes` embeds its share of a batch of `batch_size`, and all get the whole features.
     """
 
     def __init__(
         self,
         factory: Callable[[], Backbone],
         devices: Sequence[torch.device],
-        move: Callable[[Tensor, torch.device], Tensor],
-        all_reduce: Callable[[Sequence[Tensor]], None],
         *,
-        all_gather: Callable[[Tensor], tuple[Tensor, slice]] = lambda rows: (rows, slice(None)),
+        nodes: Nodes | None = None,
+        batch_size: int = 0,
         freeze_bn: bool = False,
         micro_batches: int = 1,
     ) -> None:
-        self.devices, self.move, self.all_reduce, self.all_gather = list(devices), move, all_reduce, all_gather
+        self.devices, self.nodes, self.batch_size = list(devices), nodes or Nodes(), batch_size
         self.freeze_bn, self.micro_batches = freeze_bn, micro_batches
         # Each comes from the factory: a deepcopy would leave a lambda or a closure pointing at the original.
         self.backbones: list[Backbone] = []
@@ -63,7 +65,6 @@ class Replicas:
         self.compiled = False
         self.gradients: list[FlatGradient] = []
         self._passes: list[_Pass] = []
-        self._my_rows = slice(None)
         self._thawed: list[tuple[object, str, bool]] | None = None
         self.prepare()
         self.train()
@@ -71,7 +72,7 @@ class Replicas:
     def prepare(self) -> None:
         """Put each replica on its GPU with the first one's weights. Call it again after changing their layers."""
         if len({tuple(backbone.state_dict()) for backbone in self.backbones}) > 1:
-            raise BackboneError("the replicas have different layers: make each change to all of replicas.backbones")
+            raise UserError("the replicas have different layers: make each change to all of replicas.backbones")
         for backbone, device in zip(self.backbones, self.devices, strict=True):
             backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.buffers = [FlatBuffers(backbone) for backbone in self.backbones]
@@ -84,8 +85,15 @@ class Replicas:
         """Each replica's buffers that a checkpoint holds, as one tensor for each dtype."""
         return [buffers.statistics() for buffers in self.buffers]
 
+    def all_statistics(self) -> list[Tensor]:
+        return [flat for flats in self.statistics for flat in flats]
+
     def __call__(self, images: Tensor) -> Tensor:
         """Pinned uint8 [B, H, W, 3] on the host -> features [B, D] on the first device."""
+        return self._leaf(self.forward(images), _FEATURES)
+
+    def forward(self, images: Tensor) -> _Pass:
+        """The first half of a call: each replica embeds its slice, and no features leave their GPU."""
         self._passes = [earlier for earlier in self._passes if earlier.trains]
         if not self._passes:
             self._follow_requires_grad()
@@ -102,12 +110,16 @@ class Replicas:
         this_pass = _Pass(pieces, outputs, replay, trains, is_graphed=bool(graphs))
         if trains or not self._passes:
             self._passes.append(this_pass)
-        return self._leaf(this_pass, _FEATURES)
+        return this_pass
+
+    def features(self) -> Tensor:
+        """The second half: the step's features [B, D], joined on the first device."""
+        return self._leaf(self._passes[0], _FEATURES)
 
     def before_neck(self) -> Tensor:
         """The step's features [B, D] before the neck, where a triplet term takes them."""
         if len(self._passes[0].outputs[0][0]) <= _BEFORE_NECK:
-            raise BackboneError("the backbone's forward never calls self.neck, so nothing is before it: call it")
+            raise UserError("the backbone's forward never calls self.neck, so nothing is before it: call it")
         return self._leaf(self._passes[0], _BEFORE_NECK)
 
     def backward(self) -> None:
@@ -124,9 +136,9 @@ class Replicas:
         """Give every replica the sum of all gradients, and return it, flat, on the first device."""
         flats = [gradient.flat for gradient in self.gradients]
         if len(flats[0]) and dtype.itemsize == 2:
-            all_reduce_in_16_bits(flats, dtype, self.all_reduce)
+            all_reduce_in_16_bits(flats, dtype, self.nodes.all_reduce)
         elif len(flats[0]):
-            self.all_reduce(flats)
+            self.nodes.all_reduce(flats)
         return flats[0]
 
     def zero_grad(self) -> None:
@@ -184,27 +196,26 @@ class Replicas:
                 views = [pixels, pixels.flip(2)] if mirror else [pixels]
                 with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():
                     features.append(torch.stack([backbone(backbone.normalize(view)) for view in views]).sum(0))
-        return torch.cat([self.move(rows, torch.device("cpu")) for rows in features])
+        return torch.cat([move(rows, torch.device("cpu")) for rows in features])
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Evaluation mode with the mean of all replicas' statistics. Afterwards each is as it was."""
         groups = [group for group in zip(*self.statistics, strict=True) if group[0].is_floating_point()]
-        before = [(flat, flat.clone()) for group in groups for flat in group]
+        before = Snapshot([flat for group in groups for flat in group])
         modes = [(layer, layer.training) for backbone in self.backbones for layer in backbone.modules()]
         try:
             if groups and self.backbones[0].training and not self.freeze_bn:  # a mean would round frozen ones
                 counts = [torch.ones(1, device=device) for device in self.devices]  # other nodes' count too
                 for group in [counts, *groups]:
-                    self.all_reduce(group)
+                    self.nodes.all_reduce(group)
                 for group in groups:
                     for flat, count in zip(group, counts, strict=True):
                         flat /= count
             self.eval()
             yield
         finally:
-            for flat, saved in before:
-                flat.copy_(saved)
+            before.restore()
             for layer, mode in modes:
                 layer.training = mode
 
@@ -228,12 +239,12 @@ class Replicas:
         if [list(map(id, each)) for each in trainable] == [list(map(id, g.parameters)) for g in self.gradients]:
             return
         if len({tuple(p.requires_grad for p in parameters) for parameters in self._parameters}) > 1:
-            raise BackboneError("the replicas differ in requires_grad: set it on all of replicas.backbones")
+            raise UserError("the replicas differ in requires_grad: set it on all of replicas.backbones")
         self.gradients = [FlatGradient(*each) for each in zip(trainable, self.devices, strict=True)]
 
     def _scatter(self, images: Tensor) -> list[Tensor]:
         slices = images.tensor_split(len(self.devices))
-        return [self.move(pixels, device) for pixels, device in zip(slices, self.devices, strict=True)]
+        return [move(pixels, device) for pixels, device in zip(slices, self.devices, strict=True)]
 
     def _forward(self, piece: Sequence[Tensor], graphs: Sequence[ForwardPixels] = ()) -> list[tuple[Tensor, ...]]:
         forwards = graphs or [backbone.forward_pixels for backbone in self.backbones]
@@ -242,8 +253,8 @@ class Replicas:
     def _leaf(self, of: _Pass, stage: int) -> Tensor:
         if stage not in of.leaves:
             parts = [output[stage].detach() for by_piece in of.outputs for output in by_piece]
-            rows = torch.cat([self.move(part, self.devices[0]) for part in parts])
-            rows, self._my_rows = self.all_gather(rows)
+            rows = torch.cat([move(part, self.devices[0]) for part in parts])
+            rows = self.nodes.gather(rows, self.batch_size)
             of.leaves[stage] = rows.requires_grad_(of.trains)
             rows.stands_for = self.gradients[0].parameters[:1]  # type: ignore[attr-defined]  # see require_added
         return of.leaves[stage]
@@ -251,10 +262,12 @@ class Replicas:
     def _backward(self, of: _Pass) -> bool:
         """Returns whether graphs did it, which write the flat gradients and not each `.grad`."""
         sizes = [sum(map(len, pieces)) for pieces in of.pieces]
+        first_row = self.nodes.mine(self.batch_size).start
+        my_rows = slice(first_row, first_row + sum(sizes))
         gradients = {
             stage: [
-                self.move(rows, device).tensor_split(len(of.pieces[0]))
-                for rows, device in zip(leaf.grad[self._my_rows].split(sizes), self.devices, strict=True)
+                move(rows, device).tensor_split(len(of.pieces[0]))
+                for rows, device in zip(leaf.grad[my_rows].split(sizes), self.devices, strict=True)
             ]
             for stage, leaf in sorted(of.leaves.items())
             if leaf.grad is not None
@@ -269,9 +282,11 @@ class Replicas:
             ]
             # In one call, each GPU's autograd thread runs its replica at the same time. But a compiled
             # backward pass is compiled by the thread that first runs it, and the compiler is not thread-safe.
-            for device in dict.fromkeys(self.devices) if self.compiled else [None]:
-                if chosen := [pair for pair in roots if device in (None, pair[0].device)]:
-                    torch.autograd.backward([root for root, _ in chosen], [gradient for _, gradient in chosen])
+            calls = [roots]
+            if self.compiled:
+                calls = [[pair for pair in roots if pair[0].device == device] for device in dict.fromkeys(self.devices)]
+            for pairs in filter(None, calls):
+                torch.autograd.backward([root for root, _ in pairs], [gradient for _, gradient in pairs])
 
         if not gradients:
             return False

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from .backbone import BackboneError
+from utils.errors import UserError, first_sentence
 
 _SAFETENSORS_TYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool,
@@ -27,7 +27,7 @@ def read_file(path: str | Path, source: str | None = None) -> Any:
         with open(path, "rb") as file:
             return _content(file, source)
     except OSError as error:
-        raise BackboneError(f"{source}: {error.strerror}; name a file of weights") from None
+        raise UserError(f"{source}: {error.strerror}; name a file of weights") from None
 
 
 class Placeholder(dict[Any, Any]):
@@ -76,13 +76,11 @@ def _content(file: BinaryIO, source: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             return _safetensors(file) if is_safetensors else _torch_file(file)
-    except Exception as error:  # torch.load's own messages run to paragraphs
-        cause = "is damaged, or is not from torch.save or safetensors: fetch it again, or"
-        if "TorchScript" in str(error):
-            cause = "is a TorchScript program, and no code in a file is run:"
-        elif "Can not safely load" in str(error):
-            cause = "holds objects that TORCH_FORCE_WEIGHTS_ONLY_LOAD forbids: unset that variable, or"
-        raise BackboneError(f"{source} {cause} save a state dict with torch.save") from None
+    except Exception as error:  # damaged files raise nearly every kind
+        raise UserError(
+            f"{source} is damaged, or is in another format than torch.save's and safetensors, such as TorchScript "
+            f"({first_sentence(error)[:200]}): fetch it again, or save a state dict with torch.save"
+        ) from None
 
 
 def _torch_file(file: BinaryIO) -> Any:

@@ -15,35 +15,29 @@ from tools.auditing import pass_list, report
 from tools.auditing.features import TrainedRun, compute_features, read_run
 from tools.auditing.report import Findings
 from tools.auditing.scores import dominant_centers, find_mixed, find_pairs, score_images
-from utils.datasets import loader_workers
 from utils.devices import parse_devices, prepare_devices
 from utils.errors import UserError, is_out_of_memory, run_script
+from utils.evaluation.loading import embedding_parser, load_model
 from utils.files import write_output
 from utils.messages import note
-from utils.training.flags import Parser
+from utils.options import COSINE, POSITIVE
 
 RECORD = "audit.json"  # it marks a folder whose results may be replaced
 PASS_LISTS = (pass_list.TABLE, pass_list.FOLDER)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser(__doc__, prog="python -m tools.audit")
+    parser = embedding_parser(__doc__, "a run's folder, or one checkpoint in it", prog="python -m tools.audit")
     add = parser.add_argument
-    add("--checkpoint", type=Path, required=True, metavar="RUN", help="a run's folder, or one checkpoint in it")
     add("--data_path", nargs="+", metavar="DATA", help="any sets that train.py reads (default: the run's own)")
     add("--out", type=Path, required=True, metavar="FOLDER", help="for the tables and the page")
     add("--threshold", type=float, metavar="COSINE", help="also list the images with this cosine or more, to train on")
     add("--keep_unknown", action="store_true", help="let the images of classes that the run does not know pass")
     add("--class_depth", type=int, metavar="N", help="how many levels of folders name a class (default: the run's)")
-    add("--gpus", help="such as 0,1,2,3 or cpu (default: all GPUs, else the CPU)")
-    add("--batch_size", type=int, default=256, metavar="N", help="over all GPUs (default: 256)")
-    add("--num_workers", type=int, default=8, metavar="N", help="at most one a core (default: 8)")
     args = parser.parse_args(argv)
-    for name in ("batch_size", "class_depth"):
-        if (value := getattr(args, name)) is not None and value < 1:
-            parser.error(f"--{name} {value}: it must be above 0")
-    if args.threshold is not None and not -1 <= args.threshold <= 1:
-        parser.error(f"--threshold {args.threshold:g}: it must be a cosine, from -1 to 1")
+    POSITIVE.require("batch_size", args.batch_size)
+    POSITIVE.require("class_depth", args.class_depth)
+    COSINE.require("threshold", args.threshold)
     if args.keep_unknown and args.threshold is None:
         parser.error("--keep_unknown adds to the images that pass, so it needs --threshold")
     return args
@@ -53,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     devices = parse_devices(args.gpus)
     prepare_devices(devices, "fp32")
-    run = read_run(args.checkpoint)
+    run = read_run(Path(args.checkpoint))
     data = run.open_data(args.data_path, args.class_depth)
     labels = run.labels_of(data)
     try:
@@ -80,7 +74,8 @@ def claim_folder(args: argparse.Namespace, run: TrainedRun) -> None:
     results = report.IMAGES, report.CLASSES, report.NOT_AUDITED, report.PAGE, *PASS_LISTS
     if out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file: name a folder")
-    if not (out / RECORD).exists() and (taken := [name for name in results if (out / name).exists()]):
+    taken = [name for name in results if (out / name).exists()]
+    if taken and not (out / RECORD).exists():
         raise UserError(f"--out {out} holds {taken[0]}, which no audit wrote: name another folder")
     for source in sources:
         path = describe(Path(source)).path
@@ -94,8 +89,14 @@ def claim_folder(args: argparse.Namespace, run: TrainedRun) -> None:
 def audit(
     run: TrainedRun, data: Labelled, labels: np.ndarray, devices: list[torch.device], args: argparse.Namespace
 ) -> Findings:
-    workers, replicas = loader_workers(args.num_workers, devices), run.replicas(devices)
-    features = compute_features(data.images, labels, replicas, run.options, args.batch_size, workers, args.out)
+    model = load_model(
+        run.folder,
+        gpus=args.gpus,
+        batch_size=args.batch_size,
+        num_workers=args.num_workers,
+        averaged=False,  # the centres were trained with these weights, and not with --ema's
+    )
+    features = compute_features(data.images, labels, model.embedder, args.out)
     scores = score_images(features, dominant_centers(features, run.centers), devices)
     pairs, mixed = find_pairs(features, devices), find_mixed(features)
     return Findings(data, run.names, features, scores, pairs, mixed, unknown=np.flatnonzero(labels < 0))
@@ -127,8 +128,9 @@ def summarize(found: Findings, run: TrainedRun) -> list[str]:
 
 def write_passed(found: Findings, run: TrainedRun, args: argparse.Namespace) -> str:
     if args.threshold is None:
-        for earlier in (args.out / name for name in PASS_LISTS if (args.out / name).exists()):
-            note(f"{earlier} is from an earlier audit")
+        for name in PASS_LISTS:
+            if (args.out / name).exists():
+                note(f"{args.out / name} is from an earlier audit")
         return "add --threshold COSINE for a list of the images that pass, which train.py takes as --data_path"
     passes = found.scores.cosine.astype(float).round(4) >= args.threshold  # as images.csv shows it
     labels = found.features.labels

@@ -13,23 +13,24 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from data import Workers, describe_labels, join_sets, label_warnings, progress
+from data import Workers, describe_labels, join_sets, label_warnings
 from tools.packing.landmarks import Landmarks
 from tools.packing.output import require_empty, unfinished, write_set
 from tools.packing.pieces import PieceMaker, Tally, images_in
 from tools.packing.sources import Reading, Source, open_sources
-from utils.datasets import loader_workers
+from utils.devices import loader_workers
 from utils.errors import UserError, run_script
-from utils.messages import note
+from utils.messages import note, progress
+from utils.options import NOT_NEGATIVE, POSITIVE, SHARE, LastOneWins, Parser
 
 LEFT_OUT = "left_out.txt"
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m tools.prepare", description=__doc__)
+    parser = Parser(__doc__, prog="python -m tools.prepare")
     add = parser.add_argument
     sources = "any set that train.py reads; or WebDataset shards, zips or Parquet files, or a folder of them"
-    add("--data_path", type=Path, nargs="+", action="append", required=True, metavar="SOURCE", help=sources)
+    add("--data_path", type=Path, nargs="+", action=LastOneWins, required=True, metavar="SOURCE", help=sources)
     add("--out", type=Path, required=True, metavar="FOLDER", help="a new or an empty folder")
     add("--landmarks", type=Path, metavar="FILE", help="align to 112x112, by lines of a name and x1 y1 ... x5 y5")
     add("--class_depth", type=int, default=1, metavar="N", help="how many levels of folders name a class (1)")
@@ -38,15 +39,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--image_column", default="image", metavar="NAME", help="of Parquet files (image)")
     add("--label_column", default="label", metavar="NAME", help="of Parquet files (label)")
     args = parser.parse_args(argv)
-    if len(args.data_path) > 1:
-        note("only the last --data_path counts; to pack several sets, write --data_path A B")
-    args.data_path = args.data_path[-1]
-    if args.class_depth < 1:
-        raise UserError(f"--class_depth {args.class_depth}: it must be 1 or more")
-    if args.num_workers < 0:
-        raise UserError(f"--num_workers {args.num_workers}: it must be 0 or more")
-    if not 0 <= args.max_damaged <= 1:
-        raise UserError(f"--max_damaged {args.max_damaged:g}: it must be a share from 0 to 1")
+    POSITIVE.require("class_depth", args.class_depth)
+    NOT_NEGATIVE.require("num_workers", args.num_workers)
+    SHARE.require("max_damaged", args.max_damaged)
     return args
 
 
@@ -76,7 +71,7 @@ def pack(sources: list[Source], landmarks: Landmarks | None, workers: Workers, m
             make_pieces(source, landmarks, workers, tally, work, pieces)
             sets.append(tally.finish())
             sizes.update(tally.sizes)
-            left_out, encoded_anew = left_out + tally.left_out, encoded_anew + tally.encoded_anew
+            left_out, encoded_anew = left_out + len(tally.left_out), encoded_anew + tally.encoded_anew
     if landmarks:
         landmarks.note_unused_rows()
     if not left_out:
@@ -92,9 +87,10 @@ def pack(sources: list[Source], landmarks: Landmarks | None, workers: Workers, m
     if count < total:
         note("the images differ in size, which train.py accepts and InsightFace does not; `property` has the commonest")
     write_set(work, data, drain(pieces), size)
+    where = f" and named in {LEFT_OUT}" if left_out else ""
     return (
         f"packed {total:,} images of {len(data.class_names):,} classes: {total - encoded_anew:,} copied, "
-        f"{encoded_anew:,} saved as PNG, {left_out:,} left out{f' and named in {LEFT_OUT}' * bool(left_out)}\n"
+        f"{encoded_anew:,} saved as PNG, {left_out:,} left out{where}\n"
         f"labels from {describe_labels(data)}"
     )
 

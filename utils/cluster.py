@@ -14,8 +14,10 @@ from typing import TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from data import Batch
 from heads import Nodes, ShardedHead
-from utils.errors import USER_ERRORS, UserError
+from heads.links import move
+from utils.errors import UserError
 from utils.options import Options
 
 _Value = TypeVar("_Value")
@@ -42,17 +44,18 @@ class Cluster:
             dist.all_gather_object(values, value, group=self.hosts.group)
         return values
 
-    def in_unison(self, work: Callable[[], _Value]) -> _Value:
+    def in_unison(self, work: Callable[..., _Value], *arguments: object) -> _Value:
         """This process's result. If one process raises, all do, so that none waits for the others in vain."""
+        failure: Exception | None = None
         try:
-            result, failure = work(), None
+            result = work(*arguments)
         except Exception as error:
             failure = error
         if not self.anyone(failure is not None):
             return result
-        told = failure if isinstance(failure, USER_ERRORS) else failure and UserError(f"another node failed: {failure}")
-        first = next(each for each in self.exchange(told) if each)
-        self._shared_failure = failure if failure and not isinstance(failure, USER_ERRORS) else first
+        is_a_bug = failure is not None and not isinstance(failure, UserError)  # which keeps its traceback here
+        failures = self.exchange(UserError(f"another node failed: {failure}") if is_a_bug else failure)
+        self._shared_failure = failure if failure and is_a_bug else next(each for each in failures if each)
         raise self._shared_failure
 
     def on_main(self, work: Callable[[], _Value]) -> _Value:
@@ -62,6 +65,13 @@ class Cluster:
     def all_failed_with(self, error: Exception) -> bool:
         """Only then can they still save together."""
         return self.count == 1 or error is self._shared_failure
+
+    def whole_batch(self, batch: Batch, device: torch.device, batch_size: int) -> Batch:
+        """With the labels, indices and cameras [B] of all nodes, on that GPU. The images stay this node's."""
+        labels = self.nodes.gather(move(batch.labels, device), batch_size)
+        indices = self.nodes.gather(move(batch.indices, device), batch_size)
+        cameras = self.nodes.gather(move(batch.cameras, device), batch_size)
+        return batch._replace(labels=labels, indices=indices, cameras=cameras)
 
     @contextmanager
     def shared_randomness(self, device: torch.device, heads: Sequence[ShardedHead]) -> Iterator[None]:

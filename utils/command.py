@@ -1,10 +1,16 @@
-"""The installed `shardhead` command: it runs one of the checkout's scripts."""
+"""The installed `shardhead` command: it runs one of the package's scripts."""
 
 import runpy
 import sys
-from pathlib import Path
 
-SCRIPTS = ("train", "evaluate", "embed", "export", "prepare", "audit")  # each lies at the top, or in tools/
+SCRIPTS = {
+    "train": "shardhead.train",
+    "evaluate": "shardhead.evaluate",
+    "embed": "shardhead.embed",
+    "export": "shardhead.export",
+    "prepare": "shardhead.tools.prepare",
+    "audit": "shardhead.tools.audit",
+}
 
 
 def main() -> None:
@@ -14,7 +20,4 @@ def main() -> None:
         return
     if len(sys.argv) < 2 or sys.argv[1] not in SCRIPTS:
         sys.exit(usage)
-    root = Path(__file__).resolve().parents[1]
-    sys.path.insert(0, str(root))  # first, so that `utils` and `data` are ours in any folder, and in spawned workers
-    script = f"{sys.argv.pop(1)}.py"
-    runpy.run_path(str(root / script if (root / script).exists() else root / "tools" / script), run_name="__main__")
+    runpy.run_module(SCRIPTS[sys.argv.pop(1)], run_name="__main__", alter_sys=True)  # as python -m does

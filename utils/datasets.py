@@ -3,16 +3,15 @@
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-import torch
-
 import data
 from utils.cluster import Cluster
-from utils.options import Options
+from utils.errors import UserError
+from utils.options import DEFAULTS, Options
 
 HELD_OUT = "hold_out"  # the name of that validation set
 
@@ -51,55 +50,52 @@ class Datasets:
 
 
 def open_datasets(options: Options) -> Datasets:
-    val_paths = list(options.val_path) or [
-        path for path in options.data_paths if data.has_query_and_gallery(Path(path))
-    ]
+    paths = options.data_paths
+    val_paths = list(options.val_path) or [path for path in paths if data.has_query_and_gallery(Path(path))]
     with data.rebuilding_indices(options.rebuild_index):
         validation = open_validation_sets(val_paths, options.class_depth)
-        sets = [data.open_training_set(Path(path), options.class_depth) for path in options.data_paths]
+        sets = open_training_sets(paths, options.class_depth)
     warnings = [text for each in sets for named in validation.items() for text in data.overlap_warnings(each, *named)]
     if sets:
-        train, held_out = shape_training_set(sets, options)
+        train, held_out = shape_training_set(sets, paths, options.min_images, options.hold_out)
         warnings += data.label_warnings(train)
-        validation = {HELD_OUT: held_out} | validation if held_out else validation
-        train = data.with_flipped_classes(train) if options.flipped_classes else train
+        if held_out:
+            validation = {HELD_OUT: held_out} | validation
+        if options.flipped_classes:
+            train = data.with_flipped_classes(train)
     else:
         train = data.builtin_training_set(options.num_classes)
         validation = validation or {"builtin": data.builtin_validation_set()}
-    num_classes = max(options.num_classes, len(train.class_names))
-    sampler = data.BatchSampler(train.labels, options.batch_size, options.seed, options.images_per_identity)
-    names = (field.name for field in fields(data.Augmentation) if field.name not in ("size", "transform"))
-    strengths = {name: getattr(options, name) for name in names if hasattr(options, name)}
+    strengths = {each.name: getattr(options, each.name) for each in fields(data.Augmentation) if each.name in DEFAULTS}
     return Datasets(
         train,
         validation,
-        sampler,
+        data.BatchSampler(train.labels, options.batch_size, options.seed, options.images_per_identity),
         data.Augmentation(options.size, **strengths),
-        num_classes,
+        max(options.num_classes, len(train.class_names)),
         val_paths,
         options.max_damaged,
         warnings,
     )
 
 
-def shape_training_set(sets: list[data.Labelled], options: Options) -> tuple[data.Labelled, data.Labelled | None]:
+def open_training_sets(paths: Sequence[str], class_depth: int) -> list[data.Labelled]:
+    return [data.open_training_set(Path(path), class_depth) for path in paths]
+
+
+def shape_training_set(
+    sets: list[data.Labelled], paths: Sequence[str], min_images: int, hold_out: int
+) -> tuple[data.Labelled, data.Labelled | None]:
     """From the sets of --data_path: what is trained on, and what --hold_out keeps for validation."""
-    train = data.join_sets(sets, [Path(path) for path in options.data_paths])
+    train = data.join_sets(sets, [Path(path) for path in paths])
     if len(train.class_names) < 2:
         names = f", {str(train.class_names[0])!r}" if len(train.class_names) else " at most"
-        raise data.DataError(
-            f"{options.data_path}: all its {len(train.images):,} images are of one class{names}, "
+        raise UserError(
+            f"{' and '.join(paths)}: all its {len(train.images):,} images are of one class{names}, "
             "which can teach nothing: check the labels, and for folders --class_depth"
         )
-    train = data.without_small_classes(train, options.min_images)
-    return data.hold_out(train, options.hold_out) if options.hold_out else (train, None)
-
-
-def open_held_out(options: Options) -> data.ValidationSet:
-    sets = [data.open_training_set(Path(path), options.class_depth) for path in options.data_paths]
-    _, held_out = shape_training_set(sets, options)
-    assert held_out is not None
-    return held_out
+    train = data.without_small_classes(train, min_images)
+    return data.hold_out(train, hold_out) if hold_out else (train, None)
 
 
 def open_validation_sets(paths: list[str], class_depth: int) -> dict[str, data.ValidationSet]:
@@ -107,12 +103,7 @@ def open_validation_sets(paths: list[str], class_depth: int) -> dict[str, data.V
     sets: dict[str, data.ValidationSet] = {}
     for path in (Path(os.path.abspath(path)) for path in paths):
         name = re.sub(r"[^\w.-]+", "_", path.name if path.is_dir() else path.stem)
-        sets[f"{name}-{len(sets) + 1}" if name in (*sets, HELD_OUT) else name] = data.open_validation_set(
-            path, class_depth
-        )
+        if name in sets or name == HELD_OUT:
+            name = f"{name}-{len(sets) + 1}"
+        sets[name] = data.open_validation_set(path, class_depth)
     return sets
-
-
-def loader_workers(count: int, devices: list[torch.device], start_method: str | None = None) -> data.Workers:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return data.Workers(max(0, min(count, cores)), start_method, pin_memory=devices[0].type == "cuda")

@@ -4,21 +4,24 @@ import gc
 import os
 import random
 import re
-import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import combinations, permutations
 
 import numpy as np
 import torch
 
+from data import Workers
 from heads import Nodes
 from heads.links import all_reduce, move, routes
-from utils.errors import UserError
+from utils.errors import UserError, first_sentence, print_error
+from utils.messages import note, warn
+from utils.options import DTYPES
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NO_GPU = ("no NVIDIA driver", "No CUDA GPUs", "No HIP GPUs")  # PyTorch raises the same class for a GPU that fails
 _OLDER_BUILD = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
 
 PATIENCE_SECONDS = 120.0  # for each check; NCCL can take a minute to start on a large machine
@@ -43,14 +46,11 @@ def _visible_gpus() -> int:
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        cause = str(error).split(". ")[0]
-        if "too old" in cause:
+        if not any(words in str(error) for words in _NO_GPU):
             raise UserError(
-                f"{cause} for torch {torch.__version__}, which is built for CUDA {torch.version.cuda}: "
-                f"update the driver, or install a build for CUDA 12: {_OLDER_BUILD}"
+                f"CUDA can't start ({' '.join(str(error).split())}): see nvidia-smi, or pass --gpus cpu. If the driver "
+                f"is too old for CUDA {torch.version.cuda}, update it, or install a CUDA 12 build: {_OLDER_BUILD}"
             ) from None
-        if not any(words in cause for words in ("no NVIDIA driver", "No CUDA GPUs", "No HIP GPUs")):
-            raise UserError(f"CUDA can't start ({error}): see nvidia-smi, or pass --gpus cpu") from None
     return 0
 
 
@@ -86,6 +86,7 @@ def _this_process_share(names: list[str], gpus: str) -> list[str]:
 
 
 def prepare_devices(devices: list[torch.device], precision: str) -> None:
+    """For a script, which has the process to itself."""
     if devices[0].type != "cuda":
         return
     gc.collect()  # an earlier trainer of this process may still hold memory, as in a sweep over options
@@ -93,7 +94,39 @@ def prepare_devices(devices: list[torch.device], precision: str) -> None:
     torch.cuda.set_device(devices[0])  # or pinned memory, for one, would open a context on GPU 0
     torch.backends.cudnn.benchmark = True
     torch.backends.cuda.matmul.allow_tf32 = True  # code that reads this flag raises if only fp32_precision is set
+    require_usable(devices, precision)
+
+
+@contextmanager
+def borrowed(devices: list[torch.device]) -> Iterator[None]:
+    """For a call from someone else's program: PyTorch is set as `prepare_devices` sets it, but only in the block."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(devices[0].type, enabled=False))
+        if devices[0].type == "cuda":
+            stack.enter_context(torch.cuda.device(devices[0]))
+            stack.enter_context(tf32(True))
+            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = True
+        yield
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """For matrix products. PyTorch has an older and a newer flag, and reading the older raises if they disagree."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.allow_tf32 = allowed  # which sets both
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before == "tf32"
+        matmul.fp32_precision = before
+
+
+def require_usable(devices: list[torch.device], precision: str) -> None:
     for device in devices:
+        if device.type != "cuda":
+            continue
         if precision == "bf16" and torch.cuda.get_device_capability(device)[0] < 8:
             raise UserError(f"--precision bf16: {torch.cuda.get_device_name(device)} has no bf16; use --precision fp16")
         _require_kernels(device)
@@ -108,11 +141,16 @@ def _require_kernels(device: torch.device) -> None:
     ]
     if built and not any(version <= have and (kind == "compute" or version[0] == have[0]) for kind, version in built):
         is_older = have < min(version for _, version in built)
+        way_out = _OLDER_BUILD if is_older else "install a newer build from pytorch.org"
         raise UserError(
             f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, of compute "
-            f"capability {have[0]}.{have[1]}: "
-            + (_OLDER_BUILD if is_older else "install a newer build from pytorch.org")
+            f"capability {have[0]}.{have[1]}: {way_out}"
         )
+
+
+def loader_workers(count: int, devices: list[torch.device], start_method: str | None = None) -> Workers:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Workers(max(0, min(count, cores)), start_method, pin_memory=devices[0].type == "cuda")
 
 
 def seed_devices(devices: list[torch.device], seed: int, nodes: Nodes) -> None:
@@ -153,18 +191,18 @@ def check_links(devices: list[torch.device]) -> None:
         f"{a.index}-{b.index}" for a, b in combinations(gpus, 2) if not torch.cuda.can_device_access_peer(a, b)
     ]
     if strangers:
-        print(f"note: GPUs {', '.join(strangers)} are not peers, so the driver takes their copies through the host")
+        note(f"GPUs {', '.join(strangers)} are not peers, so the driver takes their copies through the host")
     for source, target in permutations(gpus, 2):
         link, check = f"the copy from GPU {source.index} to GPU {target.index}", partial(_copy_arrives, source, target)
         if not _passes(check, link):
             routes.through_host.add(frozenset((source.index, target.index)))
             if not _passes(check, link):
                 raise UserError(f"{link} fails even through the host: leave one of them out of --gpus")
-            print(f"warning: {link} is broken, so this pair's traffic goes through the host, which is slower")
+            warn(f"{link} is broken, so this pair's traffic goes through the host, which is slower")
     routes.nccl = not routes.through_host  # NCCL chooses its own links, and might choose a broken one
     if routes.nccl and not _passes(partial(_sum_arrives, gpus), "NCCL's all_reduce"):
         routes.nccl = False
-        print("warning: NCCL's all_reduce is broken here, so gradients are summed by copies, which is slower")
+        warn("NCCL's all_reduce is broken here, so gradients are summed by copies, which is slower")
 
 
 def _fresh_numbers(rows: int) -> torch.Tensor:
@@ -190,12 +228,11 @@ def _passes(check: Callable[[], bool], what: str) -> bool:
     """A watchdog ends the process if the check hangs: a stuck CUDA call can't be interrupted."""
 
     def give_up() -> None:
-        print(
-            f"error: {what} hangs. The usual causes are the IOMMU and PCIe ACS: turn them off in the BIOS or boot "
-            "with iommu=pt; for NCCL alone, try NCCL_P2P_DISABLE=1; or leave a GPU out of --gpus",
-            file=sys.stderr,
-            flush=True,
+        way_out = (
+            "turn them off in the BIOS or boot with iommu=pt; for NCCL alone, try NCCL_P2P_DISABLE=1; "
+            "or leave a GPU out of --gpus"
         )
+        print_error(UserError(f"{what} hangs. The usual causes are the IOMMU and PCIe ACS: {way_out}"))
         os._exit(1)
 
     watchdog = threading.Timer(PATIENCE_SECONDS, give_up)
@@ -203,7 +240,7 @@ def _passes(check: Callable[[], bool], what: str) -> bool:
     try:
         return check()
     except RuntimeError as error:
-        print(f"warning: {what} raised: {str(error).splitlines()[0]}")
+        warn(f"{what} raised: {first_sentence(error)}")
         return False
     finally:
         watchdog.cancel()

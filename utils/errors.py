@@ -8,15 +8,9 @@ from types import TracebackType
 
 import torch
 
-from data import DataError
-from models import BackboneError
-
 
 class UserError(Exception):
     """Its message names the file or flag, the cause and the way out."""
-
-
-USER_ERRORS = (UserError, DataError, BackboneError)
 
 
 # Only PyTorch's allocator has an exception for it. These are the words of the libraries that allocate for themselves.
@@ -70,10 +64,20 @@ def run_script(main: Callable[[], object]) -> None:
     report_errors_in_one_line()
     try:
         main()
-    except USER_ERRORS as error:
+    except UserError as error:
         sys.exit(_one_line(error))
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def print_error(error: UserError) -> None:
+    print(_one_line(error), file=sys.stderr, flush=True)
+
+
+def first_sentence(error: BaseException) -> str:
+    """To quote a library's error, which may run to paragraphs, inside one line."""
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line.split(". ")[0] or type(error).__name__
 
 
 def _one_line(error: BaseException) -> str:
@@ -82,7 +86,7 @@ def _one_line(error: BaseException) -> str:
 
 
 def _report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-    if isinstance(error, USER_ERRORS):
-        print(_one_line(error), file=sys.stderr)
+    if isinstance(error, UserError):
+        print_error(error)
     elif not isinstance(error, KeyboardInterrupt):
         sys.__excepthook__(kind, error, traceback)

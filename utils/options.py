@@ -1,21 +1,39 @@
-"""Every option of train.py, once: its flag, help, default, limits and entry in run.json."""
+"""Every option of train.py, once: its flag, help, default, limits and entry in run.json. And every script's parser."""
 
+import argparse
 import math
+import re
 import types
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+
+import torch
 
 from heads import MARGINS, Margin
-from utils.devices import DTYPES
 from utils.errors import UserError
-from utils.training.schedule import SCHEDULES
+from utils.messages import note
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SCHEDULES: dict[str, Callable[[float], float]] = {  # of the progress after the warm-up, from 0 to 1
+    "constant": lambda progress: 1.0,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
+    "multistep": lambda progress: 1.0,  # and --lr_drops, which count from the start of the run
+    "poly": lambda progress: (1 - progress) ** 2,
+    "step": lambda progress: 0.1 ** ((progress >= 1 / 3) + (progress >= 7 / 12)),
+}
 
 
 class Limit(NamedTuple):
     wording: str
     holds: Callable[[Any], bool]
+
+    def require(self, flag: str, value: object) -> None:
+        """None is a flag that was not given."""
+        if value is not None and not self.holds(value):
+            raise UserError(f"--{flag} {value}: it must be {self.wording}")
 
 
 POSITIVE = Limit("above 0", lambda value: 0 < value < math.inf)
@@ -23,6 +41,7 @@ NOT_NEGATIVE = Limit("0 or more", lambda value: 0 <= value < math.inf)
 SHARE = Limit("from 0 to 1", lambda value: 0 <= value <= 1)
 BELOW_ONE = Limit("0 or more, and below 1", lambda value: 0 <= value < 1)
 UP_TO_ONE = Limit("above 0, and at most 1", lambda value: 0 < value <= 1)
+COSINE = Limit("a cosine, from -1 to 1", lambda value: -1 <= value <= 1)
 SEED = Limit("from 0 to 2^32 - 1", lambda value: 0 <= value < 2**32)
 SIZE = Limit(
     "a side, such as 112, or height x width, such as 384x192",
@@ -162,8 +181,8 @@ class Options:
     def __post_init__(self) -> None:
         for option in FLAGS:
             value, limit, choices = getattr(self, option.name), option.metadata["limit"], option.metadata["choices"]
-            if value is not None and limit and not limit.holds(value):
-                raise UserError(f"--{option.name} {value}: it must be {limit.wording}")
+            if limit:
+                limit.require(option.name, value)
             if value is not None and choices and value not in choices:
                 raise UserError(f"--{option.name} {value}: choose from {', '.join(choices)}")
         if self.warmup_steps and self.warmup_epochs:
@@ -187,8 +206,7 @@ class Options:
 
     @property
     def data_paths(self) -> list[str]:
-        """`data_path` is a list only if it names several sets."""
-        return [self.data_path] if self.data_path and isinstance(self.data_path, str) else list(self.data_path or [])
+        return list_of_paths(self.data_path)
 
     @property
     def margin_type(self) -> type[Margin]:
@@ -204,6 +222,13 @@ FLAGS = [option for option in fields(Options) if option.metadata]
 DEFAULTS = {option.name: option.metadata["default"] for option in FLAGS}
 
 
+def list_of_paths(data_path: str | list[str] | None) -> list[str]:
+    """`data_path` is a list only if it names several sets."""
+    if not data_path:
+        return []
+    return [data_path] if isinstance(data_path, str) else list(data_path)
+
+
 def parse_size(text: str) -> tuple[int, int]:
     """Height and width, of a text that SIZE accepts."""
     sides = text.split("x")
@@ -213,9 +238,33 @@ def parse_size(text: str) -> tuple[int, int]:
 def plain_type(name: str) -> Any:
     """Of that option: int for `int | None`, list for `list[str]`."""
     hint = Options.__annotations__[name]
-    return typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else typing.get_origin(hint) or hint
+    if isinstance(hint, types.UnionType):
+        return typing.get_args(hint)[0]
+    return typing.get_origin(hint) or hint
 
 
 def item_type(name: str) -> Any:
     """Of a list's items."""
     return float if Options.__annotations__[name] == list[float] else str
+
+
+class Parser(argparse.ArgumentParser):
+    """Every script's. It complains in one line, and takes no abbreviation, which a later flag could make ambiguous."""
+
+    def __init__(self, description: str | None, **settings: Any) -> None:
+        super().__init__(description=description, allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        if re.search(r"unrecognized.* --\w+-\w", message):
+            message += " (flags are spelt with underscores)"
+        raise UserError(f"{message}; see --help")
+
+
+class LastOneWins(argparse.Action):
+    """For --data_path, which people repeat in the hope of adding a set."""
+
+    def __call__(self, parser: object, flags: argparse.Namespace, paths: Any, name: str | None = None) -> None:
+        earlier = getattr(flags, self.dest, None)
+        if earlier and earlier != paths:
+            note(f"the last {name} replaces {' '.join(map(str, earlier))}; to use several sets, write {name} A B")
+        setattr(flags, self.dest, paths)

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from utils.messages import DataError
+from utils.errors import UserError
 
 from ..images import is_image_name
-from .file_names import is_hidden, parse_name
+from .file_names import is_folder, is_hidden, list_folder, parse_name
 from .reid import reid_layout
 
 WEBDATASET, ZIP, PARQUET = "WebDataset", "zip", "Parquet"
@@ -48,7 +48,7 @@ def find_archives(path: Path) -> tuple[list[Path], list[str]]:
 
 def require_packed(path: Path) -> None:
     if os.path.isdir(path / UNFINISHED):
-        raise DataError(f"{path} is not completely packed: wait for tools.prepare to end, or run it again")
+        raise UserError(f"{path} is not completely packed: wait for tools.prepare to end, or run it again")
     archives, _ = find_archives(path)
     if not archives:
         return
@@ -58,7 +58,7 @@ def require_packed(path: Path) -> None:
     command = f"{program} --data_path {shlex.quote(str(path))} --out {shlex.quote(out)}"
     siblings = 0 if path.is_dir() else sum(kind_of(each) == kind_of(path) for each in path.parent.glob("*")) - 1
     more = f" (add any of the {siblings:,} files like it that belong to the set)" if siblings > 0 else ""
-    raise DataError(
+    raise UserError(
         f"{path} holds {kind_of(archives[0])} data, which must be packed first; "
         f"run this{more}, and pass {out} instead: {command}"
     )
@@ -66,18 +66,13 @@ def require_packed(path: Path) -> None:
 
 def _files(folder: str, visited: set[str]) -> Iterator[str]:
     """Unsorted, so that a set of millions of folders shows its first images at once."""
-    if (real := os.path.realpath(folder)) in visited:
+    if os.path.realpath(folder) in visited:
         return
-    visited.add(real)
-    try:
-        entries = os.scandir(folder)
-    except OSError as error:
-        raise DataError(f"{folder} can't be listed ({error.strerror}): mend it, or move it away") from None
-    with entries:
-        for entry in entries:
-            if is_hidden(entry.name):
-                continue
-            if os.path.isdir(entry.path):
-                yield from _files(entry.path, visited)
-            else:
-                yield entry.path
+    visited.add(os.path.realpath(folder))
+    for entry in list_folder(folder):
+        if is_hidden(entry.name):
+            continue
+        if is_folder(entry):
+            yield from _files(entry.path, visited)
+        else:
+            yield entry.path

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from utils.messages import DataError
+from utils.errors import UserError
 
 _TYPES: dict[str, tuple[type, ...]] = {
     "path": (str,),
@@ -48,18 +48,19 @@ class Description:
     def allow_only(self, kind: str, *keys: str) -> None:
         for key in _TYPES.keys() - {"path", *keys}:
             if getattr(self, key):
-                raise DataError(f"{self.file}: {key} means nothing for {self.path}, which is {kind}: remove that line")
+                raise UserError(f"{self.file}: {key} means nothing for {self.path}, which is {kind}: remove that line")
 
-    def incomplete(self, cause: str, lines: Mapping[str, tuple[object, str]]) -> DataError:
+    def incomplete(self, cause: str, lines: Mapping[str, tuple[object, str]]) -> UserError:
         """An error that ends in a description to paste. `lines` gives the keys to add, each with a value and a hint."""
         known = {key: (value, "") for key in _TYPES if (value := getattr(self, key))}
         known["path"] = os.path.abspath(self.path), ""
         if self.images:
             known["images"] = os.path.abspath(self.folder / self.images), ""
         name = self.file or f"{self.path.stem}.toml"
-        error = DataError(f"{self.path}: {cause}; check the lines below, save them as {name}, and pass that file")
+        error = UserError(f"{self.path}: {cause}; check the lines below, save them as {name}, and pass that file")
         for key, (value, hint) in {**known, **lines}.items():
-            error.add_note(f"{key} = {_toml(value)}" + f"  # {hint}" * bool(hint))
+            line = f"{key} = {_toml(value)}"
+            error.add_note(f"{line}  # {hint}" if hint else line)
         return error
 
 
@@ -71,17 +72,17 @@ def describe(path: Path) -> Description:
     try:
         lines = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise DataError(f'{path} is not TOML in UTF-8 ({error}): write lines such as path = "train.csv"') from None
+        raise UserError(f'{path} is not TOML in UTF-8 ({error}): write lines such as path = "train.csv"') from None
     for key, value in lines.items():
         if key not in _TYPES:
             close = difflib.get_close_matches(key.lower(), _TYPES, 1) or _TYPES
-            raise DataError(f"{path}: a description has no key {key!r}; use {' or '.join(close)}")
+            raise UserError(f"{path}: a description has no key {key!r}; use {' or '.join(close)}")
         if type(value) not in _TYPES[key] or value in ("", 0):
-            raise DataError(
+            raise UserError(
                 f"{path}: {key} can't be {_toml(value)}; docs/data.md shows each key, and columns count from 1"
             )
     if "path" not in lines:
-        raise DataError(f'{path} names no set: add a line such as path = "train.csv"')
+        raise UserError(f'{path} names no set: add a line such as path = "train.csv"')
     lines["path"] = path.parent / os.path.expanduser(lines["path"].replace("\\", "/"))
     _require(lines["path"], f"correct it in {path}, where paths count from that file's folder")
     if "images" in lines:
@@ -97,16 +98,16 @@ def _require(path: Path, way_out: str) -> None:
     try:
         path.stat()
     except (OSError, ValueError) as error:
-        raise DataError(f"{path} can't be opened ({getattr(error, 'strerror', error)}): {way_out}") from None
+        raise UserError(f"{path} can't be opened ({getattr(error, 'strerror', error)}): {way_out}") from None
 
 
 def _require_groups(pattern: str, path: Path) -> None:
     try:
         groups = set(re.compile(pattern).groupindex)
     except re.error as error:
-        raise DataError(f"{path}: name_pattern is not a regular expression ({error}): correct it") from None
+        raise UserError(f"{path}: name_pattern is not a regular expression ({error}): correct it") from None
     if not groups or groups - {"identity", "camera"}:
-        raise DataError(f"{path}: name_pattern needs a group (?P<identity>...) or (?P<camera>...), and no other")
+        raise UserError(f"{path}: name_pattern needs a group (?P<identity>...) or (?P<camera>...), and no other")
 
 
 def _texts(values: Any) -> list[str]:

@@ -1,10 +1,17 @@
-"""What the names of files and folders say: an identity, a camera, or a part of a set."""
+"""The names in a folder, and what they say: an identity, a camera, or a part of a set."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from utils.errors import UserError
 
 MARKET = re.compile(r"(-1|\d{1,18})_c(\d{1,9})", re.IGNORECASE)  # 0002_c1s1_000451_03.jpg; VeRi and Duke too
 _MSMT17 = re.compile(r"(\d{1,18})_\d{3}_(\d\d)_\d{4}[a-z]", re.IGNORECASE)  # 0000_000_01_0303morning_0015_0.jpg
+
 
 TRAINING = ("train", "training", "trainval", "database")
 VALIDATION = ("val", "valid", "validation", "dev")
@@ -13,6 +20,37 @@ QUERY, GALLERY = ("query", "probe"), ("gallery", "database")
 PARTS = frozenset(TRAINING + VALIDATION + TEST + QUERY + GALLERY)
 
 Named = tuple[str | None, str | None]  # identity, camera
+
+
+def is_hidden(path: str) -> bool:
+    """Whether any part of it is a dot file, or a folder that macOS or a NAS adds."""
+    if "/" in path:
+        return any(is_hidden(part) for part in path.split("/") if part not in (".", ".."))
+    return path.startswith((".", "__MACOSX", "@eaDir"))
+
+
+def list_folder(folder: str | Path) -> Iterator[os.DirEntry[str]]:
+    """Unsorted, so that a folder of millions shows its first entries at once."""
+    try:
+        with os.scandir(folder) as entries:
+            yield from entries
+    except OSError as error:
+        raise UserError(f"{folder} can't be listed ({error.strerror}): mend it, or move it away") from None
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """Or a link to one. `entry.is_dir` would raise for a link that leads in a circle."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+
+
+def look_into(folder: Path, most: int | None = None) -> tuple[list[str], list[str]]:
+    """The visible folders and files among its first entries, sorted. One that can't be listed seems empty."""
+    folders, files = list[str](), list[str]()
+    with suppress(UserError):
+        for entry in islice(list_folder(folder), most):
+            if not is_hidden(entry.name):
+                (folders if is_folder(entry) else files).append(entry.name)
+    return sorted(folders), sorted(files)
 
 
 def parse_name(path: str, pattern: str | None = None) -> Named:
@@ -32,10 +70,6 @@ def disagreement(folders: Sequence[str], identities: Sequence[str | None]) -> st
     if len(both) == by_folder == by_name:
         return ""
     return f"its {by_folder:,} folders and the {by_name:,} identities in its file names disagree"
-
-
-def is_hidden(path: str) -> bool:
-    return any(part.startswith((".", "__MACOSX", "@eaDir")) for part in path.split("/") if part not in (".", ".."))
 
 
 def names_a_part(folder: str) -> bool:

@@ -2,19 +2,17 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from utils.messages import DataError, note, progress
+from utils.errors import UserError
+from utils.messages import note, progress
 
 from ..images import ImageFiles, is_image_name
 from ..sets import Labelled, Names, number_cameras, number_classes
 from .description import Description
-from .file_names import disagreement, parse_name
+from .file_names import disagreement, is_folder, is_hidden, list_folder, look_into, parse_name
 from .index_cache import Index, cached_index
-
-_NO_IMAGES = ("__MACOSX", "@eaDir")
 
 
 class FolderWalk:
@@ -37,11 +35,9 @@ class FolderWalk:
         return [message + self.example] if self.passed_over else []
 
     def _walk(self, folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[str]:
-        try:
-            status, entries = os.stat(folder), sorted(os.scandir(folder), key=lambda entry: entry.name)
-        except OSError as error:
-            raise DataError(f"{folder} can't be listed ({error.strerror}): mend it, or move it away") from None
-        if (status.st_dev, status.st_ino) in ancestors:  # a link that leads back up
+        entries, status = sorted(list_folder(folder), key=lambda entry: entry.name), os.stat(folder)
+        identity = status.st_dev, status.st_ino
+        if identity in ancestors:  # a link that leads back up
             self.pass_over(prefix)
             return
         self.watched[folder] = None
@@ -50,12 +46,10 @@ class FolderWalk:
             if entry.is_symlink():  # its target can come and go without a change to this folder
                 target = entry.path if leads_nowhere else os.path.dirname(os.path.realpath(entry.path))
                 self.watched[target] = None
-            if leads_nowhere or entry.name.startswith(".") or entry.name in _NO_IMAGES:
+            if leads_nowhere or is_hidden(entry.name):
                 self.pass_over(prefix + entry.name)
-            elif entry.is_dir():
-                yield from self._walk(
-                    entry.path, f"{prefix}{entry.name}/", ancestors | {(status.st_dev, status.st_ino)}
-                )
+            elif is_folder(entry):
+                yield from self._walk(entry.path, f"{prefix}{entry.name}/", ancestors | {identity})
             elif entry.is_file() and is_image_name(entry.name):
                 yield prefix + entry.name
             else:
@@ -65,11 +59,11 @@ class FolderWalk:
 def find_images(root: Path) -> ImageFiles:
     """Every image under a folder, however it is arranged."""
     if not root.is_dir():
-        raise DataError(f"{root} is not a folder: name a folder of images")
+        raise UserError(f"{root} is not a folder: name a folder of images")
     walk = FolderWalk(root)
     paths = Names.pack(walk)
     if not len(paths):
-        raise DataError(f"{root} holds no images: check the path")
+        raise UserError(f"{root} holds no images: check the path")
     for message in walk.notes():
         note(message)
     return ImageFiles(str(root), paths)
@@ -93,7 +87,7 @@ def _scan(root: Path, class_depth: int, pattern: str | None) -> Index:
             folders, (identity, camera) = path.split("/")[:-1], parse_name(path, pattern)
             if by_name and identity is None:
                 way_out = "rename it, or pass a .toml with path and a name_pattern that fits"
-                raise DataError(f"{root / path}: its name gives no identity, as the others' do; {way_out}")
+                raise UserError(f"{root / path}: its name gives no identity, as the others' do; {way_out}")
             if identity == "-1" if by_name else not folders:
                 walk.pass_over(path)
                 continue
@@ -106,7 +100,7 @@ def _scan(root: Path, class_depth: int, pattern: str | None) -> Index:
     paths = Names.pack(in_classes())
     if not classes:
         if not is_image_name(walk.example):
-            raise DataError(f"{root} holds no folders of images: put each identity's images in a folder of its own")
+            raise UserError(f"{root} holds no folders of images: put each identity's images in a folder of its own")
         lines = {
             "name_pattern": ("^(?P<identity>[^_]+)_", f"the part of a name such as {walk.example} that is the identity")
         }
@@ -130,7 +124,5 @@ def _scan(root: Path, class_depth: int, pattern: str | None) -> Index:
 
 def _is_flat_and_named(root: Path) -> bool:
     """As a part of Market-1501 is."""
-    with suppress(OSError), os.scandir(root) as entries:
-        visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _NO_IMAGES]
-        return not any(entry.is_dir() for entry in visible) and any(parse_name(entry.name)[0] for entry in visible)
-    return False
+    folders, files = look_into(root)
+    return not folders and any(parse_name(name)[0] for name in files)

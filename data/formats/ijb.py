@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from utils.messages import DataError
+from utils.errors import UserError
 
 from ..alignment import align
 from ..images import ImageFiles
-from ..sets import Names, Templates
+from ..sets import DataError, Names, Templates
 
 _TABLES = {
     "name_5pts_score": (
@@ -49,19 +49,19 @@ def is_ijb(root: Path) -> bool:
 def read_ijb(root: Path) -> Templates:
     prefixes = sorted({path.name[:4] for path in root.glob("meta/ijb[bc]_*.txt")})
     if len(prefixes) > 1:
-        raise DataError(f"{root / 'meta'} has the tables of both IJB-B and IJB-C: give each set a root of its own")
+        raise UserError(f"{root / 'meta'} has the tables of both IJB-B and IJB-C: give each set a root of its own")
     paths = [root / "meta" / f"{prefixes[0]}_{name}.txt" for name in _TABLES]
     faces, members, pairs = (_read(path, *layout) for path, layout in zip(paths, _TABLES.values(), strict=True))
     if not np.array_equal(faces["name"], members["name"]):
-        raise DataError(f"{paths[0]} and {paths[1].name} don't list the same images in the same order: copy them again")
+        raise UserError(f"{paths[0]} and {paths[1].name} don't list the same images in the same order: copy them again")
     ids, templates = np.unique(members["template"], return_inverse=True)
     numbers = np.searchsorted(ids, pairs["templates"]).clip(max=len(ids) - 1).astype(np.int32)
     if len(unknown := pairs["templates"][ids[numbers] != pairs["templates"]]):
-        raise DataError(
+        raise UserError(
             f"{paths[2]} names template {unknown[0]}, which has no image in {paths[1].name}: copy both again"
         )
     if np.unique(pairs["same"]).tolist() != [0, 1]:
-        raise DataError(f"{paths[2]}: its third column must have both 1 and 0, and nothing else; copy it again")
+        raise UserError(f"{paths[2]}: its third column must have both 1 and 0, and nothing else; copy it again")
     images = AlignedFaces(
         ImageFiles(str(root / "loose_crop"), Names.pack(faces["name"])), faces["points"].reshape(-1, 5, 2)
     )
@@ -73,7 +73,7 @@ def _read(path: Path, meaning: str, columns: Any) -> np.ndarray:
         with warnings.catch_warnings(action="error", category=UserWarning):  # that it is empty
             return np.loadtxt(path, columns, comments=None, ndmin=1, encoding="utf-8-sig")
     except OSError:
-        raise DataError(f"{path} is missing or can't be read: copy it from the set's meta/") from None
+        raise UserError(f"{path} is missing or can't be read: copy it from the set's meta/") from None
     except (ValueError, UserWarning) as error:
         cause = str(error).split(";")[0]
-        raise DataError(f"{path}: each line must be {meaning}, split by spaces ({cause}); copy it again") from None
+        raise UserError(f"{path}: each line must be {meaning}, split by spaces ({cause}); copy it again") from None

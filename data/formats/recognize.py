@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from utils.messages import DataError
+from utils.errors import UserError
 
 from ..sets import Labelled, ValidationSet
 from ..shaping import without_labels
@@ -41,7 +41,7 @@ def _read_labelled(description: Description, class_depth: int) -> Labelled:
     if not (description.name_pattern and path.is_dir()):
         require_packed(path)
     if is_ijb(path):
-        raise DataError(f"{path} holds IJB's pairs of templates, not classes: pass it as --val_path")
+        raise UserError(f"{path} holds IJB's pairs of templates, not classes: pass it as --val_path")
     if path.is_dir():
         description.allow_only("a folder", "skip_labels", "name_pattern")
         if layout := reid_layout(path):
@@ -51,7 +51,7 @@ def _read_labelled(description: Description, class_depth: int) -> Labelled:
         require_one_set(description, class_depth)
         return read_folder(path, class_depth, description.name_pattern)
     if path.suffix.lower() == ".bin":
-        raise DataError(f"{path} holds pairs, not classes: pass it as --val_path")
+        raise UserError(f"{path} holds pairs, not classes: pass it as --val_path")
     return read_training_table(description)
 
 

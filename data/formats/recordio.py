@@ -15,10 +15,11 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image
 
-from utils.messages import DataError, progress
+from utils.errors import UserError
+from utils.messages import progress
 
 from ..images import MAX_BYTES, decode
-from ..sets import Labelled, Names
+from ..sets import DataError, Labelled, Names
 from .index_cache import Index, cached_index
 from .text_files import numbered_lines
 
@@ -121,7 +122,7 @@ def _read_idx(path: Path) -> tuple[np.ndarray, np.ndarray]:
             keys.append(key)
             offsets.append(offset)
         except (ValueError, OverflowError):
-            raise DataError(f"{path}, line {number}: expected a key and an offset; mend or delete this file") from None
+            raise UserError(f"{path}, line {number}: expected a key and an offset; mend or delete this file") from None
     return np.array(keys, np.int64), np.array(offsets, np.int64)
 
 
@@ -141,7 +142,7 @@ def _scan(path: Path) -> Index:
                     raise ValueError(f"its label, {label}, is not a class number")
             except ValueError as error:
                 key = next(iter(keys[listed == offset]), len(starts))
-                raise DataError(f"{path}, record {key} at byte {offset}: {error}; copy the file again") from None
+                raise UserError(f"{path}, record {key} at byte {offset}: {error}; copy the file again") from None
             starts.append(offset)
             labels.append(int(label) if has_image else -1)
             if len(starts) % 4096 == 0:
@@ -153,12 +154,13 @@ def _scan(path: Path) -> Index:
         if len(absent := np.flatnonzero(~np.isin(listed, offsets))):
             lost = absent[listed[absent].argmin()]
             cause = "the file is cut off before it" if listed[lost] >= size else "no record starts there"
-            raise DataError(f"{path}, record {keys[lost]} at byte {listed[lost]}: {cause}; copy it and its .idx again")
+            raise UserError(f"{path}, record {keys[lost]} at byte {listed[lost]}: {cause}; copy it and its .idx again")
         if unlisted := np.count_nonzero(wanted & ~np.isin(offsets, listed)):
             notes.append(f"{idx} leaves out {unlisted:,} images of {path.name}; delete it to train on them too")
             wanted &= np.isin(offsets, listed)
     if not wanted.any():
-        raise DataError(f"{path} holds no images{' that its .idx lists' * idx.exists()}: check the path")
+        images = "images that its .idx lists" if idx.exists() else "images"
+        raise UserError(f"{path} holds no {images}: check the path")
     classes, numbers = np.unique(raw_labels[wanted], return_inverse=True)
     known_names, cameras = read_side_files(path, raw_labels[raw_labels >= 0]) or (None, None)
     names = Names.pack(known_names[label] if known_names else str(label) for label in classes.tolist())
@@ -190,7 +192,7 @@ def read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names, np.ndarray | 
         facts = json.loads(manifest.read_bytes())
         if facts["format"] != FORMAT:
             cause = f"has format {facts['format']}, and this release reads {FORMAT}"
-            raise DataError(f"{manifest} {cause}: update shardhead, or pack the set again")
+            raise UserError(f"{manifest} {cause}: update shardhead, or pack the set again")
         if facts["bytes"] != rec.stat().st_size:
             raise ValueError(f"they describe a file of {facts['bytes']:,} bytes")
         with open(classes, "rb") as lines:
@@ -199,7 +201,7 @@ def read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names, np.ndarray | 
         if not labels.max() < len(names) == facts["classes"] or (numbers is not None and len(numbers) != len(labels)):
             raise ValueError("they have too few or too many entries")
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DataError(
+        raise UserError(
             f"{manifest} and {classes.name} don't fit {rec.name} ({error}): copy the whole folder again, "
             "or delete those two to train without the class names"
         ) from None

@@ -4,12 +4,13 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from utils.messages import DataError, note
+from utils.errors import UserError
+from utils.messages import note
 
 from ..images import ImageFiles
 from ..sets import Labelled, Names, QueryGallery, number_cameras, number_classes
 from .description import Description
-from .file_names import MARKET, disagreement, parse_name
+from .file_names import MARKET, disagreement, list_folder, parse_name
 from .folders import find_images
 from .query_gallery import JUNK, Shot, query_and_gallery
 from .tables.labelled import read_training_table, shots_of
@@ -24,11 +25,11 @@ LAYOUTS = [  # training, query, gallery
 
 def reid_layout(root: Path) -> tuple[str, str, str] | None:
     """The layout whose query and gallery are there, or whose training part is and has a telling name."""
-    entries = (
-        {name.lower(): name for name in sorted(os.listdir(root))}
-        if os.path.isdir(root) and os.access(root, os.R_OK)
-        else {}
-    )
+    if not (os.path.isdir(root) and os.access(root, os.R_OK)):
+        return None
+    parts = {part for layout in LAYOUTS for part in layout}
+    names = [entry.name for entry in list_folder(root) if entry.name.lower() in parts]
+    entries = {name.lower(): name for name in sorted(names)}
     for train, query, gallery in LAYOUTS:
         if (query in entries and gallery in entries) or (train != "train" and train in entries):
             return entries.get(train, train), entries.get(query, query), entries.get(gallery, gallery)
@@ -62,7 +63,7 @@ def _read_part(root: Path, part: str, pattern: str | None) -> tuple[list[Shot], 
     folders = [path.split("/")[0] if "/" in path else "" for path in paths]
     identities, cameras = zip(*(parse_name(path, pattern) for path in paths), strict=True)
     # Where folders and names agree, Market's names spell the identity, and otherwise the folders do.
-    by_name = bool(pattern) or any(MARKET.match(name := os.path.basename(path)) and "_c" in name for path in paths)
+    by_name = bool(pattern) or any(MARKET.match(name) and "_c" in name for name in map(os.path.basename, paths))
     if not pattern and all(folders) and len(set(folders)) > 1 and (cause := disagreement(folders, identities)):
         may_number_shots = len(set(zip(folders, identities, strict=True))) == len(paths)
         by_name = by_name and not (may_number_shots and disagreement(folders, cameras))
@@ -71,9 +72,9 @@ def _read_part(root: Path, part: str, pattern: str | None) -> tuple[list[Shot], 
     shots = []
     for path, folder, named, camera in zip(paths, folders, identities, cameras, strict=True):
         if pattern and "(?P<identity>" in pattern and named is None:
-            raise DataError(f"{root / part / path} does not match the name_pattern: change one of them")
+            raise UserError(f"{root / part / path} does not match the name_pattern: change one of them")
         if not (identity := (named or folder) if by_name else (folder or named)):
-            raise DataError(f"{root / part / path} has no identity: name it ID_cCAMERA..., or put it in a folder ID/")
+            raise UserError(f"{root / part / path} has no identity: name it ID_cCAMERA..., or put it in a folder ID/")
         shots.append(Shot(f"{part}/{path}", identity, camera))
     return shots, f"the {'file' if (by_name and any(identities)) or not any(folders) else 'folder'} names in {part}/"
 
@@ -82,7 +83,7 @@ def _read_msmt17_list(root: Path, part: str) -> list[Shot]:
     split = "train" if part.lower() == "list_train.txt" else "test"
     folder = next((name for name in (split, f"mask_{split}_v2") if (root / name).is_dir()), None)
     if folder is None:
-        raise DataError(f"{root} has no folder {split}/ or mask_{split}_v2/ for the images of {part}: unpack it there")
+        raise UserError(f"{root} has no folder {split}/ or mask_{split}_v2/ for the images of {part}: unpack it there")
     shots = []
     for shot in shots_of(read_training_table(Description(root / part), root / folder)):
         fields = os.path.basename(shot.path).split("_")

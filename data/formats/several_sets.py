@@ -1,16 +1,14 @@
 """A folder whose subfolders are sets, or parts of one, is not a set with those as its classes."""
 
-import os
 import re
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
-from utils.messages import DataError, note
+from utils.errors import UserError
+from utils.messages import listed, note
 
 from ..images import is_image_name
 from .description import Description
-from .file_names import names_a_part
+from .file_names import look_into, names_a_part
 from .reid import reid_layout
 
 _MOST_SETS = 30  # more subfolders than this are identities
@@ -29,7 +27,9 @@ def require_one_set(description: Description, class_depth: int) -> None:
     sets += [name for name in folders if name not in sets and _has_parts_with_identities(root / name)]
     parts = sorted(filter(names_a_part, folders), key=lambda name: "train" not in name.lower())
     if sets and class_depth == 1 and (len(sets) > 1 or len(folders) < 4):
-        raise DataError(f"{root} holds whole sets, not identities: {_listed(sets)}; name one, such as {root / sets[0]}")
+        raise UserError(
+            f"{root} holds whole sets, not identities: {listed(sets, 8)}; name one, such as {root / sets[0]}"
+        )
     if (
         len(folders) > 1
         and all(re.fullmatch(r"(?i)cam(era)?[_ -]?(\d+|[a-z])", name) for name in folders)
@@ -37,10 +37,10 @@ def require_one_set(description: Description, class_depth: int) -> None:
         and not description.name_pattern
     ):
         lines = {"name_pattern": (r"^(?P<identity>\d+)", "where a file's name gives the identity")}
-        raise description.incomplete(f"its folders are cameras, not identities: {_listed(folders)}", lines)
+        raise description.incomplete(f"its folders are cameras, not identities: {listed(folders, 8)}", lines)
     if _are_parts(folders, least=min(2, len(folders))) or (tables and len(folders) < 2):
         nested = [name for name in parts or folders if _entries(root / name)[0]]
-        found = _listed([*(f"{name}/" for name in folders), *tables])
+        found = listed([*(f"{name}/" for name in folders), *tables], 8)
         if tables and not (nested and parts):
             way_out = f"name the table of labels, such as {root / tables[0]}"
         elif nested:
@@ -51,11 +51,11 @@ def require_one_set(description: Description, class_depth: int) -> None:
         if class_depth > 1:
             note(f"{root}: the classes of all its parts are used, {found}; to keep them apart, {way_out}")
         elif folders or not any(map(is_image_name, files)):
-            raise DataError(f"{root} holds the parts of a set, not identities: {found}; {way_out}")
+            raise UserError(f"{root} holds the parts of a set, not identities: {found}; {way_out}")
     elif tables and len(folders) < 4:
         note(f"{root}: its {len(folders)} folders are the classes; if the labels are in {tables[0]}, name that file")
     elif len(parts) > 1:
-        note(f"{root}: {_listed(parts)} are taken for identities; if they are parts of a set, name one of them")
+        note(f"{root}: {listed(parts, 8)} are taken for identities; if they are parts of a set, name one of them")
 
 
 def _are_parts(folders: list[str], least: int) -> bool:
@@ -69,14 +69,4 @@ def _has_parts_with_identities(folder: Path) -> bool:
 
 
 def _entries(root: Path) -> tuple[list[str], list[str]]:
-    """The first folders and files."""
-    folders, files = list[str](), list[str]()
-    with suppress(OSError), os.scandir(root) as entries:
-        for entry in islice(entries, 1000):
-            if not entry.name.startswith((".", "__MACOSX", "@eaDir")):
-                (folders if os.path.isdir(entry.path) else files).append(entry.name)
-    return sorted(folders), sorted(files)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+    return look_into(root, most=1000)

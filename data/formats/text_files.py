@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from utils.messages import DataError, note
+from utils.errors import UserError
+from utils.messages import note
 
 _BLOCK = 2**20  # characters; no line is longer
 _MOST_LINES_IN_A_CELL = 50
@@ -21,7 +22,7 @@ class TextFile:
             self._decoding = {"encoding": "utf-16" if is_utf_16 else "utf-8-sig"}
             self.line_count = self._count_lines()
         except OSError as error:
-            raise DataError(f"{path} can't be read ({error.strerror}): check the path") from None
+            raise UserError(f"{path} can't be read ({error.strerror}): check the path") from None
         except UnicodeError:
             self._decoding = {"encoding": "cp1252", "errors": "surrogateescape"}
             self.line_count = self._count_lines()
@@ -44,7 +45,7 @@ class TextFile:
         with open(self.path, **self._decoding) as file:  # type: ignore[call-overload]
             while block := file.read(_BLOCK):
                 if "\0" in block or (len(block) == _BLOCK and "\n" not in block):
-                    raise DataError(f"{self.path} is not a text file of lines: if it should be, save it as UTF-8")
+                    raise UserError(f"{self.path} is not a text file of lines: if it should be, save it as UTF-8")
                 count += block.count("\n")
         return count
 

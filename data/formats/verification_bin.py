@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from utils.messages import DataError
+from utils.errors import UserError
 
 from ..images import EncodedImages
 from ..sets import Pairs
@@ -76,7 +76,7 @@ def read_bin(path: Path) -> Pairs:
         if starts[-1] > 1000 * len(raw):
             raise ValueError("it repeats its images past all reason")
     except Exception as error:  # damaged pickles raise nearly every kind
-        raise DataError(f"{path} is not a verification .bin: {error}; fetch it again from a source you trust") from None
+        raise UserError(f"{path} is not a verification .bin: {error}; fetch it again from a source you trust") from None
     pairs = np.arange(len(encoded)).reshape(-1, 2)
     return Pairs(EncodedImages(str(path), np.concatenate(encoded), starts), pairs, np.array(flags) != 0)
 

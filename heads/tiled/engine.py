@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..centers import target_centers
 from .fused import Fused
@@ -16,7 +17,9 @@ from .tile_math import NegativeLogits
 from .tiles import Job, Tile, Workspace
 
 LogitsOfTargets = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `Branch.logits_of_targets`
-Update = Callable[[PendingGradient, Tensor, Any], Iterator[None]]  # (gradient, flags, lr); yields after each tile
+Update = Callable[
+    [PendingGradient, Tensor, Tensor | float], Iterator[None]
+]  # (gradient, flags, lr); yields after each tile
 
 OTHER_OPTIMIZER = (
     "another optimiser holds the head's centres, but their gradient goes to a HeadSGD or HeadAdamW that is still "
@@ -38,7 +41,8 @@ class Engine:
         self.fused: Fused | None = None  # set by `head.compile()`
         self.generator: torch.Generator | None = None  # for sampling, if not the device's own
         self.pending = PendingGradient()
-        self.optimizer: weakref.ref[Any] | None = None  # the HeadSGD or HeadAdamW that takes `pending`
+        self._optimizer: weakref.ref[Optimizer] | None = None
+        self._momentum_dtype: torch.dtype | None = None
         self.was_skipped = False  # by another optimiser's step, and ours has taken none since
 
     # Forward
@@ -85,12 +89,24 @@ class Engine:
 
     def defers(self, weight: Tensor) -> bool:
         """Whether the centres' gradient waits in `pending`, and so no `.grad` is formed."""
-        attached = self.optimizer is not None and self.optimizer() is not None
+        attached = self.optimizer is not None
         if attached and self.was_skipped and torch.is_grad_enabled():
             raise RuntimeError(OTHER_OPTIMIZER)
         return attached and weight.requires_grad and torch.is_grad_enabled()
 
     # For the optimiser
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The HeadSGD or HeadAdamW that takes `pending`, for as long as that is alive."""
+        return self._optimizer() if self._optimizer else None
+
+    def attach(self, optimizer: Optimizer, momentum_dtype: torch.dtype | None) -> None:
+        self._optimizer, self._momentum_dtype, self.was_skipped = weakref.ref(optimizer), momentum_dtype, False
+
+    def detach(self) -> None:
+        self._optimizer, self.was_skipped = None, False
+        self.drop_pending()
 
     def require_unchanged(self, weight: Tensor) -> None:
         if any(sweep.weight_version != _version(weight) for sweep, _ in self.pending.sweeps):
@@ -100,7 +116,7 @@ class Engine:
                 "fills their .grad in the backward pass"
             )
 
-    def update(self, weight: Tensor, apply: Update, flags: Tensor, lr: Any) -> Iterator[None]:
+    def update(self, weight: Tensor, apply: Update, flags: Tensor, lr: Tensor | float) -> Iterator[None]:
         yield from apply(self.pending, flags, lr)
 
     def tile_gradients(self, weight: Tensor, pending: PendingGradient) -> Iterator[tuple[Tile, Tensor, Tensor]]:
@@ -121,8 +137,9 @@ class Engine:
     def reserve(self, weight: Tensor, batch_size: int, rate: float, dtype: torch.dtype) -> Workspace:
         num_classes = len(weight) // self.sub_centers
         classes = sample_size(num_classes, rate, batch_size)
-        optimizer = self.optimizer() if self.optimizer else None
-        stored = {weight.dtype, optimizer and optimizer.momentum_dtype} - {None}
+        stored = {weight.dtype}
+        if self.optimizer is not None and self._momentum_dtype is not None:
+            stored.add(self._momentum_dtype)
         copies_rows = classes < num_classes or stored != {_compute_dtype(weight)}
         return self._workspace_for(weight, batch_size, classes, dtype, copies_rows)
 
@@ -188,8 +205,7 @@ def sample_classes(target_index: Tensor, num_classes: int, size: int, generator:
 
     It gives [size] sorted classes. Those of `target_index` [B] that lie in 0 to num_classes - 1 are among them.
     """
-    scores = torch.rand(
-        num_classes + 2, device=target_index.device, generator=generator
-    )  # the ends take other shards' classes
+    # The two scores at the ends take other shards' classes.
+    scores = torch.rand(num_classes + 2, device=target_index.device, generator=generator)
     scores.index_fill_(0, target_index.clamp(-1, num_classes) + 1, 2.0)
     return scores[1:-1].topk(size, sorted=False).indices.sort().values

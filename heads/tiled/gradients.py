@@ -160,9 +160,9 @@ class WeightGradient:
             through_normalization(gradient, weights, norms, scratch)
         sampled = self._sweep.classes
         if isinstance(sampled, Tensor) and not self._sweep.walked(tile):  # the tile holds other batches' classes too
-            classes = (
-                torch.arange(tile.start, tile.stop, device=sampled.device) if tile.sampled is None else tile.sampled
-            )
+            classes = tile.sampled
+            if classes is None:
+                classes = torch.arange(tile.start, tile.stop, device=sampled.device)
             _, was_sampled = find_sorted(sampled, classes)
             gradient.view(len(classes), -1).masked_fill_(~was_sampled[:, None], 0)
         return gradient

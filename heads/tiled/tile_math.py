@@ -38,7 +38,9 @@ class NegativeLogits:
         if self.margin is not None and self.batch is not None:
             tensors += [*self.batch, *self.margin.parameters(), *self.margin.buffers()]
         constants = {id(each): each.detach() for each in tensors}
-        copies = {key: each.clone() if each.device == device else move(each, device) for key, each in constants.items()}
+        copies = {}
+        for key, tensor in constants.items():
+            copies[key] = tensor.clone() if tensor.device == device else move(tensor, device)
         return copy.deepcopy(self, copies)  # as the memo, they stand in for the tensors
 
 

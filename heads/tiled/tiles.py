@@ -46,18 +46,24 @@ class Workspace:
             widths["rounded"] = batch * job.product_dtype.itemsize
         if job.copies_rows:
             widths |= dict.fromkeys(["weight", "state0", "state1"], dim * wide)
-        passing = wide * (8 + 10 * batch * job.uses_autograd + dim * job.copies_rows)
+        passing = 8 * wide
+        if job.uses_autograd:
+            passing += 10 * batch * wide
+        if job.copies_rows:
+            passing += dim * wide
 
         class_bytes = job.sub_centers * (sum(widths.values()) + passing)
         kept_class_bytes = job.sub_centers * (batch * job.product_dtype.itemsize + wide)  # probabilities, norm
-        for_tiles = max(job.budget - job.can_keep * job.classes * kept_class_bytes, job.budget // 2)
-        most_rows = GPU_TILE_ROWS if job.device.type == "cuda" else FUSED_CPU_TILE_ROWS if job.fused else CPU_TILE_ROWS
+        for_tiles = max(job.budget - job.classes * kept_class_bytes, job.budget // 2) if job.can_keep else job.budget
+        most_rows = FUSED_CPU_TILE_ROWS if job.fused else CPU_TILE_ROWS
+        if job.device.type == "cuda":
+            most_rows = GPU_TILE_ROWS
         most_classes = max(1, min(most_rows // job.sub_centers, for_tiles // class_bytes))
         self.tile_classes = math.ceil(job.classes / math.ceil(job.classes / most_classes))
         if job.fused and _ALIGNMENT < self.tile_classes < job.classes:  # products with odd sides are slower
             self.tile_classes = min(math.ceil(self.tile_classes / _ALIGNMENT), most_classes // _ALIGNMENT) * _ALIGNMENT
 
-        room = max(0, job.budget - self.tile_classes * class_bytes) // kept_class_bytes * job.can_keep
+        room = max(0, job.budget - self.tile_classes * class_bytes) // kept_class_bytes if job.can_keep else 0
         self.kept_classes = job.classes if room >= job.classes else room - room % self.tile_classes
         self.claim: object = None  # of the sweep whose probabilities `kept` holds
 

@@ -1,26 +1,21 @@
 """What an audit compares: a run's centres, and the features of the images, both by the run's class numbers."""
 
 import os
-import random
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
-from torch.utils.data import Dataset
 
 import data
-from data import Augmentation, DataError, Images, Workers, progress
-from heads.links import all_reduce, move
-from models import Replicas, build_backbone
-from utils.checkpoint.trained import latest_checkpoint, read_centers, read_trained
-from utils.errors import UserError, explained, may_be_out_of_memory
-from utils.messages import note
-from utils.options import Options
+from utils.checkpoint.trained import RunOptions, latest_checkpoint, read_centers
+from utils.errors import UserError
+from utils.evaluation.embedding import Embedder, to_unit_length
 
 BLOCK_ROWS = 16384
 _MOST_NAMED = 20  # damaged images, on the terminal
@@ -29,22 +24,14 @@ _MOST_NAMED = 20  # damaged images, on the terminal
 @dataclass
 class TrainedRun:
     folder: Path  # of the checkpoint
-    options: Options
-    weights: dict[str, Tensor]
+    options: RunOptions
     names: list[str]
     centers: Tensor  # [C, K, D] of unit length, on the host
 
-    def replicas(self, devices: list[torch.device]) -> Replicas:
-        layout = self.options.backbone, self.options.feature_dim, self.options.size
-        with explained("the backbone"):
-            replicas = Replicas(lambda: build_backbone(*layout), devices, move, all_reduce, freeze_bn=True)
-        replicas.load_state_dict(self.weights)
-        replicas.train(False)
-        return replicas
-
     def open_data(self, paths: Sequence[str] | None, class_depth: int | None) -> data.Labelled:
         """The run's own by default. Classes that --min_images or --hold_out dropped stay, so that they are counted."""
-        if not paths and (lost := [path for path in self.options.data_paths if not Path(path).exists()]):
+        lost = [path for path in self.options.data_paths if not Path(path).exists()]
+        if lost and not paths:
             raise UserError(f"the run's data, {lost[0]}, is no longer there: name it by --data_path")
         sources = [Path(os.path.abspath(path)) for path in paths or self.options.data_paths]
         if not sources:
@@ -58,8 +45,8 @@ class TrainedRun:
         classes = np.array([numbers.get(str(name), -1) for name in dataset.class_names])
         if (classes < 0).all():
             way_out = "name the data that it was trained on"
-            if len(paths := self.options.data_paths) > 1:
-                way_out = f"name all its sets together, as in --data_path {' '.join(paths)}"
+            if len(self.options.data_paths) > 1:
+                way_out = f"name all its sets together, as in --data_path {' '.join(self.options.data_paths)}"
             raise UserError(
                 f"--data_path has classes such as {str(dataset.class_names[0])!r}, and the run knows none of them; "
                 f"its own are such as {self.names[0]!r}: {way_out}"
@@ -68,8 +55,8 @@ class TrainedRun:
 
 
 def read_run(path: Path) -> TrainedRun:
-    folder = latest_checkpoint(path).folder
-    options, weights = read_trained(folder, averaged=False)  # the centres were trained with these, not with --ema's
+    checkpoint = latest_checkpoint(path)
+    folder, options = checkpoint.folder, RunOptions.of(checkpoint.manifest["options"])
     saved = read_centers(folder)
     names = saved.names
     if options.flipped_classes and options.data_paths:  # the data's own classes come first, and only they are labels
@@ -82,7 +69,7 @@ def read_run(path: Path) -> TrainedRun:
         wanted.copy_(normalize(rows[: len(wanted)].float()))
         if not wanted.isfinite().all():
             raise UserError(f"the centres of {folder} are NaN or overflow: use another checkpoint")
-    return TrainedRun(folder, options, weights, names, centers.unflatten(0, (len(names), -1)))
+    return TrainedRun(folder, options, names, centers.unflatten(0, (len(names), -1)))
 
 
 @dataclass
@@ -95,75 +82,29 @@ class Features:
     rows: np.ndarray  # [M, D] of unit length, in float16, mapped from the disk
     indices: np.ndarray  # [M]
     labels: np.ndarray  # [M] the run's class numbers, ascending
-    damaged: dict[int, str]  # what is wrong with each image that has no row
+    damaged: dict[Any, str]  # what is wrong with each image that has no row
 
     def blocks(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Whole classes at a time: their places, their features [n, D] and their labels [n]."""
         start = 0
         while start < len(self.labels):
             last_class = self.labels[min(start + BLOCK_ROWS, len(self.labels)) - 1]
-            places = slice(start, start := int(np.searchsorted(self.labels, last_class, side="right")))
+            places = slice(start, int(np.searchsorted(self.labels, last_class, side="right")))
             yield places, torch.tensor(self.rows[places]).float(), torch.from_numpy(self.labels[places])
+            start = places.stop
 
 
-@dataclass
-class _Reader(Dataset):
-    images: Images
-    resize: Augmentation
-
-    def __getitem__(self, indices: np.ndarray) -> tuple[Tensor, dict[int, str]]:
-        """The sound images' pixels [B, H, W, 3], and what is wrong with the others."""
-        pixels, damaged, unused = [], {}, random.Random(0)
-        for index in indices.tolist():
-            try:
-                pixels.append(self.resize(self.images.load(index), unused))
-            except DataError as error:
-                damaged[index] = str(error)
-        return torch.from_numpy(np.array(pixels, np.uint8)), damaged
-
-
-def compute_features(
-    images: Images,
-    labels: np.ndarray,
-    replicas: Replicas,
-    options: Options,
-    batch_size: int,
-    workers: Workers,
-    folder: Path,
-) -> Features:
+def compute_features(images: data.Images, labels: np.ndarray, embedder: Embedder, folder: Path) -> Features:
     """Of the sound images whose label is not -1. `folder` lends the room."""
     order = np.argsort(labels, kind="stable")[np.count_nonzero(labels < 0) :]
-    requests = (order[start : start + batch_size] for start in range(0, len(order), batch_size))
-    damaged: dict[int, str] = {}
-    with (
-        tempfile.TemporaryFile(dir=folder) as file,
-        workers.map(_Reader(images, Augmentation(options.size)), requests) as batches,
-        progress(desc="embedding", total=len(order), unit=" images") as bar,
-    ):
-        for pixels, complaints in batches:
-            for index, complaint in complaints.items():
-                damaged[index] = complaint
-                if len(damaged) <= _MOST_NAMED:
-                    note(f"not audited: {complaint}")
-            if len(pixels):
-                file.write(_embed(replicas, pixels, mirror=options.flip > 0).half().numpy().tobytes())
-            bar.update(len(pixels) + len(complaints))
-        indices = order[~np.isin(order, list(damaged))]
+    damaged = data.DamagedImages("audited", most_named=_MOST_NAMED)
+    with tempfile.TemporaryFile(dir=folder) as file, embedder.batches(images, order, damaged) as batches:
+        for batch in batches:
+            file.write(to_unit_length(batch.features.float()).half().numpy().tobytes())
+        indices = order[~np.isin(order, list(damaged.complaints))]
         if not len(indices):
-            raise DataError(f"{damaged[order[0]]}, and no other image can be read: check --data_path and its disk")
+            first = damaged.complaints[order[0]]
+            raise UserError(f"{first}, and no other image can be read: check --data_path and its disk")
         file.flush()
-        rows = np.memmap(file, np.float16, "r", shape=(len(indices), options.feature_dim))
-    return Features(rows, indices, labels[indices], damaged)
-
-
-def _embed(replicas: Replicas, pixels: Tensor, mirror: bool) -> Tensor:
-    try:
-        features = replicas.embed(pixels, mirror)
-    except RuntimeError as error:
-        if not may_be_out_of_memory(error):
-            raise
-        cause = f"a batch of {len(pixels):,} images fails on the GPUs ({str(error).split('. ')[0]})"
-        raise UserError(f"{cause}: lower --batch_size, or free their memory") from None
-    if not features.norm(dim=1).isfinite().all():
-        raise UserError("the backbone's features are NaN or overflow: use another checkpoint")
-    return normalize(features.float())
+        rows = np.memmap(file, np.float16, "r", shape=(len(indices), embedder.feature_dim))
+    return Features(rows, indices, labels[indices], damaged.complaints)

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from data import DataError, Images, Labelled, open_training_set
+from data import Images, Labelled, open_training_set
 from data.formats.recordio import Records, side_files
 from data.images import ImageFiles
-from data.shaping import ChosenImages, JoinedImages, innermost, with_classes
+from data.shaping import ChosenImages, JoinedImages, encoded_image, innermost, with_classes
 from tools.packing.output import unfinished, write_set
+from utils.errors import UserError
 from utils.files import write_durably
 from utils.messages import note
 
@@ -44,7 +45,7 @@ def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], 
         _select_records(Path(parts[0].path), parts[0].offsets[offsets], out / FOLDER)
         return out / FOLDER
     with unfinished(out / FOLDER) as work:
-        write_set(work, passed, (_encoded(passed.images, index) for index in range(len(indices))), size)
+        write_set(work, passed, (encoded_image(passed.images, index) for index in range(len(indices))), size)
     return out / FOLDER
 
 
@@ -61,7 +62,7 @@ def _reads_back(table: Path, passed: Labelled) -> bool:
     try:
         with redirect_stderr(io.StringIO()):
             read = open_training_set(table)
-    except DataError:
+    except UserError:
         return False
     return len(read.labels) == len(passed.labels) and all(
         read.images.name(index) == os.path.abspath(passed.images.name(index))
@@ -84,11 +85,3 @@ def _parts(images: Images) -> list[Images]:
     if isinstance(images, ChosenImages):
         return _parts(images.images)
     return [part for each in images.parts for part in _parts(each)] if isinstance(images, JoinedImages) else [images]
-
-
-def _encoded(images: Images, index: int) -> bytes:
-    images, index = innermost(images, index)
-    if hasattr(images, "read"):
-        return images.read(index)
-    images.load(index).save(png := io.BytesIO(), "PNG")
-    return png.getvalue()

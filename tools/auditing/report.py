@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from data import DataError, Labelled, progress
+from data import DataError, Labelled
 from utils.files import output_file, write_output
+from utils.messages import progress
 
 from .features import Features
 from .scores import ImageScores, Mixed, Pair
@@ -139,7 +140,10 @@ def _table(titles: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 def _images(found: Findings, order: np.ndarray, ranks: Iterable[int]) -> Iterator[list[str]]:
     scores = found.scores
-    for rank, row in ((rank, order[rank]) for rank in ranks if rank < len(order)):
+    for rank in ranks:
+        if rank >= len(order):
+            return
+        row = order[rank]
         yield [
             f"{rank + 1:,}<small>{(rank + 1) / len(order):.1%}</small>",
             _thumbnail(found, row) + f"<small>{_text(found.image_name(row))}</small>",
@@ -165,7 +169,8 @@ def _thumbnail(found: Findings, row: int) -> str:
     except DataError as error:  # it has changed since it was embedded
         return f"<small>{_text(str(error))}</small>"
     image.thumbnail((2 * _SIDE, _SIDE))
-    image.save(jpeg := io.BytesIO(), "JPEG", quality=80)
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG", quality=80)
     source = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
     return f'<img src="{source}" title="{_text(found.image_name(row))}" alt="">'
 

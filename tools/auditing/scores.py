@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.linalg import vecdot
 from torch.nn.functional import normalize
 
-from data import progress
-from heads.links import move
+from heads.centers import largest, nearest_classes
+from heads.links import Nodes, even_ranges, move
+from utils.messages import progress
 
 from .features import BLOCK_ROWS, Features
 
@@ -28,41 +29,37 @@ LEAST_GROUP = 3  # images
 _ROUNDS = 6
 
 
+@dataclass
+class _Vectors:
+    """One GPU's share of the classes, as `nearest_classes` takes it."""
+
+    classes: range
+    vectors: Tensor  # [classes, D]
+    sub_centers: int = 1
+
+    @property
+    def device(self) -> torch.device:
+        return self.vectors.device
+
+    def products(self, features: Tensor, rows: slice) -> Tensor:
+        return (features @ self.vectors[rows].T).T  # so that each feature's products are contiguous
+
+
 class ClassSearch:
     def __init__(self, vectors: Tensor, devices: Sequence[torch.device]) -> None:
         """`vectors` [C, D] has a row for each class."""
-        self.devices = devices[: len(vectors)]
-        parts = vectors.tensor_split(len(self.devices))
-        self.shards = [move(part, device) for part, device in zip(parts, self.devices, strict=True)]
-        self.first_classes = [sum(map(len, parts[:shard])) for shard in range(len(parts))]
+        devices = devices[: len(vectors)]
+        self.shards = [
+            _Vectors(classes, move(vectors[classes.start : classes.stop], device))
+            for classes, device in zip(even_ranges(len(vectors), len(devices)), devices, strict=True)
+        ]
 
     def nearest_others(self, rows: Tensor, own: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The k largest products [n, k] of each row [n, D] with a class other than its `own` [n], and those classes."""
-        found = [self._nearest(tile, k + 1) for tile in rows.split(TILE_ROWS)]
-        products, classes = (torch.cat(parts) for parts in zip(*found, strict=True))
-        return _largest([(products.masked_fill(classes == own[:, None], -torch.inf), classes)], k)
-
-    def _nearest(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """All copies, then all products, then all gathers, or the GPUs would take turns."""
-        rows = rows.pin_memory() if self.devices[0].type == "cuda" else rows
-        copies = [move(rows, device) for device in self.devices]
-        found = [_sweep(*each, k) for each in zip(copies, self.shards, self.first_classes, strict=True)]
-        return _largest([(products.cpu(), classes.cpu()) for products, classes in found], k)
-
-
-def _sweep(rows: Tensor, shard: Tensor, first_class: int, k: int) -> tuple[Tensor, Tensor]:
-    best: list[tuple[Tensor, Tensor]] = []
-    for start in range(0, len(shard), TILE_CLASSES):
-        tile = shard[start : start + TILE_CLASSES]
-        products, places = (rows @ tile.T).topk(min(k, len(tile)))
-        best = [_largest([*best, (products, places + (first_class + start))], k)]
-    return best[0]
-
-
-def _largest(candidates: list[tuple[Tensor, Tensor]], k: int) -> tuple[Tensor, Tensor]:
-    products, classes = (torch.cat(parts, dim=1) for parts in zip(*candidates, strict=True))
-    largest, places = products.topk(min(k, products.shape[1]))
-    return largest, classes.gather(1, places)
+        rows = rows.pin_memory() if self.shards[0].device.type == "cuda" else rows
+        found = [nearest_classes(tile, self.shards, k + 1, TILE_CLASSES, Nodes()) for tile in rows.split(TILE_ROWS)]
+        products, classes = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
+        return largest([products.masked_fill(classes == own[:, None], -torch.inf)], [classes], k)
 
 
 @dataclass
@@ -163,8 +160,9 @@ def _corrected_means(features: Features, count: int) -> Tensor:
     sums, sizes, done = torch.empty(count, features.rows.shape[1]), torch.empty(count), 0
     for _, rows, labels in features.blocks():
         _, classes, counts = labels.unique_consecutive(return_inverse=True, return_counts=True)
-        places = slice(done, done := done + len(counts))
+        places = slice(done, done + len(counts))
         sums[places], sizes[places] = _sums(rows, classes), counts
+        done = places.stop
     within, pairs = _cosine_within(sums, sizes), sizes * (sizes - 1) / 2
     typical = max(0.1, float(within[pairs > 0].median())) if pairs.any() else 1.0
     # A class of one or two images says little about its own spread, so the typical class lends it one pair.

@@ -16,7 +16,8 @@ from typing import Any
 from data.formats.file_names import is_hidden, names_a_part, parse_name
 from data.formats.tables.labels import JUNK
 from data.images import MAX_BYTES, is_image_name
-from utils.messages import DataError, note
+from utils.errors import UserError
+from utils.messages import note
 
 _MOST_WAITING = 2**28  # bytes of images whose class has not come yet
 _MOST_PADDING = 2**20  # more zeros than this are room that a download reserved, and never filled
@@ -50,10 +51,10 @@ class Stray:
 Entry = Sample | LeftOut | Stray
 
 
-def unreadable(path: Path, cause: object) -> DataError:
+def unreadable(path: Path, cause: object) -> UserError:
     """Nobody can tell how many images are lost with it, so no limit on their share lets it pass."""
     cause = getattr(cause, "strerror", None) or " ".join(str(cause).split())
-    return DataError(f"{path} is cut off or can't be read ({cause}): fetch it again, or move it away")
+    return UserError(f"{path} is cut off or can't be read ({cause}): fetch it again, or move it away")
 
 
 def read_shard(path: Path) -> Iterator[Entry]:
@@ -81,7 +82,7 @@ def read_shard(path: Path) -> Iterator[Entry]:
         if waiting > _MOST_WAITING:
             break
     if waiting > _MOST_WAITING or (images and not has_samples):
-        raise DataError(
+        raise UserError(
             f"{path} has no KEY.cls next to images such as {next(iter(images.values()))[0]}, as a WebDataset shard "
             "has: unpack it, and name its folder of identities or its table of labels"
         )
@@ -168,14 +169,15 @@ def _name(member: zipfile.ZipInfo) -> str:
 def _wrapper(path: Path, folders: set[str], class_depth: int) -> str:
     """The top folders that hold all the identities, with a final slash."""
     wrapper, inner = "", [folder.split("/") for folder in folders if folder]
-    while len(tops := {parts[0] for parts in inner}) == 1 and any(len(parts) > class_depth for parts in inner):
+    while len({parts[0] for parts in inner}) == 1 and any(len(parts) > class_depth for parts in inner):
         wrapper, inner = f"{wrapper}{inner[0][0]}/", [parts[1:] for parts in inner if parts[1:]]
     if not inner:
-        raise DataError(f"{path} holds no folders of images: unpack it, and name its table of labels or a .toml")
+        raise UserError(f"{path} holds no folders of images: unpack it, and name its table of labels or a .toml")
+    tops = {parts[0] for parts in inner}
     if 2 * sum(map(names_a_part, tops)) >= len(tops):
         found = ", ".join(f"{wrapper}{top}/" for top in sorted(tops)[:8])
         if class_depth == 1:
-            raise DataError(f"{path} holds the parts of a set, not identities: {found}; unpack it, and name one part")
+            raise UserError(f"{path} holds the parts of a set, not identities: {found}; unpack it, and name one part")
         note(f"{path}: the classes of all its parts are used, {found}; to keep them apart, unpack it and name one")
     if all(len(parts) > class_depth for parts in inner):
         note(
@@ -205,7 +207,7 @@ class ParquetSet:
                 if unused := [name for name in schema.names if name not in (image_column, label_column)]:
                     note(f"{path}: the classes are in its column {label_column!r}; passed over {', '.join(unused)}")
             elif names != self.class_names:
-                raise DataError(f"{paths[0]} and {path} name their classes differently: put each set in its own folder")
+                raise UserError(f"{paths[0]} and {path} name their classes differently: put each set in its own folder")
 
     def __iter__(self) -> Iterator[Entry]:
         splits = set()
@@ -217,7 +219,7 @@ class ParquetSet:
                     splits.add(str(row.get("split")))
                     if len(splits) > 1:
                         found = " and ".join(sorted(splits))
-                        raise DataError(f"{path}: the column 'split' mixes {found}: save the rows of one by themselves")
+                        raise UserError(f"{path}: the column 'split' mixes {found}: save the rows of one by themselves")
                     yield self._sample(f"row {number} of {path}", row[self._image], row[self._label])
 
     def _sample(self, name: str, image: Any, label: object) -> Entry:
@@ -233,9 +235,9 @@ class ParquetSet:
     def _require_columns(self, path: Path, schema: Any) -> None:
         for flag, column in (("--image_column", self._image), ("--label_column", self._label)):
             if column not in schema.names:
-                raise DataError(f"{path} has no column {column!r}: pass {flag} with one of {', '.join(schema.names)}")
+                raise UserError(f"{path} has no column {column!r}: pass {flag} with one of {', '.join(schema.names)}")
         if schema.field(self._label).type.num_fields:
-            raise DataError(f"{path}: its column {self._label!r} holds several values a row: pass --label_column")
+            raise UserError(f"{path}: its column {self._label!r} holds several values a row: pass --label_column")
 
 
 @contextmanager
@@ -243,7 +245,7 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError:
-        raise DataError(f"{path} is Parquet, which needs the extra `parquet`: pip install pyarrow") from None
+        raise UserError(f"{path} is Parquet, which needs the extra `parquet`: pip install pyarrow") from None
     try:
         # Without a buffer's size, a whole group of rows is read at once.
         with open(path, "rb") as raw:

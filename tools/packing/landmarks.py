@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from data import DataError
 from data.alignment import misfit
 from data.formats.text_files import numbered_lines
 from data.images import is_image_name
+from utils.errors import UserError
 from utils.messages import note, progress
 
 _GAP = r'[\s,;|"]'
@@ -40,11 +40,12 @@ class Landmarks:
                 hashes.append(_hash(_plain(row[0])))
                 points.extend(row[1][:10])
                 lines.append(number)
-                first_rows += [row[1]] * (len(first_rows) < 200)
+                if len(first_rows) < 200:
+                    first_rows.append(row[1])
             elif not _says_nothing(line, may_be_header=not lines and number <= _MOST_LINES_ABOVE):
-                raise DataError(f"{path}, line {number}: {_EXPECTED}; correct that line")
+                raise UserError(f"{path}, line {number}: {_EXPECTED}; correct that line")
         if not lines:
-            raise DataError(f"{path} lists no landmarks: {_EXPECTED} on each line")
+            raise UserError(f"{path} lists no landmarks: {_EXPECTED} on each line")
         self._require_a_face_s_order(first_rows)
         self.points = np.frombuffer(points, np.float32).reshape(-1, 5, 2)
         self._lines = np.frombuffer(lines, np.int32)
@@ -55,7 +56,7 @@ class Landmarks:
             rows = self._rows[index : index + 2]
             if not np.array_equal(self.points[rows[0]], self.points[rows[1]], equal_nan=True):
                 first, second = self._lines[rows]
-                raise DataError(f"{path}, lines {first} and {second}: two faces for one image; keep one of the lines")
+                raise UserError(f"{path}, lines {first} and {second}: two faces for one image; keep one of the lines")
 
     def row_of(self, image: str) -> int | None:
         """The row that names the longest end of the image's path, with its extension or without."""
@@ -75,7 +76,7 @@ class Landmarks:
         clashes = rows[((earlier != 0) & (earlier != checksums)) | (self._users[rows] != checksums)]
         if len(clashes):
             line = self._lines[clashes[0]]
-            raise DataError(f"{self.path}, line {line}: its name fits several images; give the names their folders")
+            raise UserError(f"{self.path}, line {line}: its name fits several images; give the names their folders")
 
     def note_unused_rows(self) -> None:
         if len(unused := self._lines[self._users == 0]):
@@ -87,11 +88,11 @@ class Landmarks:
         if not len(table):
             return
         if np.abs(table[:, :10]).max() <= 2:
-            raise DataError(f"{self.path} seems to hold shares of the width and the height: convert them to pixels")
+            raise UserError(f"{self.path} seems to hold shares of the width and the height: convert them to pixels")
         error = np.median([misfit(row[:10]) for row in table])
         errors = {name: np.median([misfit(row[order]) for row in table]) for name, order in _OTHER_ORDERS.items()}
         if better := [name for name in errors if errors[name] < error / 2 and error > 8]:
-            raise DataError(f"{self.path} seems to have {min(better, key=errors.__getitem__)}: {_EXPECTED}")
+            raise UserError(f"{self.path} seems to have {min(better, key=errors.__getitem__)}: {_EXPECTED}")
         if error > 15:
             note(f"{self.path}: its points fit a face badly; they must be the eyes, the nose and the mouth's corners")
 

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from data import Labelled, progress
+from data import Labelled
 from data.formats.archives import UNFINISHED
 from data.formats.recordio import MOST_CLASSES, image_record, side_file_contents
 from utils.errors import UserError
 from utils.files import sync_folder, write_durably
+from utils.messages import progress
 
 _RECORDS = "records.partial"
 

@@ -1,6 +1,5 @@
 """A worker checks a job's images, aligns them, and saves them end to end as one piece. A tally adds up the pieces."""
 
-import io
 import os
 import zlib
 from array import array
@@ -14,12 +13,13 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import Dataset
 
-from data import DataError, Labelled
+from data import DamagedImages, DataError, Labelled
 from data.alignment import align
 from data.formats.recordio import MAX_IMAGE_BYTES
-from data.images import ImageFiles, decode
-from data.sets import Names, number_cameras, number_classes
-from data.shaping import innermost
+from data.images import ImageFiles, as_png, decode
+from data.sets import Column, Names, number_cameras
+from data.shaping import encoded_image, innermost
+from utils.errors import UserError
 from utils.messages import note
 
 from .archives import Entry, LeftOut, Sample, Stray, read_shard
@@ -28,21 +28,6 @@ from .sources import Job, Source
 
 _MOST_NAMED = 20  # on the terminal
 _HOPELESS = 1000  # images left out before the first good one
-
-
-@dataclass
-class Column:
-    """A text for each image, at four bytes an image."""
-
-    texts: dict[str | None, int] = field(default_factory=dict)
-    rows: array = field(default_factory=lambda: array("i"))
-
-    def append(self, text: str | None) -> None:
-        self.rows.append(self.texts.setdefault(text, len(self.texts)))
-
-    def extend(self, other: "Column") -> None:
-        numbers = [self.texts.setdefault(text, len(self.texts)) for text in other.texts]
-        self.rows.extend(numbers[row] for row in other.rows)
 
 
 @dataclass
@@ -65,7 +50,7 @@ class PieceMaker(Dataset):
     data: Labelled | None
     landmarks: Landmarks | None
 
-    def __getitem__(self, request: tuple[Path, Job]) -> Piece | DataError | OSError:
+    def __getitem__(self, request: tuple[Path, Job]) -> Piece | UserError | OSError:
         """An error is returned, because a DataLoader would put a traceback into its message."""
         path, job = request
         piece = Piece()
@@ -82,7 +67,7 @@ class PieceMaker(Dataset):
                             file.writelines([len(encoded).to_bytes(4), encoded])
                         except DataError as error:
                             piece.left_out.append(str(error))
-        except (DataError, OSError) as error:
+        except (UserError, OSError) as error:
             return error
         return piece
 
@@ -96,7 +81,7 @@ class PieceMaker(Dataset):
         camera = -1 if self.data.cameras is None else self.data.cameras[index]
         images, inner = innermost(self.data.images, index)
         try:
-            encoded = images.read(inner) if hasattr(images, "read") else _png(images.load(inner))
+            encoded = encoded_image(images, inner)
         except DataError as error:
             return LeftOut(str(error))
         name = images.name(inner)
@@ -109,11 +94,11 @@ class PieceMaker(Dataset):
         if self.landmarks:
             image = _aligned(image, sample, self.landmarks, piece)
         if self.landmarks or encoded.startswith(b"GIF"):  # MXNet's OpenCV reads no GIF
-            encoded = _png(image)
+            encoded = as_png(image)
         if len(encoded) > MAX_IMAGE_BYTES:
             raise DataError(f"{sample.name} is too large for a record")
-        piece.labels.append(sample.label)
-        piece.cameras.append(sample.camera)
+        piece.labels.extend([sample.label])
+        piece.cameras.extend([sample.camera])
         piece.sizes[image.height, image.width] += 1
         piece.encoded_anew += encoded is not sample.encoded
         return encoded
@@ -138,24 +123,20 @@ def _aligned(image: Image.Image, sample: Sample, landmarks: Landmarks, piece: Pi
         raise DataError(f"{sample.name} can't be aligned: {error}") from None
 
 
-def _png(image: Image.Image) -> bytes:
-    image.save(buffer := io.BytesIO(), "PNG")
-    return buffer.getvalue()
-
-
 class Tally:
     """What the pieces of one set add up to, and whether too much of it is lost."""
 
     def __init__(self, source: Source, max_damaged: float, log: TextIO) -> None:
-        self._source, self._max_damaged, self._log = source, max_damaged, log
+        self._source, self._log = source, log
         self._labels, self._cameras = Column(), Column()
-        self._strays, self._a_stray, self._a_loss = 0, "", ""
+        self._strays, self._a_stray = 0, ""
         self.sizes: Counter[tuple[int, int]] = Counter()
-        self.left_out = self.encoded_anew = 0
+        self.left_out = DamagedImages("packed", max_damaged, _MOST_NAMED)
+        self.encoded_anew = 0
 
     @property
     def seen(self) -> int:
-        return len(self._labels.rows) + self.left_out
+        return len(self._labels) + len(self.left_out)
 
     def add(self, piece: Piece) -> None:
         self._labels.extend(piece.labels)
@@ -164,37 +145,26 @@ class Tally:
         self.encoded_anew += piece.encoded_anew
         self._strays, self._a_stray = self._strays + piece.strays, self._a_stray or piece.a_stray
         for message in piece.left_out:
-            self.left_out, self._a_loss = self.left_out + 1, self._a_loss or message
+            self.left_out.add(len(self.left_out), message)
             print(message, file=self._log)
-            if self.left_out <= _MOST_NAMED:
-                note(f"left out: {message}")
         if self._source.total:
-            self._require_few_losses(self._source.total)
-        if self._max_damaged == 0 or self.left_out == self.seen >= _HOPELESS:
-            self._require_few_losses(self.seen)
+            self.left_out.require_few(self._source.total, round_up=False)
+        if self.left_out.max_share == 0 or len(self.left_out) == self.seen >= _HOPELESS:
+            self.left_out.require_few(self.seen, round_up=False)
 
     def finish(self) -> Labelled:
         """The labels, names and cameras of the images in the pieces. Its `images` is empty."""
         path, known = self._source.path, self._source.class_names
         if self._strays:
             note(f"{path}: passed over {self._strays:,} hidden, stray or non-image files, such as {self._a_stray}")
-        self._require_few_losses(self.seen)
-        if not self._labels.rows:
-            raise DataError(f"{path} holds no usable images: check --data_path")
-        numbers, names = number_classes(self._labels.texts)
+        self.left_out.require_few(self.seen, round_up=False)
+        if not len(self._labels):
+            raise UserError(f"{path} holds no usable images: check --data_path")
+        labels, names = self._labels.numbered()
         if known is not None:
             present = np.fromiter(map(int, names), np.int64)
-            if len(absent := np.setdiff1d(np.arange(len(known)), present)):
+            absent = np.setdiff1d(np.arange(len(known)), present)
+            if len(absent):
                 note(f"{path}: {len(absent):,} classes have no image and are dropped, such as {known[absent[0]]!r}")
             names = Names.pack(str(known[index]) for index in present)
-        cameras = number_cameras(list(self._cameras.texts))
-        cameras = None if cameras is None else cameras[np.frombuffer(self._cameras.rows, np.int32)]
-        labels = numbers[np.frombuffer(self._labels.rows, np.int32)]
-        return Labelled(ImageFiles("", Names.pack([])), labels, names, cameras, str(path))
-
-    def _require_few_losses(self, total: int) -> None:
-        if self.left_out > self._max_damaged * total:
-            raise DataError(
-                f"{self._source.path}: {self.left_out:,} of {total:,} images can't be packed, which is more than "
-                f"--max_damaged {self._max_damaged:g} allows; the first: {self._a_loss}; mend them, or raise that share"
-            )
+        return Labelled(ImageFiles("", Names.pack([])), labels, names, number_cameras(self._cameras), str(path))

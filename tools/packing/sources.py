@@ -98,10 +98,11 @@ def _require_one_set(path: Path, archives: list[Path], were_named: bool) -> None
             split = max(splits, key=lambda split: ("train" in split.lower(), split))
             raise UserError(f"{found}: name the files of one, such as --data_path {pattern(splits[split], split)}")
         note(f"{found}, and all the files that you named are packed")
-    if len(folders := sorted({file.parent for file in archives})) > 1:
+    folders = sorted({file.parent for file in archives})
+    if len(folders) > 1:
         way_out = f"if they are different sets, name them apart: --data_path {folders[0]} {folders[1]} ..."
         note(f"{path}: the archives of its {len(folders):,} folders are one set, in which equal labels meet; {way_out}")
-    counts = {int(match[1]) for file in archives if (match := re.search(r"\d-of-(\d+)", file.name))}
+    counts = {int(count) for file in archives for count in re.findall(r"\d-of-(\d+)", file.name)[:1]}
     if len(counts) == 1 and len(archives) < max(counts):
         note(f"{path}: by their names there are {max(counts):,} shards, and only {len(archives):,} are packed")
 

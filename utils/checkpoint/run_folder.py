@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, fields
-from itertools import count, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from data import Labelled, image_keys
 from utils.cluster import Cluster
 from utils.errors import UserError
 from utils.files import write_durably
+from utils.messages import note
 from utils.options import Options
 
 FORMAT_VERSION = 2
@@ -43,16 +44,17 @@ def has_results(run: Path) -> bool:
 
 
 def new_run_folder() -> Path:
-    for attempt in count(1):
-        run = Path("runs", time.strftime("%Y%m%d-%H%M%S") + (f"-{attempt}" if attempt > 1 else ""))
+    name = time.strftime("%Y%m%d-%H%M%S")
+    run, attempt = Path("runs", name), 1
+    while True:
         try:
             run.mkdir(parents=True)
+            return run
         except FileExistsError:
-            continue
+            attempt += 1
+            run = Path("runs", f"{name}-{attempt}")
         except OSError as error:
             raise UserError(f"{run} can't be made ({error.strerror}): name another folder by --out_dir") from None
-        break
-    return run
 
 
 @contextmanager
@@ -86,7 +88,7 @@ def locked(run: Path) -> Iterator[None]:
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise UserError(f"{run} is in use by a run that is still going: stop it, or choose another") from None
-            print(f"note: the file system of {run} has no locks, so see to it that no other run writes there")
+            note(f"the file system of {run} has no locks, so see to it that no other run writes there")
         yield
 
 
@@ -149,7 +151,8 @@ def require_same_classes(run: Path, names: Iterable[object]) -> None:
 
 def write_image_index(run: Path, data: Labelled) -> None:
     """images.npy: a run remembers its training images, so that a resume can say what has changed."""
-    np.save(file := io.BytesIO(), _index(data))
+    file = io.BytesIO()
+    np.save(file, _index(data))
     write_durably(run / "images.npy", [file.getbuffer()])
 
 
@@ -186,7 +189,8 @@ def _surplus(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
 def drop_steps_after(run: Path, step: int) -> None:
     """A resumed run takes those steps again. A line that a crash cut short goes too."""
     path, kept = run / "metrics.jsonl", []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    for line in lines:
         with suppress(ValueError):
             if json.loads(line)["step"] <= step:
                 kept.append(line + b"\n")

@@ -7,7 +7,6 @@ import io
 import json
 import os
 import shutil
-import sys
 import uuid
 import zlib
 from collections import defaultdict
@@ -23,6 +22,7 @@ from heads import MARGINS
 from utils.cluster import Cluster
 from utils.errors import UserError
 from utils.files import sync_folder, write_durably
+from utils.messages import note, warn
 
 from .run_folder import FORMAT_VERSION, checkpoint_path, checkpoint_steps, require_known_version
 
@@ -30,7 +30,14 @@ WRITERS = 4  # threads
 
 
 class DamagedCheckpoint(UserError):
-    pass
+    """Whoever has an earlier checkpoint to turn to catches it."""
+
+    @property
+    def cause(self) -> str:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        return f"{self.cause}: restore it, or name another checkpoint"
 
 
 class Checkpoint:
@@ -50,8 +57,19 @@ class Checkpoint:
 
     def pieces(self, head: str) -> dict[str, range]:
         """The files of that head, with the rows that each holds."""
-        parts = {name: name.removesuffix(".pt").rsplit("-", 2) for name in self.manifest["files"]}
-        return {name: range(int(p[1]), int(p[2])) for name, p in parts.items() if len(p) == 3 and p[0] == head}
+        found = {}
+        for name in self.manifest["files"]:
+            stem, *rows = name.removesuffix(".pt").rsplit("-", 2)
+            if stem == head and len(rows) == 2:
+                found[name] = range(int(rows[0]), int(rows[1]))
+        return found
+
+    def training_state(self) -> dict[str, Any]:
+        """training.pt in today's format: what each component saved, by its name."""
+        saved = self.read("training.pt")
+        if self.manifest["format_version"] == 1:
+            return _training_state_of_format_1(saved, self.manifest["options"]["loss"])
+        return saved
 
     def read(self, name: str) -> Any:
         """On the host, whichever device it was saved from."""
@@ -78,7 +96,8 @@ def write_checkpoint(run: Path, facts: dict[str, Any], files: Iterable[tuple[str
             yield
         except OSError as error:
             _discard(partial)
-            intact = "".join(f"{checkpoint_path(run, step)} is intact; " for step in checkpoint_steps(run)[-1:])
+            steps = checkpoint_steps(run)
+            intact = f"{checkpoint_path(run, steps[-1])} is intact; " if steps else ""
             raise UserError(f"{folder} can't be saved ({error.strerror}): {intact}make room, and resume") from None
 
     @writing()
@@ -89,13 +108,13 @@ def write_checkpoint(run: Path, facts: dict[str, Any], files: Iterable[tuple[str
     @writing()
     def write_mine() -> dict[str, int]:
         """Threads checksum, write and sync some files while the next one is copied from its GPU."""
-        checksums: dict[str, Future[int]] = {}
+        writes: list[tuple[str, Future[int]]] = []
         with ThreadPoolExecutor(WRITERS) as pool:
             for name, content in files:
-                checksums[name] = pool.submit(_write_tensors, partial / name, content)
-                for earlier in list(checksums.values())[-WRITERS - 1 : -WRITERS]:
-                    earlier.result()  # which bounds the memory
-        return {name: checksum.result() for name, checksum in checksums.items()}
+                writes.append((name, pool.submit(_write_tensors, partial / name, content)))
+                if len(writes) > WRITERS:
+                    writes[-WRITERS - 1][1].result()  # which bounds the memory
+        return {name: checksum.result() for name, checksum in writes}
 
     @writing()
     def finish() -> None:
@@ -137,7 +156,8 @@ class _ChecksummedFile:
 
 def _write_tensors(path: Path, content: object) -> int:
     with open(path, "wb") as file:
-        torch.save(content, checksummed := _ChecksummedFile(file))  # type: ignore[arg-type]
+        checksummed = _ChecksummedFile(file)
+        torch.save(content, checksummed)  # type: ignore[arg-type]
         if checksummed.error:
             raise checksummed.error
         file.flush()
@@ -175,10 +195,10 @@ def is_best(run: Path, score: float, scored_on: str, val_path: list[str]) -> boo
 def prune_checkpoints(run: Path, keep: int) -> None:
     """The link `best` points at the best on the set that was used last. What can't be deleted is only a warning."""
     scored = _scored(run)
-    best = {
-        step: max((other for other in scored if _same_set(scored[other], facts)), key=lambda s: scored[s]["score"])
-        for step, facts in scored.items()
-    }
+    best = {}  # for each step, the best step on the same set
+    for step, facts in scored.items():
+        rivals = [other for other in scored if _same_set(scored[other], facts)]
+        best[step] = max(rivals, key=lambda rival: scored[rival]["score"])
     folder = run / "checkpoints"
     if best:
         name = checkpoint_path(run, best[max(best)]).name
@@ -187,7 +207,7 @@ def prune_checkpoints(run: Path, keep: int) -> None:
             (folder / ".best").symlink_to(name)
             (folder / ".best").replace(folder / "best")
         except OSError as error:
-            print(f"note: {folder / 'best'} can't be made ({error.strerror}); the best is {name}")
+            note(f"{folder / 'best'} can't be made ({error.strerror}); the best is {name}")
     for leftover in folder.glob(".deleting-*"):
         shutil.rmtree(leftover, ignore_errors=True)  # it has had its warning
     for step in checkpoint_steps(run)[:-keep]:
@@ -196,7 +216,7 @@ def prune_checkpoints(run: Path, keep: int) -> None:
             try:  # renamed first, so that it is never seen half deleted
                 shutil.rmtree(path.rename(folder / f".deleting-{uuid.uuid4().hex}"))
             except OSError as error:
-                print(f"warning: {path} can't be deleted ({error.strerror}); later saves try again", file=sys.stderr)
+                warn(f"{path} can't be deleted ({error.strerror}); later saves try again")
 
 
 def last_sound_checkpoint(run: Path, last_good_step: int) -> str:
@@ -229,8 +249,8 @@ def _same_set(rival: dict[str, Any], facts: dict[str, Any]) -> bool:
     return rival["scored_on"] == facts["scored_on"]
 
 
-def training_state_of_format_1(saved: dict[str, Any], loss: str) -> dict[str, Any]:
-    """Format 1 has four flat dicts of tensors, where a key of an optimiser's state is "parameter/state"."""
+def _training_state_of_format_1(saved: dict[str, Any], loss: str) -> dict[str, Any]:
+    """Only training.pt differs from format 2. It has four flat dicts, with optimiser state under "parameter/state"."""
     by_parameter: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, tensor in saved["backbone optimiser"].items():
         parameter, name = key.rsplit("/", 1)

@@ -1,23 +1,77 @@
 """What later work takes from a run: its backbone, its centres, and the few options that go with them."""
 
 import re
-import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from models import Backbone, build_backbone, load_weights, read_file
+from models import Backbone, build_backbone, is_known, load_weights, read_file
 from utils.errors import UserError
-from utils.options import Options
-from utils.training.flags import Parser
+from utils.messages import warn
+from utils.options import DEFAULTS, list_of_paths, parse_size
 
-from .run_folder import checkpoint_path, checkpoint_steps, known_options, read_class_names
-from .storage import Checkpoint, DamagedCheckpoint, training_state_of_format_1
+from .run_folder import checkpoint_path, checkpoint_steps, read_class_names
+from .storage import Checkpoint, DamagedCheckpoint
 
 _INSIGHTFACE_SHARDS = (r"checkpoint_gpu_(\d+)\.pt", r"rank[_:](\d+)_softmax_weight\.pt")  # today's, and the older
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Those of a run's options that its model and its data need. The others may name code that is not here."""
+
+    backbone: str
+    feature_dim: int
+    image_size: str
+    flip: float
+    data_path: str | list[str] | None
+    val_path: list[str]
+    class_depth: int
+    min_images: int
+    hold_out: int
+    flipped_classes: bool
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> "RunOptions":
+        """Options that came after the record was written keep their defaults."""
+        return cls(**{option.name: record.get(option.name, DEFAULTS[option.name]) for option in fields(cls)})
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return parse_size(self.image_size)
+
+    @property
+    def mirror(self) -> bool:
+        """Whether an embedding adds the features of the mirror image."""
+        return self.flip > 0
+
+    @property
+    def data_paths(self) -> list[str]:
+        return list_of_paths(self.data_path)
+
+
+def load_backbone(
+    path: str | Path, averaged: bool = True, size: tuple[int, int] | None = None
+) -> tuple[Backbone, RunOptions]:
+    """The one way from a run to its network, which is on the CPU, in evaluation mode. `size` overrides the run's."""
+    options, weights = read_trained(path, averaged)
+    if not is_known(options.backbone):
+        raise UserError(
+            f"{path} was trained with the backbone {options.backbone!r}, which is not registered here: "
+            "put its factory into models/backbones/, or import its file first in a program of your own"
+        )
+    backbone = build_backbone(options.backbone, options.feature_dim, size or options.size)
+    load_weights(backbone, weights, str(path))
+    return backbone.eval(), options
+
+
+def read_trained(path: str | Path, averaged: bool = True) -> tuple[RunOptions, dict[str, Tensor]]:
+    """The backbone's weights. If the run had --ema, it gives the average, unless `averaged` is False."""
+    checkpoint, weights = _read_latest(Path(path), averaged)
+    return RunOptions.of(checkpoint.manifest["options"]), weights
 
 
 def latest_checkpoint(path: Path) -> Checkpoint:
@@ -25,16 +79,10 @@ def latest_checkpoint(path: Path) -> Checkpoint:
     return _read_latest(path)[0]
 
 
-def read_trained(path: str | Path, averaged: bool = True) -> tuple[Options, dict[str, Tensor]]:
-    """Of that checkpoint. If the run had --ema, it gives the average, unless `averaged` is False."""
-    checkpoint, weights = _read_latest(Path(path), averaged)
-    return Options(**known_options(checkpoint.manifest["options"])), weights
-
-
 def _read_latest(path: Path, averaged: bool = False) -> tuple[Checkpoint, dict[str, Tensor]]:
-    folders = (
-        [path] if (path / "manifest.json").exists() else [checkpoint_path(path, s) for s in checkpoint_steps(path)]
-    )
+    folders = [path]
+    if not (path / "manifest.json").exists():
+        folders = [checkpoint_path(path, step) for step in checkpoint_steps(path)]
     for folder in reversed(folders):
         try:
             checkpoint = Checkpoint(folder)
@@ -42,31 +90,9 @@ def _read_latest(path: Path, averaged: bool = False) -> tuple[Checkpoint, dict[s
             return checkpoint, checkpoint.read("ema.pt" if has_average else "backbone.pt")
         except DamagedCheckpoint as error:
             if folder == folders[0]:
-                raise UserError(f"{error}: restore it, or name another checkpoint") from None
-            print(f"warning: {error}; using the checkpoint before it", file=sys.stderr)
+                raise
+            warn(f"{error.cause}; using the checkpoint before it")
     raise UserError(f"{path} holds no checkpoint: name a run's folder, or one of the folders in its checkpoints/")
-
-
-def load_backbone(path: str | Path) -> tuple[Backbone, Options]:
-    """On the CPU, in evaluation mode."""
-    options, weights = read_trained(path)
-    backbone = build_backbone(options.backbone, options.feature_dim, options.size)
-    load_weights(backbone, weights, str(path))
-    return backbone.eval(), options
-
-
-def embedding_parser(description: str | None, checkpoint: str = "a run's folder, or one checkpoint in it") -> Parser:
-    """With the flags of every script that embeds images."""
-
-    def positive(text: str) -> int:
-        return int(text) if int(text) > 0 else parser.error(f"--batch_size {text}: it must be above 0")
-
-    parser = Parser(description)
-    parser.add_argument("--checkpoint", required=True, metavar="RUN", help=checkpoint)
-    parser.add_argument("--gpus", help="such as 0,1,2,3 or cpu (default: all GPUs, else the CPU)")
-    parser.add_argument("--batch_size", type=positive, default=256, metavar="N", help="over all GPUs (default: 256)")
-    parser.add_argument("--num_workers", type=int, default=8, metavar="N", help="at most one a core (default: 8)")
-    return parser
 
 
 @dataclass
@@ -80,17 +106,20 @@ class SavedCenters:
     is_insightface: bool = False
 
 
-def read_centers(path: str | Path) -> SavedCenters:
+def read_centers(path: Path) -> SavedCenters:
     """`path` is a run, one of its checkpoints, or the folder of an InsightFace run."""
-    if not (path := Path(path)).is_dir():
+    if not path.is_dir():
         raise UserError(f"{path} is not a run's folder, so it has no centres: name one")
     return _of_insightface(path) if insightface_shards(path) else _of_run(latest_checkpoint(path))
 
 
 def insightface_shards(folder: Path) -> list[Path]:
     """In the numeric order of their ranks."""
-    for pattern in _INSIGHTFACE_SHARDS if folder.is_dir() else ():
-        found = {int(match[1]): file for file in folder.iterdir() if (match := re.fullmatch(pattern, file.name))}
+    for pattern in _INSIGHTFACE_SHARDS:
+        found = {}
+        for file in folder.iterdir():
+            if match := re.fullmatch(pattern, file.name):
+                found[int(match[1])] = file
         if absent := set(range(max(found, default=-1))) - set(found):
             raise UserError(f"{folder} lacks the file of rank {min(absent)}, so its head is short of rows: restore it")
         if found:
@@ -99,7 +128,9 @@ def insightface_shards(folder: Path) -> list[Path]:
 
 
 def insightface_backbone(folder: Path) -> Path | None:
-    """The file whose backbone belongs to the run's centres."""
+    """The file whose backbone belongs to the centres, if the folder is a run of InsightFace's."""
+    if (folder / "run.json").exists():
+        return None
     shards = insightface_shards(folder)
     if shards and shards[0].name.startswith("checkpoint"):
         return shards[0]
@@ -109,22 +140,16 @@ def insightface_backbone(folder: Path) -> Path | None:
 def _of_run(checkpoint: Checkpoint) -> SavedCenters:
     options, files = checkpoint.manifest["options"], checkpoint.pieces("head")
     names, k = read_class_names(checkpoint.folder.resolve().parents[1]), options["sub_centers"]
-    if (rows := sum(map(len, files.values()))) < len(names) * k:
+    rows = sum(map(len, files.values()))
+    if rows < len(names) * k:
         cause = f"has {rows // k:,} centres for the {len(names):,} classes of its classes.jsonl"
         raise UserError(f"{checkpoint.folder} {cause}, so its head is short of rows: restore the run's own files")
 
-    def read(name: str) -> Any:
-        try:
-            return checkpoint.read(name)
-        except DamagedCheckpoint as error:
-            raise UserError(f"{error}: restore it, or name another checkpoint") from None
-
     def pieces() -> Iterator[tuple[int, Tensor]]:
-        return ((files[name].start, read(name)["weight"]) for name in sorted(files, key=lambda name: files[name].start))
+        for name in sorted(files, key=lambda name: files[name].start):
+            yield files[name].start, checkpoint.read(name)["weight"]
 
-    training = read("training.pt")
-    if checkpoint.manifest["format_version"] == 1:
-        training = training_state_of_format_1(training, options["loss"])
+    training = checkpoint.training_state()
     margin = {"loss": options["loss"], "state": training["head"]["module"]}
     set_name = Path(options["data_path"]).name if isinstance(options["data_path"], str) else None
     return SavedCenters(names, k, options["feature_dim"], pieces, margin, set_name)

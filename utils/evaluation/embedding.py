@@ -1,22 +1,26 @@
-"""Unit-length features of a set of images, computed on all GPUs."""
+"""The one loop that embeds images: for validation, the scripts, `load_model`, the audit and --keep_centers."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from data import Images, Workers, evaluation_batches, progress
+from data import DamagedImages, Images, Workers, plain_batches
 from utils.cluster import Cluster
-from utils.errors import UserError, may_be_out_of_memory
+from utils.errors import UserError, first_sentence, may_be_out_of_memory
+from utils.messages import progress
 
 
 class FeaturesOverflow(UserError):
-    pass
+    """Training catches it, since its BatchNorm statistics may only be untrained."""
 
 
-class Model(Protocol):
+class Network(Protocol):
     """Replicas in evaluation mode, or an ONNX file."""
 
     devices: list[torch.device]
@@ -25,50 +29,76 @@ class Model(Protocol):
         """uint8 [B, H, W, 3] -> [B, D] on the host."""
 
 
+class EmbeddedBatch(NamedTuple):
+    indices: list[int]  # of the images
+    pixels: Tensor  # [B, H, W, 3]
+    features: Tensor  # [B, D] on the host, of any length
+
+
 @dataclass
 class Embedder:
-    model: Model
+    network: Network
     size: tuple[int, int]  # height, width
     feature_dim: int
     mirror: bool  # whether the mirror image's features are added
+    batch_size: int
     workers: Workers
     cluster: Cluster = field(default_factory=Cluster)
     bgr: bool = False
 
-    def __call__(self, images: Images, batch_size: int) -> Tensor:
-        """[N, D] on the host, in float32."""
-        return self.with_checksum(images, batch_size)[0]
+    @contextmanager
+    def batches(
+        self, images: Images, indices: range | np.ndarray, damaged: DamagedImages | None = None
+    ) -> Iterator[Iterator[EmbeddedBatch]]:
+        """Those images in order. One that can't be read goes into `damaged`, and is an error without that."""
 
-    def with_checksum(self, images: Images, batch_size: int, unit: bool = True) -> tuple[Tensor, int]:
-        """Also a checksum of the images' pixels, which does not depend on how the work is divided."""
-        hosts = self.cluster.hosts
-        features, checksums = self.cluster.in_unison(lambda: self._read(images, hosts.mine(len(images)), batch_size))
-        norms = features.norm(dim=1, keepdim=True)
-        if self.cluster.anyone(not norms.isfinite().all()):
-            raise FeaturesOverflow("the backbone's features are NaN or overflow: use another checkpoint")
-        if unit:
-            features /= norms.clamp_(min=1e-12)
+        def embedded() -> Iterator[EmbeddedBatch]:
+            for pixels, read in batches:
+                yield EmbeddedBatch(read, pixels, self._embed(pixels.flip(3) if self.bgr else pixels))
+                bar.update(len(read))
+
+        bar = progress(desc="embedding", total=len(indices), unit=" images", disable=not self.cluster.is_main)
+        with bar, plain_batches(images, indices, self.size, self.batch_size, self.workers, damaged) as batches:
+            yield embedded()
+
+    def whole_set(self, images: Images, unit: bool = True) -> tuple[Tensor, int]:
+        """Features [N, D] on the host, and a checksum of the pixels. Neither depends on how nodes divide the work."""
+        cluster, hosts = self.cluster, self.cluster.hosts
+        features, checksums = cluster.in_unison(self._my_share, images, hosts.mine(len(images)))
+        cluster.in_unison(to_unit_length if unit else finite_norms, features)
         return hosts.gather(features, len(images)), zlib.crc32(hosts.gather(checksums, len(images)).numpy().data)
 
-    def _read(self, images: Images, mine: range, batch_size: int) -> tuple[Tensor, Tensor]:
+    def _my_share(self, images: Images, mine: range) -> tuple[Tensor, Tensor]:
         features, checksums = torch.empty(len(mine), self.feature_dim), torch.empty(len(mine), dtype=torch.long)
-        done, stride = 0, max(1, min(self.size) // 16)
-        bar = progress(desc="embedding", total=len(mine), unit=" images", disable=not self.cluster.is_main)
-        with bar, evaluation_batches(images, mine, self.size, batch_size, self.workers) as batches:
-            for pixels in batches:
-                rows = slice(done, done := done + len(pixels))
-                features[rows] = self._embed(pixels.flip(3) if self.bgr else pixels)
-                sparse = pixels[:, ::stride, ::stride].contiguous().numpy()
+        stride = max(1, min(self.size) // 16)
+        with self.batches(images, mine) as batches:
+            for batch in batches:
+                rows = torch.tensor(batch.indices) - mine.start
+                features[rows] = batch.features.to(features.dtype)
+                sparse = batch.pixels[:, ::stride, ::stride].contiguous().numpy()
                 checksums[rows] = torch.tensor([zlib.crc32(image) for image in sparse])
-                bar.update(len(pixels))
         return features, checksums
 
     def _embed(self, pixels: Tensor) -> Tensor:
+        """A batch that does not fit is halved."""
         try:
-            return self.model.embed(pixels, self.mirror)
+            return self.network.embed(pixels, self.mirror)
         except RuntimeError as error:
             if not may_be_out_of_memory(error):
                 raise
-            if len(pixels) <= len(self.model.devices):
-                raise UserError(f"even one image fails on a GPU ({error}): free its memory, or check cuDNN") from None
+            if len(pixels) <= len(self.network.devices):
+                cause = f"even one image fails on a GPU ({first_sentence(error)})"
+                raise UserError(f"{cause}: free its memory, or check cuDNN") from None
         return torch.cat([self._embed(half) for half in pixels.chunk(2)])  # here, the failed tensors are free
+
+
+def to_unit_length(features: Tensor) -> Tensor:
+    """In place."""
+    return features.div_(finite_norms(features).clamp_(min=1e-12))
+
+
+def finite_norms(features: Tensor) -> Tensor:  # [N, D] -> [N, 1]
+    norms = features.norm(dim=1, keepdim=True)
+    if not norms.isfinite().all():
+        raise FeaturesOverflow("the backbone's features are NaN or overflow: use another checkpoint")
+    return norms

@@ -1,33 +1,160 @@
-"""What --checkpoint names in evaluate.py and embed.py: a run, an ONNX file, or a file of weights."""
+"""`load_model`: from what --checkpoint names, which is a run, an ONNX file or a file of weights, to embeddings."""
 
 import argparse
+import inspect
 import math
 import os
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
-from heads.links import all_reduce, move
-from models import Backbone, BackboneError, Replicas, build_backbone, load_weights, read_file, read_tensors
-from utils.checkpoint.trained import embedding_parser, read_trained
-from utils.datasets import loader_workers
-from utils.devices import parse_devices, prepare_devices
-from utils.errors import UserError
-from utils.options import SIZE, Options, parse_size
-from utils.training.flags import Parser
+from data import Workers
+from data.images import GivenImages
+from models import Backbone, Loaded, Replicas, build_backbone, load_weights, read_file, read_tensors
+from utils.checkpoint.trained import RunOptions, load_backbone
+from utils.devices import borrowed, loader_workers, parse_devices, prepare_devices, require_usable
+from utils.errors import UserError, explained
+from utils.messages import note, warn
+from utils.options import POSITIVE, SIZE, Parser, parse_size
 
 from .embedding import Embedder
 from .onnx_model import OnnxModel
 
+Size = tuple[int, int]  # height, width
 _FACE_BACKBONES = ("iresnet", "mobilefacenet")  # whose published weights all take 112x112
 
 
+@dataclass
+class Preprocessing:
+    size: Size
+    mean: Sequence[float]
+    std: Sequence[float]
+    mirror: bool = False
+    bgr: bool = False
+
+    def __str__(self) -> str:
+        mean, std = (" ".join(f"{value:g}" for value in each) for each in (self.mean, self.std))
+        return (
+            f"{self.size[0]}x{self.size[1]} (bicubic), {'BGR' if self.bgr else 'RGB'}, mean {mean}, std {std}, "
+            f"{'with' if self.mirror else 'without'} mirror images"
+        )
+
+
+@dataclass
+class Model:
+    """What `load_model` returns."""
+
+    embedder: Embedder
+    preprocessing: Preprocessing
+    run: RunOptions | None  # if it came from one
+    _factory: Callable[[], Backbone] | None
+
+    @property
+    def feature_dim(self) -> int:
+        return self.embedder.feature_dim
+
+    def embed(self, images: Iterable[str | os.PathLike[str] | Image.Image]) -> np.ndarray:
+        """Paths and PIL images -> float32 [N, D] of unit length."""
+        if isinstance(images, str | os.PathLike | Image.Image):
+            raise UserError("embed takes a list of paths and PIL images: write embed([image]) for a single one")
+        items = list(images)
+        for item in items:
+            if not isinstance(item, str | os.PathLike | Image.Image):
+                kind = type(item).__name__
+                raise UserError(f"embed takes paths and PIL images, not a {kind}: convert it, as by Image.fromarray")
+        embedder = self.embedder
+        if len(items) <= embedder.batch_size or any(isinstance(item, Image.Image) for item in items):
+            embedder = replace(embedder, workers=Workers())  # starting them, or sending them images, would cost more
+        with borrowed(embedder.network.devices):
+            features, _ = embedder.whole_set(GivenImages(items))
+        return features.float().numpy()
+
+    def backbone(self) -> Backbone:
+        """A new copy of the network, on the CPU and in evaluation mode. `Trainer.replicate` takes this method."""
+        if self._factory is None or self.preprocessing.bgr:
+            raise UserError("an ONNX file, or a model that takes BGR, is no Backbone: load a run or a file of weights")
+        return self._factory()
+
+
+@torch.random.fork_rng(devices=[])  # building a network draws its initial weights
+def load_model(
+    checkpoint: str | os.PathLike[str],
+    *,
+    gpus: str | int | None = None,
+    batch_size: int = 256,
+    num_workers: int = 8,
+    backbone: str | None = None,
+    feature_dim: int | None = None,
+    image_size: str | int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    mirror: bool | None = None,
+    bgr: bool = False,
+    averaged: bool = True,
+) -> Model:
+    """The keywords are embed.py's flags, and override the preprocessing that the model brings.
+
+    Without `averaged`, a run with --ema gives its training weights.
+    """
+    path, size = os.fspath(checkpoint), _checked_size(image_size)
+    POSITIVE.require("batch_size", batch_size)
+    _require_pixel_statistics(mean, std)
+    devices = parse_devices(None if gpus is None else str(gpus))
+    require_usable(devices, "fp32")
+    is_run, is_onnx = os.path.isdir(path), path.lower().endswith(".onnx")
+    if (is_run or is_onnx) and (backbone or feature_dim):
+        raise UserError(f"--backbone and --feature_dim are for a file of weights, unlike {path}: drop them")
+
+    run, source = None, None
+    if is_run:
+        trained, run = load_backbone(path, averaged, size)
+        own = Preprocessing(size or run.size, trained.mean, trained.std, run.mirror)
+        source = _Source(run.backbone, run.feature_dim, trained.state_dict())
+    elif is_onnx:
+        onnx = OnnxModel(path, devices)
+        own = _preprocessing_of_onnx(onnx, size, is_given=mean is not None and std is not None)
+    else:
+        source, own = _from_weights(path, backbone, feature_dim, size)
+    used = Preprocessing(
+        own.size,
+        own.mean if mean is None else list(mean),
+        own.std if std is None else list(std),
+        own.mirror if mirror is None else mirror,
+        bgr,
+    )
+    statistics = (used.mean[::-1], used.std[::-1]) if bgr else (used.mean, used.std)
+
+    network: OnnxModel | Replicas
+    with borrowed(devices), explained("the backbone"):
+        if source is None:
+            network, factory = onnx, None
+            onnx.set_pixel_statistics(*statistics)
+        else:
+            factory = partial(source.build, used.size, *statistics)
+            network = Replicas(factory, devices, freeze_bn=True).eval()
+        width = network.embed(torch.zeros(1, *used.size, 3, dtype=torch.uint8), mirror=False).shape[1]
+    workers = loader_workers(num_workers, devices)
+    return Model(Embedder(network, used.size, width, used.mirror, batch_size, workers, bgr=bgr), used, run, factory)
+
+
+def embedding_parser(description: str | None, checkpoint: str, **settings: Any) -> Parser:
+    """With the flags of every script that embeds images. `checkpoint` is that flag's help."""
+    parser = Parser(description, **settings)
+    parser.add_argument("--checkpoint", required=True, metavar="RUN", help=checkpoint)
+    parser.add_argument("--gpus", help="such as 0,1,2,3 or cpu (default: all GPUs, else the CPU)")
+    parser.add_argument("--batch_size", type=int, default=256, metavar="N", help="over all GPUs (default: 256)")
+    parser.add_argument("--num_workers", type=int, default=8, metavar="N", help="at most one a core (default: 8)")
+    return parser
+
+
 def model_parser(description: str | None) -> Parser:
+    """With a flag for each keyword of `load_model`."""
     parser = embedding_parser(description, "a run, one of its checkpoints, an ONNX file, or a file of weights")
     group = parser.add_argument_group("for a model from elsewhere")
     group.add_argument("--backbone", metavar="NAME", help="the network of a file of weights, as in train.py")
@@ -41,133 +168,120 @@ def model_parser(description: str | None) -> Parser:
     return parser
 
 
+def model_from_flags(args: argparse.Namespace) -> Model:
+    """For a script that `model_parser` serves. It prints the preprocessing."""
+    prepare_devices(parse_devices(args.gpus), "fp32")
+    keywords = inspect.signature(load_model).parameters
+    model = load_model(**{name: value for name, value in vars(args).items() if name in keywords})
+    print(f"preprocessing: {model.preprocessing}")
+    return model
+
+
 @dataclass
-class Preprocessing:
-    size: tuple[int, int]
-    mean: Sequence[float]
-    std: Sequence[float]
-    mirror: bool = False
+class _Source:
+    """From which each GPU's replica is built."""
+
+    name: str
+    feature_dim: int
+    weights: Mapping[str, Tensor]
+    only_the_trunk: bool = False
+
+    def build(self, size: Size, mean: Sequence[float], std: Sequence[float]) -> Backbone:
+        backbone = build_backbone(self.name, self.feature_dim, size)
+        backbone.load_state_dict(self.weights)
+        backbone.set_pixel_statistics(mean, std)
+        if self.only_the_trunk:
+            backbone.body.projection, backbone.neck = nn.Identity(), nn.Identity()
+        return backbone.eval()
 
 
-def load_embedder(args: argparse.Namespace) -> tuple[Embedder, Options | None]:
-    """Also the options, if it is a run. Flags override the preprocessing that the model brings."""
-    size, devices, options = _checked_size(args), parse_devices(args.gpus), None
-    prepare_devices(devices, "fp32")
-    is_run, is_onnx = os.path.isdir(args.checkpoint), args.checkpoint.lower().endswith(".onnx")
-    if (is_run or is_onnx) and (args.backbone or args.feature_dim):
-        raise UserError(f"--backbone and --feature_dim are for a file of weights, unlike {args.checkpoint}: drop them")
-    model: OnnxModel | Replicas
-    if is_run:
-        options, weights = read_trained(args.checkpoint)
-        size = size or options.size
-        model = _replicas(partial(build_backbone, options.backbone, options.feature_dim, size), devices)
-        load_weights(model.backbones[0], weights, args.checkpoint)
-        model.load_state_dict(model.state_dict())
-        own = Preprocessing(size, model.backbones[0].mean, model.backbones[0].std, options.flip > 0)
-    elif is_onnx:
-        model, own = _from_onnx(args, size, devices)
-    else:
-        model, own = _from_weights(args, size, devices)
-
-    mean, std, mirror = args.mean or own.mean, args.std or own.std, own.mirror if args.mirror is None else args.mirror
-    mean_text, std_text = (" ".join(f"{value:g}" for value in each) for each in (mean, std))
-    print(
-        f"preprocessing: {own.size[0]}x{own.size[1]} (bicubic), {'BGR' if args.bgr else 'RGB'}, mean {mean_text}, "
-        f"std {std_text}, {'with' if mirror else 'without'} mirror images"
-    )
-    for each in model.backbones if isinstance(model, Replicas) else [model]:
-        each.set_pixel_statistics(*((mean[::-1], std[::-1]) if args.bgr else (mean, std)))
-    width = model.embed(torch.zeros(1, *own.size, 3, dtype=torch.uint8), mirror=False).shape[1]
-    return Embedder(model, own.size, width, mirror, loader_workers(args.num_workers, devices), bgr=args.bgr), options
+def _checked_size(image_size: str | int | None) -> Size | None:
+    if image_size is None:
+        return None
+    SIZE.require("image_size", str(image_size))
+    return parse_size(str(image_size))
 
 
-def _checked_size(args: argparse.Namespace) -> tuple[int, int] | None:
-    if args.std and not all(0 < value < math.inf for value in args.std):
-        raise UserError(f"--std {' '.join(map(str, args.std))}: each must be above 0")
-    if args.mean and not all(0 <= value <= 1 for value in args.mean):
+def _require_pixel_statistics(mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
+    if any(each is not None and np.shape(each) != (3,) for each in (mean, std)):
+        raise UserError("--mean and --std each take three numbers: give those of red, green and blue")
+    if std is not None and not all(0 < value < math.inf for value in std):
+        raise UserError(f"--std {' '.join(map(str, std))}: each must be above 0")
+    if mean is not None and not all(0 <= value <= 1 for value in mean):
         raise UserError("--mean and --std are of pixels from 0 to 1: divide both by 255")
-    if args.image_size and not SIZE.holds(args.image_size):
-        raise UserError(f"--image_size {args.image_size}: it must be {SIZE.wording}")
-    return parse_size(args.image_size) if args.image_size else None
 
 
-def _replicas(factory: Callable[[], Backbone], devices: list[torch.device]) -> Replicas:
-    return Replicas(factory, devices, move, all_reduce, freeze_bn=True).eval()
-
-
-def _from_onnx(
-    args: argparse.Namespace, size: tuple[int, int] | None, devices: list[torch.device]
-) -> tuple[OnnxModel, Preprocessing]:
-    model = OnnxModel(args.checkpoint, devices)
-    if size and model.size not in (None, size):
-        raise UserError(f"{args.checkpoint} takes {'x'.join(map(str, model.size or ()))} pixels: drop --image_size")
-    if not (size := size or model.size):
-        raise UserError(f"{args.checkpoint} leaves the size of its input open: give --image_size")
+def _preprocessing_of_onnx(model: OnnxModel, size: Size | None, is_given: bool) -> Preprocessing:
+    """`is_given` says whether the user has named the pixel statistics."""
+    if size and model.size and size != model.size:
+        raise UserError(f"{model.path} takes {model.size[0]}x{model.size[1]} pixels: drop --image_size")
+    size = size or model.size
+    if size is None:
+        raise UserError(f"{model.path} leaves the size of its input open: give --image_size")
     if stored := model.preprocessing():
-        return model, Preprocessing(size, stored["mean"], stored["std"], stored["add_mirror"])
-    if not (args.mean and args.std):
-        cause = f"{args.checkpoint} does not say how its pixels are scaled, so InsightFace's 0.5 is assumed"
-        print(f"warning: {cause}; to be sure, pass --mean and --std", file=sys.stderr)
-    return model, Preprocessing(size, [0.5] * 3, [0.5] * 3)
+        return Preprocessing(size, stored["mean"], stored["std"], stored["add_mirror"])
+    if not is_given:
+        cause = f"{model.path} does not say how its pixels are scaled, so InsightFace's 0.5 is assumed"
+        warn(f"{cause}; to be sure, pass --mean and --std")
+    return Preprocessing(size, [0.5] * 3, [0.5] * 3)
 
 
 def _from_weights(
-    args: argparse.Namespace, size: tuple[int, int] | None, devices: list[torch.device]
-) -> tuple[Replicas, Preprocessing]:
-    path, source = args.checkpoint, f"--checkpoint {args.checkpoint}"
+    path: str, name: str | None, feature_dim: int | None, size: Size | None
+) -> tuple[_Source, Preprocessing]:
     if not os.path.exists(path) and not os.path.exists(path.rpartition(":")[0]):
         raise UserError(f"{path} holds no checkpoint: name a run's folder, an ONNX file, or a file of weights")
-    weights = read_tensors(path, source)
-    stored: dict[str, Any] = (
-        getattr(read_file(path), "_metadata", {}).get("shardhead", {}) if os.path.exists(path) else {}
-    )
-    if not (name := args.backbone or stored.get("backbone")):
+    weights = read_tensors(path, f"--checkpoint {path}")
+    stored: dict[str, Any] = {}  # by export.py
+    if os.path.exists(path):
+        stored = getattr(read_file(path), "_metadata", {}).get("shardhead", {})
+    name = name or stored.get("backbone")
+    if not name:
         raise UserError(f"{path} is a file of weights: name their network with --backbone")
-    size = (
-        size
-        or (stored and (stored["height"], stored["width"]))
-        or ((112, 112) if name.startswith(_FACE_BACKBONES) else None)
-    )
-    if not size:
+    if size is None and stored:
+        size = stored["height"], stored["width"]
+    if size is None and name.startswith(_FACE_BACKBONES):
+        size = 112, 112
+    if size is None:
         raise UserError(f"{path} does not say what size of image it was trained on: give --image_size")
 
-    # The embedding's size is the length of one of the last tensors.
-    widths = [args.feature_dim or stored["feature_dim"]] if args.feature_dim or stored else _last_lengths(weights)
-    tries, first_error = [], None
-    for width in widths:
-        try:
-            tries.append(
-                (load_weights(backbone := build_backbone(name, width, size), weights, source), width, backbone)
-            )
-        except BackboneError as error:
-            first_error = first_error or error
-        if tries and not tries[-1][0].untrained:
-            break
-    if not tries:
-        raise first_error or UserError(f"{path} has no layers: name a file of weights")
-    loaded, width, backbone = min(tries, key=lambda each: len(each[0].untrained))
+    feature_dim = feature_dim or stored.get("feature_dim")
+    widths = [feature_dim] if feature_dim else _last_lengths(weights)
+    backbone, width, loaded = _best_fit(path, name, widths, size, weights)
     print(loaded)
-    lacks_projection = any(key.startswith("body.projection.") for key in loaded.untrained)
     spare = ("neck.", "body.projection.", "body.pool.")
     if loaded.unknown or not all(key.startswith(spare) for key in loaded.untrained):
         raise UserError(
             f"{path} is not wholly a {name}, so its scores would be wrong: export it as ONNX from its own code"
         )
-    if lacks_projection:
-        print("note: the file has no embedding layer, so the features are the pooled output of its trunk")
+    only_the_trunk = any(key.startswith("body.projection.") for key in loaded.untrained)
+    if only_the_trunk:
+        note("the file has no embedding layer, so the features are the pooled output of its trunk")
+    preprocessing = Preprocessing(size, backbone.mean, backbone.std, stored.get("add_mirror", False))
+    return _Source(name, width, backbone.state_dict(), only_the_trunk), preprocessing
 
-    def factory() -> Backbone:
-        replica = build_backbone(name, width, size)
-        replica.load_state_dict(backbone.state_dict())
-        if lacks_projection:
-            replica.body.projection, replica.neck = nn.Identity(), nn.Identity()
-        return replica
 
-    return _replicas(factory, devices), Preprocessing(
-        size, backbone.mean, backbone.std, stored.get("add_mirror", False)
-    )
+def _best_fit(
+    path: str, name: str, widths: list[int], size: Size, weights: Mapping[str, Tensor]
+) -> tuple[Backbone, int, Loaded]:
+    """The backbone with that of the embedding's sizes which leaves the fewest tensors untrained."""
+    fits, errors = [], []
+    for width in widths:
+        backbone = build_backbone(name, width, size)
+        try:
+            loaded = load_weights(backbone, weights, f"--checkpoint {path}")
+        except UserError as error:
+            errors.append(error)
+            continue
+        fits.append((backbone, width, loaded))
+        if not loaded.untrained:
+            break
+    if not fits:
+        raise errors[0] if errors else UserError(f"{path} has no layers: name a file of weights")
+    return min(fits, key=lambda fit: len(fit[2].untrained))
 
 
 def _last_lengths(weights: Mapping[str, Tensor]) -> list[int]:
+    """The embedding's size is the length of one of the last tensors."""
     lengths = (len(tensor) for key, tensor in reversed(list(weights.items())) if tensor.dim() and "optim" not in key)
     return [length for length in dict.fromkeys(lengths) if 1 < length <= 8192][:5]

@@ -51,12 +51,14 @@ def onnx_file(backbone: Backbone, size: tuple[int, int], opset: int, metadata: M
 
     try:
         model = _exported(backbone, torch.zeros(2, 3, *size), opset)
-        if (written := next(entry.version for entry in model.opset_import if not entry.domain)) != opset:
+        written = next(entry.version for entry in model.opset_import if not entry.domain)
+        if written != opset:
             raise ValueError(f"PyTorch wrote opset {written}")  # it only warns when it can't convert
         _make_portable(model)
         model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
         onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
-        onnx.checker.check_model(content := model.SerializeToString(), full_check=True)
+        content = model.SerializeToString()
+        onnx.checker.check_model(content, full_check=True)
     except Exception as error:  # the exporters raise errors of every kind
         raise unreachable(opset, error) from None
     return content
@@ -131,5 +133,6 @@ def _parts(message: Any) -> Iterator[Any]:
     yield message
     for field, value in message.ListFields():
         if field.message_type:
-            for inner in [value] if hasattr(value, "ListFields") else value:
+            messages = [value] if hasattr(value, "ListFields") else value
+            for inner in messages:
                 yield from _parts(inner)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from utils.errors import UserError
+from utils.messages import note
 
 _INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 
@@ -24,7 +25,7 @@ class OnnxModel:
         if devices[0].type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": devices[0].index, "use_tf32": 0}))
         elif devices[0].type == "cuda":
-            print(f"note: {path} runs on the CPU; for a GPU, install onnxruntime-gpu in place of onnxruntime")
+            note(f"{path} runs on the CPU; for a GPU, install onnxruntime-gpu in place of onnxruntime")
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 4  # errors are raised
         try:
@@ -44,7 +45,7 @@ class OnnxModel:
         self.size = (height, width) if height and width else None
         self._output, *unused = (output.name for output in self._session.get_outputs())
         if unused:
-            print(f"note: the features are {path}'s first output, {self._output}, and not {' or '.join(unused)}")
+            note(f"the features are {path}'s first output, {self._output}, and not {' or '.join(unused)}")
 
     def preprocessing(self) -> dict[str, Any]:
         """What export.py has stored in the file, or nothing."""

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
-from data import Images, Pairs, Templates
+from data import Images, Labelled, Pairs, QueryGallery, Templates
 
 from .retrieval import Curve
 from .validation import Result, queries_and_gallery
@@ -46,7 +46,7 @@ def nearest_matches(result: Result, image_size: tuple[int, int]) -> Tensor:
     """A query in blue on each row, then its nearest images: green where right, red where wrong."""
     size, images = (64, max(1, 64 * image_size[1] // image_size[0])), result.data.images
     data = _as_pairs(result.data) if isinstance(result.data, Templates) else result.data
-    rows = _pair_rows(result, data) if isinstance(data, Pairs) else _gallery_rows(result)
+    rows = _pair_rows(result, data) if isinstance(data, Pairs) else _gallery_rows(result, data)
     width = min(map(len, rows))
     return grid(torch.stack([thumbnail(images, i, size, frame) for row in rows for i, frame in row[:width]]), width)
 
@@ -58,8 +58,8 @@ def _as_pairs(data: Templates) -> Pairs:
     return Pairs(data.images, np.unique(data.templates, return_index=True)[1][data.pairs[chosen]], data.same[chosen])
 
 
-def _gallery_rows(result: Result) -> list[list[tuple[int, tuple[int, int, int]]]]:
-    queries, gallery = queries_and_gallery(result.data, result.features)
+def _gallery_rows(result: Result, data: Labelled | QueryGallery) -> list[list[tuple[int, tuple[int, int, int]]]]:
+    queries, gallery = queries_and_gallery(data, result.features)
     first_in_gallery, rows = len(result.features) - len(gallery.features), []
     for query in evenly_spaced(len(queries.features), 8):
         right = gallery.identities == queries.identities[query]

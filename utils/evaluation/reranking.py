@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from data import progress
 from heads.links import move
+from utils.messages import progress
 
 from .retrieval import Embedded
 

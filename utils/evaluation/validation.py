@@ -2,19 +2,20 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from data import Labelled, Pairs, Templates, ValidationSet, Workers
+from data import Labelled, Pairs, QueryGallery, Templates, ValidationSet, Workers
 from models import MovingAverage, Replicas
 from utils.cluster import Cluster
+from utils.devices import tf32
 from utils.errors import UserError
+from utils.messages import say
 from utils.options import Options
 
 from .embedding import Embedder, FeaturesOverflow
@@ -53,20 +54,22 @@ class Result:
 
 
 def _text(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "undefined"
+    return f"{value:.4f}" if isinstance(value, float) else str(value)
 
 
-def validate(embedder: Embedder, sets: dict[str, ValidationSet], batch_size: int, rerank: bool = False) -> list[Result]:
+def validate(embedder: Embedder, sets: dict[str, ValidationSet], rerank: bool = False) -> list[Result]:
     """The model must be in evaluation mode."""
     results, overflow = [], None
     for name, data in sets.items():
         try:
-            features, pixels = embedder.with_checksum(data.images, batch_size, unit=not isinstance(data, Templates))
+            features, pixels = embedder.whole_set(data.images, unit=not isinstance(data, Templates))
         except FeaturesOverflow as error:  # the other sets are still read, so that a damaged image shows now
             overflow = error
             continue
         try:
-            protocol, scores, curves = score(data, features, embedder.model.devices, rerank)
+            protocol, scores, curves = score(data, features, embedder.network.devices, rerank)
         except UserError as error:
             raise UserError(f"validation set {name}: {error}") from None
         mirror = "with mirror images" if embedder.mirror else "without mirror images"
@@ -89,6 +92,7 @@ def validate_during_training(
     if not sets:
         return []
     batch_size = max(1, options.batch_size // cluster.count // replicas.micro_batches)
+    embedder = Embedder(replicas, options.size, options.feature_dim, options.flip > 0, batch_size, workers, cluster)
     with ExitStack() as stack:
         if ema:
             average = {key: tensor.clone() for key, tensor in ema.state_dict().items()}
@@ -96,11 +100,10 @@ def validate_during_training(
             stack.enter_context(ema.applied(average))
         stack.enter_context(replicas.averaged())
         try:
-            embedder = Embedder(replicas, options.size, options.feature_dim, options.flip > 0, workers, cluster)
-            return validate(embedder, sets, batch_size)
+            return validate(embedder, sets)
         except FeaturesOverflow:
             cause = "as in a deep backbone whose BatchNorm statistics are still untrained"
-            tqdm.write(f"step {step}: no scores, because the features are NaN or overflow, {cause}")
+            say(f"step {step}: no scores, because the features are NaN or overflow, {cause}")
             return []
 
 
@@ -121,18 +124,18 @@ def score(
         scores, roc = template_scores(data, features)
         return "1:1 verification of templates", scores, roc.curves()
     if isinstance(data, Labelled):
-        protocol = "each image against all others" + ", across cameras" * _is_across_cameras(data)
+        protocol = "each image against all others" + (", across cameras" if _is_across_cameras(data) else "")
     else:
         protocol = "query against gallery, " + ("across cameras" if data.uses_cameras else "cameras ignored")
     queries, gallery = queries_and_gallery(data, features)
-    with _without_tf32():
+    with tf32(False):  # its three digits would reorder near neighbours
         ranks, cmc = retrieve(queries, gallery, devices, Reranked(queries, gallery, devices) if rerank else None)
         roc = roc_of_all_pairs(queries, gallery, devices)
     scores = {**ranks, **roc.at_false_accept_rates(ALL_POWERS), **roc.at_best_accuracy()}
-    return protocol + ", re-ranked" * rerank, scores, roc.curves() | {"cmc": cmc}
+    return f"{protocol}, re-ranked" if rerank else protocol, scores, roc.curves() | {"cmc": cmc}
 
 
-def queries_and_gallery(data: Any, features: Tensor) -> tuple[Embedded, Embedded]:
+def queries_and_gallery(data: Labelled | QueryGallery, features: Tensor) -> tuple[Embedded, Embedded]:
     if isinstance(data, Labelled):  # with a camera of its own, an image is no match for itself
         everything = Embedded(features, torch.from_numpy(data.labels), torch.arange(len(features)))
         if _is_across_cameras(data):
@@ -148,14 +151,3 @@ def _is_across_cameras(data: Labelled) -> bool:
     if not data.across_cameras or data.cameras is None or data.cameras.min() < 0:
         return False
     return len(np.unique(np.stack([data.labels, data.cameras]), axis=1).T) > len(np.unique(data.labels))
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """Its three digits would reorder near neighbours."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.allow_tf32 = matmul.allow_tf32, False
-    try:
-        yield
-    finally:
-        matmul.allow_tf32 = before

@@ -152,7 +152,8 @@ def pair_cosines(templates: Tensor, pairs: np.ndarray) -> np.ndarray:  # -> [P]
     """Picked from blocks of one matrix product, which is far quicker than gathering two rows for each pair."""
     cosines, block_of = np.empty(len(pairs), np.float32), pairs[:, 0] // _ROWS
     for block in range(block_of.max() + 1):
-        if len(chosen := np.flatnonzero(block_of == block)):
+        chosen = np.flatnonzero(block_of == block)
+        if len(chosen):
             products = (templates[block * _ROWS : (block + 1) * _ROWS] @ templates.T).numpy()
             cosines[chosen] = products[pairs[chosen, 0] % _ROWS, pairs[chosen, 1]]
     return cosines

@@ -1,12 +1,12 @@
 """The graphs of a run. A part that they can't do right runs eagerly, which one line says, and the rest keeps them."""
 
 import gc
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
-from tqdm import tqdm
+
+from utils.messages import note
 
 from .checked import Captured, Findings, capture_again, capture_and_check, on_side_stream
 from .graph import AllGraphs, CannotCapture, NotYet, Work
@@ -69,7 +69,7 @@ class CudaGraphs:
             part.findings, part.captured, part.signature = [], [], None
             if part.is_eager and what not in self._noted:  # each GPU's branch or optimiser is a part of its own
                 self._noted.add(what)
-                tqdm.write(f"note: {what} {reason}, so that part runs without CUDA graphs", file=sys.stderr)
+                note(f"{what} {reason}, so that part runs without CUDA graphs")
         if not part.captured:
             gc.collect()  # the error held the tensors of the run that it stopped
             self._destroy_unused()

@@ -13,7 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from heads.snapshot import Snapshot
 from models.replay import keeping_no_activations
+from utils.errors import first_sentence
 
 from .graph import AllGraphs, Backward, CannotCapture, Graph, NotYet, Outputs, Work, fill_with_waves
 from .python_state import PythonState
@@ -44,7 +46,7 @@ class Captured:
         self._gradient_settings = self._present_gradient_settings()
         self._generator = torch.cuda.default_generators[work.device.index]
         self.graphs: list[Graph] = []
-        self._before_forward: list[Tensor] = []  # copies of `findings.written`, which the forward graph makes
+        self._before_forward = Snapshot()  # of `findings.written`, which the forward graph makes
 
     @property
     def is_destroyed(self) -> bool:
@@ -65,8 +67,7 @@ class Captured:
         self._all_graphs.destroy()  # the eager pass needs their memory
         now = Backup(self.work.device, findings.written)
         self._generator.set_state(self._generator_state)
-        for tensor, values in zip(findings.written, self._before_forward, strict=True):
-            tensor.copy_(values)
+        self._before_forward.restore()
         with findings.reads.as_it_was():
             _, backward = self.work.forward(*self.work.inputs)
         now.restore()
@@ -95,7 +96,7 @@ class Captured:
         def forward(*inputs: Tensor) -> Outputs:
             nonlocal backward
             if work.trains is not None:
-                self._before_forward = [tensor.clone() for tensor in self.findings.written]
+                self._before_forward = Snapshot(self.findings.written)
             outputs, backward = work.forward(*inputs)
             return outputs
 
@@ -110,7 +111,7 @@ class Captured:
                 self.graphs[1].capture(backward, shares_memory_with=self.graphs[0])
         except Exception as error:
             self._generator.graphsafe_set_state(spare)  # a failed capture can leave the generator in capturing mode
-            raise CannotCapture(f"can't be captured ({_first_sentence(error)})") from None
+            raise CannotCapture(f"can't be captured ({first_sentence(error)})") from None
 
     def replay_all(self) -> Outputs:
         return tuple(output for graph in self.graphs for output in graph.replay())
@@ -171,7 +172,7 @@ def on_side_stream(stream: torch.cuda.Stream) -> Iterator[None]:
     except CannotCapture:
         raise
     except Exception as error:
-        raise NotYet(f"fails while it is being checked ({_first_sentence(error)})") from None
+        raise NotYet(f"fails while it is being checked ({first_sentence(error)})") from None
     finally:
         torch.cuda.synchronize(stream.device)
 
@@ -236,10 +237,6 @@ def _refusing_waits() -> Iterator[None]:
         raise CannotCapture("makes the host wait for the GPU, as .item() does") from None
     finally:
         torch.cuda.set_sync_debug_mode(mode)
-
-
-def _first_sentence(error: Exception) -> str:
-    return (str(error).splitlines() or [type(error).__name__])[0].split(". ")[0]
 
 
 class Results:

@@ -1,7 +1,6 @@
 """A stretch of one GPU's work, and the CUDA graph that captures and replays it."""
 
 import gc
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from heads.snapshot import copy_all
 
 Outputs = tuple[Any, ...]
 Backward = Callable[..., Outputs]  # from a gradient for each of the outputs
@@ -84,16 +85,16 @@ class Graph:
 
     def __call__(self, *arguments: Tensor | float) -> Outputs:
         """Tensors of one dtype and device are copied in one launch. A number costs one only when it has changed."""
-        copies = defaultdict(list)
+        targets, sources = [], []
         for position, (static, argument) in enumerate(zip(self.inputs, arguments, strict=True)):
             if isinstance(argument, Tensor):
-                copies[argument.dtype, argument.device].append((static, argument.detach()))
+                targets.append(static)
+                sources.append(argument.detach())
                 self._numbers.pop(position, None)
             elif self._numbers.get(position) != argument:
                 static.fill_(argument)
                 self._numbers[position] = argument
-        for pairs in copies.values():
-            torch._foreach_copy_([static for static, _ in pairs], [source for _, source in pairs], non_blocking=True)
+        copy_all(targets, sources, non_blocking=True)
         return self.replay()
 
     def replay(self) -> Outputs:

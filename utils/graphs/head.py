@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from heads.optimizers import TiledOptimizer
 from heads.tiled.engine import Engine, LogitsOfTargets, Update
 from heads.tiled.fused import Fused
 from heads.tiled.gradients import PendingGradient, collect
@@ -129,14 +130,14 @@ class GraphedEngine(Engine):
         self._replayed = sweep, captured[0]
         return True
 
-    def update(self, weight: Tensor, apply: Update, flags: Tensor, lr: Any) -> Iterator[None]:
+    def update(self, weight: Tensor, apply: Update, flags: Tensor, lr: Tensor | float) -> Iterator[None]:
         captured = self._captured_update(weight, apply, flags, lr)
         if captured:
             captured[0](self.pending.sweeps[0][1], *self.pending.targets[0], flags, lr)
         else:
             yield from super().update(weight, apply, flags, lr)
 
-    def _captured_update(self, weight: Tensor, apply: Update, flags: Tensor, lr: Any) -> list[Captured]:
+    def _captured_update(self, weight: Tensor, apply: Update, flags: Tensor, lr: Tensor | float) -> list[Captured]:
         pending = self.pending
         if self._replayed is None or weight.grad is not None or len(pending.sweeps) != 1 or len(pending.targets) != 1:
             return []
@@ -159,7 +160,8 @@ class GraphedEngine(Engine):
                 self._with_pending(static, in_rounds, [Engine.update(self, weight, apply, *rest)])
                 return (tile_gradient,), None
 
-            head = getattr(self.optimizer and self.optimizer(), "head", None)  # which leads to the other branches
+            assert isinstance(self.optimizer, TiledOptimizer)
+            head = self.optimizer.head  # which leads to the other branches
             work = Work(
                 forward,
                 inputs,

@@ -57,9 +57,7 @@ class Reach:
         self._seen = {id(each): each for each in (*apart, *_GLOBAL_GENERATORS, sys.modules)}
         self._waiting: list[tuple[Any, str]] = []  # values to enter, with their labels
         self._modules: dict[int, Namespace] = {}  # by the id of their globals
-        self._searched: list[
-            Namespace
-        ] = []  # of all that was reached as an object, and not only as some code's globals
+        self._searched: list[Namespace] = []  # of what was reached as an object, and not only as some code's globals
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)  # by the id of their code
         self._ran: dict[tuple[int, int], types.CodeType] = {}  # by the ids of the code and its globals
         self._nested: set[int] = set()  # the ids of the code that ran, and of the functions that it defines

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from heads.snapshot import Snapshot
 from models.replay import Rewind
 
 from .graph import CannotCapture, Work
@@ -38,20 +39,20 @@ class Backup:
 
     def __init__(self, device: torch.device, tensors: Sequence[Tensor] = ()) -> None:
         self.tensors: list[Tensor] = []
-        self._copies: list[Tensor] = []
+        self._snapshots: list[Snapshot] = []
         self._bytes, self._rewind = 0, Rewind([device])
         for tensor in tensors:
             self.add(tensor)
 
     def add(self, tensor: Tensor) -> None:
         self._bytes += tensor.nbytes
-        self._copies.append(tensor.clone() if self._bytes <= BACKUP_BYTES_ON_GPU else tensor.cpu())
+        self._snapshots.append(Snapshot([tensor], on_host=self._bytes > BACKUP_BYTES_ON_GPU))
         self.tensors.append(tensor)
 
     def restore(self) -> None:
         self._rewind()
-        for tensor, copy in zip(self.tensors, self._copies, strict=True):
-            tensor.copy_(copy)
+        for snapshot in self._snapshots:
+            snapshot.restore()
 
 
 class Trace(TorchDispatchMode):
@@ -149,10 +150,12 @@ class Trace(TorchDispatchMode):
                 is_written = parameter.name.startswith("running_") or (
                     parameter.alias_info and parameter.alias_info.is_write
                 )
-                for each in value if isinstance(value, list | tuple) else [value]:
+                values = value if isinstance(value, list | tuple) else [value]
+                for each in values:
                     if isinstance(each, Tensor):
                         is_spared = is_written and each.untyped_storage().data_ptr() in self._spared
-                        spared += [each] if is_spared else []
+                        if is_spared:
+                            spared.append(each)
                         self._on_argument(each, needs_backup=bool(is_written) and not is_spared)
             if spared and not self._is_update:
                 raise CannotCapture("changes the centres or its own inputs in place")

@@ -27,8 +27,8 @@ class Board:
         from torch.utils.tensorboard import SummaryWriter  # here, so that loader workers never import it
 
         # If the disk fills, the writer's thread would print a traceback. Our next write raises the same error.
-        self._excepthook = hook = threading.excepthook
-        threading.excepthook = lambda failure: isinstance(failure.exc_value, OSError) or hook(failure)
+        self._excepthook = threading.excepthook
+        threading.excepthook = self._unless_from_the_disk
         self.writer = SummaryWriter(str(run), purge_step=first_step, flush_secs=20)  # hides steps taken again
         self._options = options
         self.writer.add_custom_scalars({"devices": {"peak memory (GiB)": ["Multiline", ["memory/.*"]]}})
@@ -49,7 +49,8 @@ class Board:
             threading.excepthook = self._excepthook
 
     def histogram(self, step: int, tag: str, vector: Tensor) -> None:
-        if len(finite := vector[vector.isfinite()]):
+        finite = vector[vector.isfinite()]
+        if len(finite):
             self.writer.add_histogram(tag, finite.double(), step, bins=30)  # type: ignore[arg-type]
 
     def batch(self, step: int, images: Tensor) -> None:
@@ -87,6 +88,10 @@ class Board:
         final = {f"final/{tag}": value for tag, value in scores.items() if value is not None}
         self.writer.flush()  # add_hparams opens a newer event file, and a live reader may never look back
         self.writer.add_hparams(options, final, run_name=".", global_step=step)
+
+    def _unless_from_the_disk(self, failure: threading.ExceptHookArgs) -> None:
+        if not isinstance(failure.exc_value, OSError):
+            self._excepthook(failure)
 
 
 def _plain(name: object) -> str:

@@ -1,7 +1,7 @@
 """From the options to the replicas, the head and their optimisers, with a clear error for what can't work."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,28 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from heads import HeadAdamW, HeadSGD, Margin, Nodes, ShardedHead, make_margin
-from heads.links import move
 from heads.optimizers import HeadAdam
 from heads.tiled.fused import allow_compilations
 from models import Backbone, Replicas, load_weights, read_weights
 from utils.checkpoint.trained import insightface_backbone, read_trained
-from utils.devices import DTYPES
 from utils.errors import UserError, explained
-from utils.options import Options
+from utils.messages import note
+from utils.options import DTYPES, Options
 
 from .components import Components, MakeOptimizer
 from .plan import require_room_for_head
 
 
-def replicas(
-    factory: Callable[[], Backbone],
-    options: Options,
-    devices: list[torch.device],
-    nodes: Nodes,
-    all_gather: Callable[[Tensor], tuple[Tensor, slice]],
-) -> Replicas:
+def replicas(factory: Callable[[], Backbone], options: Options, devices: list[torch.device], nodes: Nodes) -> Replicas:
     with explained("the backbone"):
-        made = Replicas(factory, devices, move, nodes.all_reduce, all_gather=all_gather, freeze_bn=options.freeze_bn)
+        made = Replicas(factory, devices, nodes=nodes, batch_size=options.batch_size, freeze_bn=options.freeze_bn)
         # NCCL allocates outside PyTorch's allocator when it first meets a large message. It must do so now,
         # before the head fills the GPUs.
         made.sum_gradients(DTYPES[options.gradient_dtype])
@@ -41,14 +34,19 @@ def load_pretrained(replicas: Replicas, options: Options) -> None:
     """A resumed run has its weights in its checkpoint."""
     first = replicas.backbones[0]
     source = options.pretrained or first.default_weights
-    if source != "none" and not options.resume:
-        is_run = source != "imagenet" and os.path.isdir(source)
-        if is_run and (file := insightface_backbone(Path(source))) and not (Path(source) / "run.json").exists():
-            source, is_run = str(file), False
+    if source == "none" or options.resume:
+        return
+    is_folder = source != "imagenet" and os.path.isdir(source)
+    insightface_file = insightface_backbone(Path(source)) if is_folder else None
+    weights: Mapping[str, Tensor]
+    if is_folder and insightface_file is None:
         # Kept centres belong to the training weights, and not to their moving average.
-        weights = read_trained(source, averaged=not options.keep_centers)[1] if is_run else read_weights(source, first)
-        print(load_weights(first, weights, f"--pretrained {source}"))
-        replicas.load_state_dict(replicas.state_dict())
+        _, weights = read_trained(source, averaged=not options.keep_centers)
+    else:
+        source = str(insightface_file or source)
+        weights = read_weights(source, first)
+    print(load_weights(first, weights, f"--pretrained {source}"))
+    replicas.load_state_dict(replicas.state_dict())
 
 
 def head(options: Options, num_classes: int, devices: list[torch.device], nodes: Nodes) -> ShardedHead:
@@ -81,13 +79,18 @@ def margin(options: Options) -> Margin:
 
 def parameter_groups(module: nn.Module, lr: float, options: Options) -> list[dict[str, Any]]:
     """By rate and decay, as --body_lr and --no_decay_norm_bias ask. A group with the rate `lr` comes first."""
-    has_body_lr = options.body_lr is not None and isinstance(module, Backbone)
-    body = set(module.pretrained_body().parameters()) if has_body_lr else set()  # type: ignore[operator]
+    body: set[nn.Parameter] = set()
+    if options.body_lr is not None and isinstance(module, Backbone):
+        body = set(module.pretrained_body().parameters())
     groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
     for parameter in module.parameters():
         groups.setdefault((parameter in body, options.decay_norm_bias or parameter.dim() > 1), []).append(parameter)
     return [
-        {"params": parameters, "lr": options.body_lr if in_body else lr, "weight_decay": options.weight_decay * decays}
+        {
+            "params": parameters,
+            "lr": options.body_lr if in_body else lr,
+            "weight_decay": options.weight_decay if decays else 0.0,
+        }
         for (in_body, decays), parameters in sorted(groups.items())
     ]
 
@@ -105,7 +108,7 @@ def head_optimizer(head: ShardedHead, lr: float, options: Options) -> torch.opti
 
 
 def optimizer_for(
-    module: Any,
+    module: nn.Module | Replicas,
     lr: float | None,
     given: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None,
     default: Callable[[nn.Module, float], torch.optim.Optimizer],
@@ -133,6 +136,7 @@ def optimizer_for(
 def finish(components: Components, options: Options, processes: int) -> None:
     """What follows `Trainer.build`, under the step's autocast."""
     components.closed = True
+    components.save_buffers()  # so that the first step finds room for their copies
     _set_micro_batches(components.replicas(), options, processes)
     if options.compile:
         allow_compilations(8 * len(components.devices))
@@ -144,8 +148,8 @@ def finish(components: Components, options: Options, processes: int) -> None:
             each.reserve(options.batch_size, plain=options.plain_head and each is components.by_name["head"].module)
     waiting = {type(o.optimizer).__name__ for each in components for o in each.optimizers if not o.skips_on_device}
     if waiting:
-        print(
-            f"note: {' and '.join(sorted(waiting))} can't skip a step on the GPU, so the host waits once in each "
+        note(
+            f"{' and '.join(sorted(waiting))} can't skip a step on the GPU, so the host waits once in each "
             "step; SGD, Adam and AdamW with fused=True avoid that"
         )
 
@@ -154,10 +158,10 @@ def _set_micro_batches(all_replicas: list[Replicas], options: Options, processes
     most = min(each.most_micro_batches(options.batch_size // processes) for each in all_replicas)
     pieces, devices = options.micro_batches, len(all_replicas[0].devices) * processes
     if options.resume and 1 <= most < pieces:
-        print(f"note: on these devices the batch splits into at most {most} micro-batches")
+        note(f"on these devices the batch splits into at most {most} micro-batches")
         pieces = most
     if pieces > most:
-        in_pieces = f" in {pieces} --micro_batches" * (pieces > 1)
+        in_pieces = f" in {pieces} --micro_batches" if pieces > 1 else ""
         raise UserError(
             f"--batch_size {options.batch_size} is too small for {devices} replicas{in_pieces}: each needs an image, "
             f"and two for BatchNorm; raise it to {2 * devices * pieces}, or name fewer --gpus"

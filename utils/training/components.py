@@ -1,21 +1,25 @@
-"""What `Trainer.add` was given. The step, the guards and the checkpoint treat every entry alike."""
+"""What `Trainer.add` was given. The step, the guards and the checkpoint ask each component, and treat all alike."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from heads import Nodes, ShardedHead
+from heads import LossScale, Nodes, ShardedHead
 from heads.links import move
+from heads.snapshot import Snapshot
 from models import MovingAverage, Replicas
 from models.flat import FlatGradient
 from models.replicas import BATCH_NORMS
+from utils.checkpoint.head_state import HeadState
+from utils.checkpoint.storage import Checkpoint
 from utils.errors import UserError, explained
 from utils.graphs.cache import CudaGraphs
 from utils.graphs.head import GraphedEngine
 from utils.graphs.replicas import capture_replicas
+from utils.messages import note
 
 from .optimizers import ManagedOptimizer, Verdict
 
@@ -26,14 +30,21 @@ BUILT_IN = ("backbone", "head", "loss_scale")  # `build` may replace these
 class Component:
     """An ordinary module on the first GPU. Under torchrun, every node computes the same gradient for it."""
 
-    def __init__(self, name: str, module: Any, make_optimizer: MakeOptimizer, nodes: Nodes, graphs: CudaGraphs) -> None:
+    module: Any  # each kind below names its own type
+    is_replicated = False
+
+    def __init__(self, name: str, module: object, make_optimizer: MakeOptimizer, nodes: Nodes, graphs: CudaGraphs):
         self.name, self.module, self.nodes, self.graphs = name, module, nodes, graphs
+        self.is_backbone = name == "backbone"  # whose gradient is clipped, and whose rate is plain train/lr
         self._make_optimizer = make_optimizer
         self.optimizers: list[ManagedOptimizer] = []
 
     def copies(self) -> list[nn.Module]:
         """Each has an optimiser of its own."""
         return [self.module]
+
+    def place(self, device: torch.device) -> None:
+        self.module.to(device)
 
     def prepare(self) -> None:
         """Runs when `build` is over, so that it sees all that `build` changed after `add`."""
@@ -48,6 +59,11 @@ class Component:
         self.optimizers = [
             ManagedOptimizer(self.name, copy, self._make_optimizer(copy), self.graphs) for copy in trained
         ]
+
+    def _make_copies_equal(self) -> None:
+        self.nodes.broadcast([tensor.detach() for tensor in (*self.module.parameters(), *self.module.buffers())])
+
+    # A step, in its order
 
     def buffers(self) -> list[Tensor]:
         """What a forward pass may change. Looked up each time, because a module may replace a buffer."""
@@ -67,7 +83,7 @@ class Component:
             if parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
         gradients = [p.grad.values() if p.grad.is_sparse else p.grad for p in parameters]
-        if self.nodes.count > 1 and self.name != "loss_scale":
+        if self.nodes.count > 1:
             self.nodes.broadcast([*gradients, *self.buffers()])
         return nn.utils.get_total_norm(gradients) if gradients else None
 
@@ -75,34 +91,86 @@ class Component:
         for optimizer in self.optimizers:
             verdict.on(optimizer.device)  # all copies between GPUs come first, or the GPUs would take turns
         for position, optimizer in enumerate(self.optimizers):
-            optimizer.step(verdict, self.name == "backbone", self._flat_gradient(position))
-
-    def state_dict(self) -> Mapping[str, Any]:
-        return self.module.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.module.load_state_dict(state)
+            optimizer.step(verdict, self.is_backbone, self._flat_gradient(position))
 
     def _flat_gradient(self, position: int) -> FlatGradient | None:
         return None
 
-    def _make_copies_equal(self) -> None:
-        if not isinstance(self.module, MovingAverage):
-            self.nodes.broadcast([tensor.detach() for tensor in (*self.module.parameters(), *self.module.buffers())])
+    def after_step(self, verdict: Verdict) -> None:
+        """Runs when every component has taken its step, or has been rolled back."""
+
+    # A checkpoint
+
+    def kind(self) -> str:
+        """Saved state carries over only to the same kind of optimiser, loss or loss scale."""
+        return f"the optimiser {type(self.optimizers[0].optimizer).__name__}" if self.optimizers else "none"
+
+    def save(self) -> dict[str, Any]:
+        """What all processes have in common. All of them must call it."""
+        state = {"module": self._state_dict(), "kind": self.kind()}
+        if self.optimizers:
+            state["optimizer"] = self.optimizers[0].state_dict()
+        return state
+
+    def pieces(self) -> Iterable[tuple[str, object]]:
+        """The names and contents of files that only this process can write."""
+        return ()
+
+    def statistics(self) -> list[list[Tensor]]:
+        """For each replica, the buffers in which it differs from the others."""
+        return []
+
+    def load(self, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
+        """`saved` is what `save` returned."""
+        self._load_into(self.module, checkpoint, saved)
+        if saved["kind"] != self.kind():
+            self._note_another_kind(saved)
+            return
+        for optimizer in self.optimizers:
+            optimizer.load_state_dict(saved["optimizer"])
+
+    def start_afresh(self) -> None:
+        """In place of `load`, if the checkpoint lacks it."""
+        note(f'the checkpoint has no "{self.name}", so that starts afresh')
+
+    def _state_dict(self) -> Mapping[str, Any]:
+        return self.module.state_dict()
+
+    def _load_into(self, module: nn.Module | Replicas, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
+        try:
+            module.load_state_dict(saved["module"])
+        except RuntimeError as error:
+            cause = str(error).splitlines()[:2][-1].strip()
+            way_out = "Restore --image_size or the code" if self.is_backbone else "Restore the code"
+            raise UserError(f"{checkpoint.folder} doesn't fit the {self.name}: {cause} {way_out}") from None
+
+    def _note_another_kind(self, saved: dict[str, Any]) -> None:
+        note(f'"{self.name}" was saved with {saved["kind"]}, and now has {self.kind()}, which starts afresh')
 
 
 class ReplicasComponent(Component):
     """A network with a replica on every GPU."""
 
     module: Replicas
+    is_replicated = True
+
+    def copies(self) -> list[nn.Module]:
+        return list(self.module.backbones)
+
+    def place(self, device: torch.device) -> None:
+        """Each replica stays on its GPU."""
 
     def prepare(self) -> None:
         super().prepare()
         if self.graphs.enabled:
             self.module.graphs = partial(capture_replicas, self.graphs, self.module)
 
-    def copies(self) -> list[nn.Module]:
-        return list(self.module.backbones)
+    def _make_copies_equal(self) -> None:
+        first = self.module.backbones[0]
+        self.module.prepare()
+        if self.nodes.count > 1:
+            self.nodes.broadcast([tensor.detach() for tensor in (*first.parameters(), *first.buffers())])
+            self.module.load_state_dict(self.module.state_dict())
 
     def buffers(self) -> list[Tensor]:
         return [flat for buffers in self.module.buffers for flat in buffers.all()]
@@ -117,25 +185,24 @@ class ReplicasComponent(Component):
     def sum_gradients(self, dtype: torch.dtype) -> Tensor | None:
         return torch.linalg.vector_norm(self.module.sum_gradients(dtype))
 
-    def state_dict(self) -> Mapping[str, Any]:
-        with self.module.averaged():
-            return self.module.state_dict()
-
     def _flat_gradient(self, position: int) -> FlatGradient | None:
         return self.module.gradients[position]
 
-    def _make_copies_equal(self) -> None:
-        first = self.module.backbones[0]
-        self.module.prepare()
-        if self.nodes.count > 1:
-            self.nodes.broadcast([tensor.detach() for tensor in (*first.parameters(), *first.buffers())])
-            self.module.load_state_dict(self.module.state_dict())
+    def statistics(self) -> list[list[Tensor]]:
+        return self.module.statistics
+
+    def _state_dict(self) -> Mapping[str, Any]:
+        with self.module.averaged():
+            return self.module.state_dict()
 
 
 class HeadComponent(Component):
-    """A ShardedHead. Its state dict is only its margin's: utils/checkpoint/head_state.py takes the rest."""
+    """A ShardedHead."""
 
     module: ShardedHead
+
+    def place(self, device: torch.device) -> None:
+        """Each branch stays on its GPU."""
 
     def prepare(self) -> None:
         for branch in self.module.am_branches:
@@ -143,6 +210,10 @@ class HeadComponent(Component):
             if self.graphs.enabled:
                 branch.engine = GraphedEngine(branch.engine, self.graphs)
         super().prepare()
+
+    def _make_copies_equal(self) -> None:
+        if self.module.nodes.count != self.nodes.count:
+            self.module.shard_over(self.nodes)
 
     def sum_gradients(self, dtype: torch.dtype) -> Tensor | None:
         """The centres need no sum. Any NaN among their gradients also reaches the loss or the features' gradient."""
@@ -155,57 +226,123 @@ class HeadComponent(Component):
         norms = [move(torch.linalg.vector_norm(p.grad), first) for p in others if p.grad is not None]
         return self.nodes.sum(sum(norms, torch.zeros((), device=first)))  # so that all nodes skip together
 
-    def state_dict(self) -> Mapping[str, Any]:
-        return self.module.margin.state_dict()
+    def kind(self) -> str:
+        return f"the loss {type(self.module.margin).__name__}"
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.module.margin.load_state_dict(state)
+    def save(self) -> dict[str, Any]:
+        return {"module": self.module.margin.state_dict(), "kind": self.kind(), **self._state().small_state()}
 
-    def _make_copies_equal(self) -> None:
-        if self.module.nodes.count != self.nodes.count:
-            self.module.shard_over(self.nodes)
+    def pieces(self) -> Iterable[tuple[str, object]]:
+        return self._state().pieces()
+
+    def load(self, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
+        margin = self.module.margin
+        same_loss = saved["kind"] == self.kind()
+        if same_loss:
+            self._load_into(margin, checkpoint, saved)
+        elif margin.state_dict():
+            self._note_another_kind(saved)
+        self._state().load(checkpoint, saved, same_loss)
+
+    def _state(self) -> HeadState:
+        return HeadState(self.name, self.module, self.optimizers[0].optimizer)
+
+
+class LossScaleComponent(Component):
+    module: LossScale
+
+    def buffers(self) -> list[Tensor]:
+        """None is rolled back, because the scale must fall when a step is skipped."""
+        return []
+
+    def after_step(self, verdict: Verdict) -> None:
+        self.module.update(verdict.found_inf)
+
+    def kind(self) -> str:
+        return "fp16" if self.module.enabled else "no loss scaling"
+
+    def load(self, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
+        if saved["kind"] != self.kind():
+            self._note_another_kind(saved)
+        elif self.module.enabled:
+            self._load_into(self.module, checkpoint, saved)
+
+
+class AverageComponent(Component):
+    """The moving average of --ema."""
+
+    module: MovingAverage
+
+    def after_step(self, verdict: Verdict) -> None:
+        self.module.update(verdict.found_inf)
+
+    def start_afresh(self) -> None:
+        super().start_afresh()
+        self.module.restart()
+
+
+KINDS: dict[type, type[Component]] = {  # the first that fits
+    Replicas: ReplicasComponent,
+    ShardedHead: HeadComponent,
+    LossScale: LossScaleComponent,
+    MovingAverage: AverageComponent,
+    nn.Module: Component,
+}
 
 
 class Components:
     """In the order in which they were added."""
 
-    def __init__(self, devices: list[torch.device], nodes: Nodes, graphs: CudaGraphs) -> None:
-        self.devices, self._nodes, self.graphs = devices, nodes, graphs
+    def __init__(self, devices: list[torch.device], nodes: Nodes, cuda_graphs: bool) -> None:
+        self.devices, self._nodes = devices, nodes
+        self.graphs = CudaGraphs(cuda_graphs and devices[0].type == "cuda")
         self.by_name: dict[str, Component] = {}
-        self.owners: dict[nn.Parameter, str] = {}
+        self.owners: dict[Tensor, Component] = {}
         self.closed = False
+        self._before_the_step = Snapshot()
 
     def __iter__(self) -> Iterator[Component]:
         return iter(self.by_name.values())
 
-    def add(self, name: str, module: Any, make_optimizer: MakeOptimizer) -> None:
+    def add(self, name: str, module: nn.Module | Replicas, make_optimizer: MakeOptimizer) -> None:
         self._require_addable(name, module)
-        if isinstance(module, Replicas | ShardedHead):
-            kind = ReplicasComponent if isinstance(module, Replicas) else HeadComponent
-            self.by_name[name] = kind(name, module, make_optimizer, self._nodes, self.graphs)
-        else:
-            self.by_name[name] = Component(name, module.to(self.devices[0]), make_optimizer, self._nodes, self.graphs)
+        kind = next(kind for of_module, kind in KINDS.items() if isinstance(module, of_module))
+        self.by_name[name] = kind(name, module, make_optimizer, self._nodes, self.graphs)
+        self.by_name[name].place(self.devices[0])
 
     def prepare(self) -> None:
         for component in self:
             with explained(f'"{component.name}"'):
                 component.prepare()
             for parameter in component.module.parameters():
-                if (owner := self.owners.setdefault(parameter, component.name)) != component.name:
-                    raise UserError(f'"{owner}" and "{component.name}" share a parameter: add it only once')
+                owner = self.owners.setdefault(parameter, component)
+                if owner is not component:
+                    raise UserError(f'"{owner.name}" and "{component.name}" share a parameter: add it only once')
+
+    def replicas(self) -> list[Replicas]:
+        """The backbone's come first."""
+        return [component.module for component in self if component.is_replicated]
+
+    def heads(self) -> list[ShardedHead]:
+        return [component.module for component in self if isinstance(component, HeadComponent)]
+
+    def save_buffers(self) -> None:
+        """BatchNorm's statistics and all other buffers, so that the step can be undone."""
+        self._before_the_step.save(self._buffers())
+
+    def restore_buffers(self) -> None:
+        self._before_the_step.restore(self._restorable_buffers())
+
+    def restore_buffers_if_skipped(self, verdict: Verdict) -> None:
+        buffers = self._restorable_buffers()
+        skipped = {device: verdict.on(device)[0].bool() for device in {buffer.device for buffer in buffers}}
+        self._before_the_step.restore_if(skipped, buffers)
 
     def drop_graphs(self) -> None:
         """And the last step's tensors, which would keep the graphs' memory alive."""
         for component in self:
             component.zero_grad()
         self.graphs.drop()
-
-    def replicas(self) -> list[Replicas]:
-        """The backbone's come first."""
-        return [component.module for component in self if isinstance(component, ReplicasComponent)]
-
-    def heads(self) -> list[ShardedHead]:
-        return [component.module for component in self if isinstance(component, HeadComponent)]
 
     def set_lr_factor(self, factor: float) -> None:
         for component in self:
@@ -215,12 +352,24 @@ class Components:
     def rates(self) -> dict[str, float]:
         """The rate of each optimiser's first group, by TensorBoard's tag."""
         return {
-            "train/lr" if each.name == "backbone" else f"train/{each.name}_lr": each.optimizers[0].lr
+            "train/lr" if each.is_backbone else f"train/{each.name}_lr": each.optimizers[0].lr
             for each in self
             if each.optimizers
         }
 
-    def _require_addable(self, name: str, module: Any) -> None:
+    def _buffers(self) -> list[Tensor]:
+        return [buffer for component in self for buffer in component.buffers()]
+
+    def _restorable_buffers(self) -> list[Tensor]:
+        buffers = self._buffers()
+        if not self._before_the_step.fits(buffers):
+            raise UserError(
+                "a buffer changed its shape or dtype during the step, or a BatchNorm its mode, so the step could not "
+                "be undone: give buffers their full size in build(), and switch modes before train_step()"
+            )
+        return buffers
+
+    def _require_addable(self, name: str, module: object) -> None:
         call = f'self.add("{name}", ...)'
         if self.closed:
             raise UserError(f"{call} comes too late for a checkpoint to be restored into it: call it in build()")

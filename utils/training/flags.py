@@ -6,17 +6,16 @@ A recipe is a TOML file of `flag = value` lines.
 import argparse
 import difflib
 import os
-import re
-import sys
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from utils.checkpoint.run_folder import checkpoint_steps, has_results, read_options
 from utils.errors import UserError
-from utils.options import DEFAULTS, FLAGS, GROUPS, Options, item_type, plain_type
+from utils.messages import note
+from utils.options import DEFAULTS, FLAGS, GROUPS, LastOneWins, Options, Parser, item_type, list_of_paths, plain_type
 
 _FOR_ONE_START = ("profile", "rebuild_index")  # a resumed run does not repeat them
 _SHORTHANDS = {"loss": "am", "precision": "fp16"}
@@ -26,30 +25,6 @@ _METAVARS = {
 }  # fmt: skip
 
 RECIPES = Path(__file__).resolve().parents[2] / "recipes"
-
-
-class Parser(argparse.ArgumentParser):
-    """Complains in one line, and takes no abbreviation, which a later flag could make ambiguous."""
-
-    def __init__(self, description: str | None, **settings: Any) -> None:
-        super().__init__(description=description, allow_abbrev=False, **settings)
-
-    def error(self, message: str) -> NoReturn:
-        if re.search(r"unrecognized.* --\w+-\w", message):
-            message += " (flags are spelt with underscores)"
-        raise UserError(f"{message}; see --help")
-
-
-class _LastOneWins(argparse.Action):
-    """For --data_path, which people repeat in the hope of adding a set."""
-
-    def __call__(self, parser: object, flags: argparse.Namespace, paths: Any, name: str | None = None) -> None:
-        paths = paths if len(paths) > 1 else paths[0]
-        if (earlier := getattr(flags, self.dest, paths)) != paths:
-            print(
-                f"note: the last {name} replaces {earlier}; to train on several sets, write {name} A B", file=sys.stderr
-            )
-        setattr(flags, self.dest, paths)
 
 
 def parse_options(argv: Sequence[str] | None = None) -> Options:
@@ -76,23 +51,29 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     if "recipe" in flags:
         values["recipe_values"] = recipe
 
-    values["resume"] = run and str(run)
+    values["resume"] = str(run) if run else None
     if run:
         values["out_dir"] = str(run)
     elif values.get("out_dir") and flags.get("resume") != "auto" and has_results(Path(values["out_dir"])):
         raise UserError(f"--out_dir {values['out_dir']} holds a run: choose another, or continue with --resume auto")
     if values.get("data_path"):  # a resume may start in another folder
-        paths = [values["data_path"]] if isinstance(values["data_path"], str) else values["data_path"]
-        values["data_path"] = list(map(os.path.abspath, paths)) if len(paths) > 1 else os.path.abspath(paths[0])
+        paths = [os.path.abspath(path) for path in list_of_paths(values["data_path"])]
+        values["data_path"] = paths if len(paths) > 1 else paths[0]
     values["val_path"] = [os.path.abspath(path) for path in values.get("val_path", [])]
     options = Options(**values)
     if run:
         _print_changes(read_options(run), options)
-    if run and "recipe" not in flags and Path(name := saved.get("recipe") or "").is_file():
+    if run and "recipe" not in flags:
+        _note_an_edited_recipe(saved)
+    return options
+
+
+def _note_an_edited_recipe(saved: Mapping[str, Any]) -> None:
+    name = saved.get("recipe")
+    if name and Path(name).is_file():
         with suppress(UserError):  # it is not in use now
             if read_recipe(name) != saved.get("recipe_values"):
-                print(f"note: {name} may have changed since the run read it; add --recipe {name} to apply that")
-    return options
+                note(f"{name} may have changed since the run read it; add --recipe {name} to apply that")
 
 
 def _print_changes(saved: Mapping[str, Any], options: Options) -> None:
@@ -119,7 +100,7 @@ def _run_to_continue(flags: dict[str, Any]) -> Path | None:
     if not checkpoint_steps(Path(resume)):
         raise UserError(f"--resume {resume}: no checkpoint is there; name a run's folder, or pass --resume auto")
     if out_dir and Path(out_dir).resolve() != Path(resume).resolve():
-        print(f"note: a resumed run continues in its own folder, {resume}, and not in --out_dir {out_dir}")
+        note(f"a resumed run continues in its own folder, {resume}, and not in --out_dir {out_dir}")
     return Path(resume)
 
 
@@ -143,9 +124,11 @@ def _parser() -> Parser:
             reading: dict[str, Any] = {"type": kind}
             if kind is list:
                 reading = {"nargs": "+", "action": "extend", "type": item_type(name)}
-            reading = {"nargs": "+", "action": _LastOneWins} if name == "data_path" else reading
+            if name == "data_path":
+                reading = {"nargs": "+", "action": LastOneWins}
             group.add_argument(f"--{name}", metavar=metavar, help=help, **reading)
-        if value := _SHORTHANDS.get(name):
+        if name in _SHORTHANDS:
+            value = _SHORTHANDS[name]
             group.add_argument(
                 f"--{value}", dest=name, action="store_const", const=value, help=f"short for --{name} {value}"
             )

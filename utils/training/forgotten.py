@@ -1,72 +1,67 @@
-"""A parameter that the loss reaches but `Trainer.add` never got would stay untrained and unsaved. It is refused."""
+"""A parameter that the loss reaches but `Trainer.add` never got would stay untrained and unsaved. It is refused.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+`attributes` are always the trainer's, by name.
+"""
+
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
 from models import Replicas
-from utils.errors import UserError
+from utils.errors import UserError, first_sentence
+from utils.messages import note
 
-from .components import Components, ReplicasComponent
+from .components import Components
 
 
-def require_added(loss: Tensor, trainer: Any) -> None:
+def require_added(loss: Tensor, components: Components, attributes: Mapping[str, object]) -> None:
     """Walks the loss's autograd graph on every step, since a term may be switched on late. No GPU is involved."""
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
         raise UserError("compute_loss must return one number, as a tensor that has a gradient: take the mean of it")
-    components = trainer.components
     for leaf in _leaves(loss):
         # The features are a leaf that stands for the replicas' parameters, and a head has such leaves too.
         for tensor in getattr(leaf, "stands_for", [leaf]):
-            if tensor not in components.owners and (isinstance(tensor, nn.Parameter) or _holder(tensor, trainer)):
-                raise _forgotten("the loss reaches a parameter", tensor, trainer)
+            if tensor in components.owners:
+                continue
+            holder = _holders(attributes).get(tensor)
+            if holder or isinstance(tensor, nn.Parameter):
+                raise _forgotten("the loss reaches a parameter", tensor, holder)
 
 
 def reaches_into_replicas(loss: Tensor, components: Components) -> bool:
     """Whether the loss depends on a replica's parameters by another way than through the features."""
-    owners = {components.owners[leaf] for leaf in _leaves(loss) if leaf in components.owners}
-    return any(isinstance(components.by_name[owner], ReplicasComponent) for owner in owners)
+    return any(leaf in components.owners and components.owners[leaf].is_replicated for leaf in _leaves(loss))
 
 
-@contextmanager
-def naming_forgotten_modules(trainer: Any) -> Iterator[None]:
-    """On GPUs, a module that was never added is still on the host, and fails before any loss exists."""
-    try:
-        yield
-    except RuntimeError as error:
-        if "device" in str(error) or "should be the same" in str(error):
-            for tensor in (tensor for _, value in _attributes(trainer) for tensor in _parameters(value)):
-                if tensor not in trainer.components.owners and tensor.device.type != trainer.devices[0].type:
-                    cause = f"compute_loss failed ({str(error).splitlines()[0]}), and the host holds a parameter"
-                    raise _forgotten(cause, tensor, trainer) from None
-        raise
+def require_none_on_the_host(error: RuntimeError, components: Components, attributes: Mapping[str, object]) -> None:
+    """After a failed step. A module that was never added is still on the host, so it fails before any loss exists."""
+    for tensor, holder in _holders(attributes).items():
+        if tensor not in components.owners and tensor.device.type != components.devices[0].type:
+            cause = f"the step failed ({first_sentence(error)}), and the host holds a parameter"
+            raise _forgotten(cause, tensor, holder) from None
 
 
-def note_unsaved_modules(trainer: Any) -> None:
+def note_unsaved_modules(components: Components, attributes: Mapping[str, object]) -> None:
     """State that gets no gradient would never reveal that it is not saved."""
     saved: dict[nn.Module, str] = {}
-    for component in trainer.components:
+    for component in components:
         saved |= {layer: component.name for copy in component.copies() for layer in copy.modules()}
     lost = []
-    for name, value in _attributes(trainer):
+    for name, value in _with_items(attributes):
         if isinstance(value, nn.Module) and value not in saved and list(value.buffers()):
             lost.append(f"the buffers of self.{name}")
         elif isinstance(value, Tensor) and not value.requires_grad:
             lost.append(f"self.{name}")
     for layer, owner in saved.items():
-        lost += [
-            f'{name} of "{owner}"'
-            for name, value in vars(layer).items()
-            if isinstance(value, Tensor) and name[0] != "_"
-        ]
+        for name, value in vars(layer).items():
+            if isinstance(value, Tensor) and not name.startswith("_"):
+                lost.append(f'{name} of "{owner}"')
     if lost:
         way_out = "whatever changes during the run must be a buffer of an added module"
-        print(f"note: no checkpoint will hold {', '.join(dict.fromkeys(lost))}; {way_out}")
+        note(f"no checkpoint will hold {', '.join(dict.fromkeys(lost))}; {way_out}")
 
 
-def _leaves(loss: Tensor) -> Iterator[Any]:
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
     waiting, seen = [loss.grad_fn], set()
     while waiting:
         node = waiting.pop()
@@ -77,33 +72,34 @@ def _leaves(loss: Tensor) -> Iterator[Any]:
                 yield node.variable
 
 
-def _attributes(trainer: Any) -> Iterator[tuple[str, Any]]:
-    for name, value in vars(trainer).items():
-        if isinstance(value, list | tuple | dict):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((f"{name}[{key!r}]", item) for key, item in items if name not in ("scalars", "histograms"))
+def _with_items(attributes: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    """A list or a dict gives its items, under names such as parts[0]."""
+    for name, value in attributes.items():
+        if name in ("scalars", "histograms"):
+            continue
+        if isinstance(value, dict):
+            yield from ((f"{name}[{key!r}]", item) for key, item in value.items())
+        elif isinstance(value, list | tuple):
+            yield from ((f"{name}[{index}]", item) for index, item in enumerate(value))
         else:
             yield name, value
 
 
-def _parameters(value: Any) -> list[Any]:
-    if isinstance(value, nn.Module | Replicas):
-        return list(value.parameters())
-    return [value] if isinstance(value, Tensor) and value.requires_grad and value.is_leaf else []
+def _holders(attributes: Mapping[str, object]) -> dict[Tensor, str]:
+    """Each parameter, or tensor that is used as one, with the first attribute that holds it."""
+    holders: dict[Tensor, str] = {}
+    for name, value in _with_items(attributes):
+        if isinstance(value, nn.Module | Replicas):
+            for parameter in value.parameters():
+                holders.setdefault(parameter, name)
+        elif isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
+            holders.setdefault(value, name)
+    return holders
 
 
-def _holder(tensor: Tensor, trainer: Any) -> tuple[str, Any] | None:
-    return next((each for each in _attributes(trainer) if any(p is tensor for p in _parameters(each[1]))), None)
-
-
-def _forgotten(cause: str, tensor: Tensor, trainer: Any) -> UserError:
-    attribute, value = _holder(tensor, trainer) or ("", None)
-    name = "".join(letter for letter in attribute.replace("[", "_") if letter not in "]'")
-    if isinstance(value, Tensor):
-        line = f'self.{attribute} = self.add("{name}", nn.ParameterList([self.{attribute}]))[0]'
-    else:
-        line = f'self.add("{name}", self.{attribute})' if attribute else 'self.add("NAME", MODULE)'
+def _forgotten(cause: str, tensor: Tensor, holder: str | None) -> UserError:
+    place = f" in self.{holder}" if holder else ""
     return UserError(
-        f"{cause} of shape {list(tensor.shape)} that was never added, so nothing would train or save it: "
-        f"in build(), write {line}; or freeze it with requires_grad_(False)"
+        f"{cause} of shape {list(tensor.shape)}{place} that was never added, so nothing would train or save it: "
+        "in build(), give self.add its module, or an nn.ParameterList of it; or freeze it with requires_grad_(False)"
     )

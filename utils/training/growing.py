@@ -1,6 +1,5 @@
 """--keep_centers: a new run starts from the centres of an earlier one, which are matched to its classes by name."""
 
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,8 @@ from heads.links import move
 from models import Replicas
 from utils.checkpoint.trained import SavedCenters, read_centers
 from utils.errors import UserError
+from utils.evaluation.embedding import Embedder, to_unit_length
+from utils.messages import warn
 from utils.options import Options
 
 
@@ -33,7 +34,7 @@ def keep_centers(
 
     if not len(kept):
         sides = f"its first class is {saved.names[0]!r}, and the data's {str(train.class_names[0])!r}"
-        print(f"warning: --keep_centers knows no class of {source}: {sides}", file=sys.stderr)
+        warn(f"--keep_centers knows no class of {source}: {sides}")
 
     k, kept = head.sub_centers, kept[np.argsort(old_class[kept])]
     new_rows, old_rows = ((classes[:, None] * k + np.arange(k)).ravel() for classes in (kept, old_class[kept]))
@@ -94,19 +95,12 @@ def _mean_features(
     replicas: Replicas, train: data.Labelled, is_new: np.ndarray, options: Options, workers: data.Workers
 ) -> Tensor:
     """[new classes, D] the sum of each one's unit features, which points where their mean does."""
-    indices, sums = np.flatnonzero(is_new[train.labels]), torch.zeros(int(is_new.sum()), options.feature_dim)
-    rows = torch.from_numpy(np.cumsum(is_new) - 1)[train.labels[indices]]
     batch_size = max(1, options.batch_size // options.micro_batches)
-    bar = data.progress(desc="embedding the new classes", total=len(indices), unit=" images")
-    with (
-        bar,
-        data.sound_batches(data.ChosenImages(train.images, indices), options.size, batch_size, workers) as batches,
-    ):
-        for pixels, places in batches:
-            sums.index_add_(0, rows[places], F.normalize(replicas.embed(pixels, mirror=options.flip > 0)))
-            bar.update(len(places))
-    if not sums.isfinite().all():
-        raise UserError(
-            f"--keep_centers: the features of {options.pretrained} are NaN or overflow: use another checkpoint"
-        )
+    embedder = Embedder(replicas, options.size, options.feature_dim, options.flip > 0, batch_size, workers)
+    row_of_class = torch.from_numpy(np.cumsum(is_new) - 1)
+    sums = torch.zeros(int(is_new.sum()), options.feature_dim)
+    damaged = data.DamagedImages("trained on", options.max_damaged)
+    with embedder.batches(train.images, np.flatnonzero(is_new[train.labels]), damaged) as batches:
+        for batch in batches:
+            sums.index_add_(0, row_of_class[train.labels[batch.indices]], to_unit_length(batch.features))
     return sums

@@ -13,13 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import profile, record_function, schedule
-from tqdm import tqdm
 
-from data import redraw_seconds
 from utils.checkpoint.run_folder import append_metrics, drop_steps_after
 from utils.cluster import Cluster
 from utils.errors import UserError
 from utils.evaluation.validation import Result
+from utils.messages import note, progress, say, warn
 from utils.options import Options
 
 from .board import Board
@@ -97,8 +96,9 @@ class Logger:
             if not self._shown_a_batch:
                 with self._drawing("train/batch"):
                     self._board.batch(step, images)
-            if (skipped := scalars["train/skipped_steps"]) > self._skipped:
-                tqdm.write(f"step {step}: {skipped} steps so far gave NaN or inf, and were skipped", file=sys.stderr)
+            skipped = scalars["train/skipped_steps"]
+            if skipped > self._skipped:
+                note(f"{skipped} of the first {step} steps gave NaN or inf, and were skipped")
             shown = {name: line[f"train/{name}"] for name in ("loss", "accuracy") if f"train/{name}" in line}
             self._bar.set_postfix(shown, refresh=False)
             self._skipped, self._shown_a_batch = skipped, True
@@ -119,7 +119,7 @@ class Logger:
         def write() -> None:
             self._scalars(step, scores)
             for prefix, result in zip(prefixes, results, strict=True):
-                tqdm.write(f"step {step}: {result}")
+                say(f"step {step}: {result}")
                 with self._drawing(f"{prefix}/nearest_matches"):
                     self._board.matches(step, f"{prefix}/nearest_matches", result, self._options.size)
                 with self._drawing(f"{prefix}/curves"):
@@ -142,7 +142,7 @@ class Logger:
         drop_steps_after(self._run, done if resumed else -1)
         self._board = self._stack.enter_context(closing(Board(self._run, done + 1 if resumed else 0, self._record)))
         total = done + len(self._all_steps)
-        bar = tqdm(initial=done, total=total, unit="step", dynamic_ncols=True, mininterval=redraw_seconds(30))
+        bar = progress(stays=True, initial=done, total=total, unit="step", dynamic_ncols=True)
         self._bar = self._stack.enter_context(bar)
 
     def _scalars(self, step: int, line: Mapping[str, float | None]) -> None:
@@ -153,7 +153,12 @@ class Logger:
             self._final |= {tag: value for tag, value in line.items() if tag.startswith("val/") or tag == "train/loss"}
 
     def _write(self, work: Callable[[], None]) -> None:
-        self._cluster.in_unison(self._writing()(work) if self._cluster.is_main else lambda: None)
+        def on_the_main_process() -> None:
+            if self._cluster.is_main:
+                with self._writing():
+                    work()
+
+        self._cluster.in_unison(on_the_main_process)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -170,7 +175,7 @@ class Logger:
             yield
         except Exception as error:
             if what not in self._failed_pictures:
-                tqdm.write(f"warning: {what} can't be drawn ({error}), so it is left out", file=sys.stderr)
+                warn(f"{what} can't be drawn ({error}), so it is left out")
             self._failed_pictures.add(what)
 
 
@@ -193,7 +198,7 @@ def step_profiler(run: Path, steps: int) -> profile:
 
     def write(profiler: profile) -> None:
         profiler.export_chrome_trace(str(run / "trace.json"))
-        tqdm.write(f"profile: wrote {run / 'trace.json'}")
+        say(f"profile: wrote {run / 'trace.json'}")
 
     plan = schedule(wait=0, warmup=min(5, max(0, steps - 3)), active=3, repeat=1)
     return profile(schedule=plan, on_trace_ready=write, acc_events=True)

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from heads import HeadAdamW, HeadSGD
 from heads.links import move
-from heads.optimizers import HEAD_OPTIMIZERS
+from heads.optimizers import HEAD_OPTIMIZERS, TiledOptimizer
 from heads.tiled.engine import CentersChanged
 from models.flat import FlatGradient
 from utils.errors import UserError
@@ -54,11 +53,12 @@ class ManagedOptimizer:
             raise UserError(f'the optimiser of "{name}" has parameters of another module: give it only those passed in')
         self.device = next(iter(self._names)).device
         self._left_out = self._names.keys() - set(self._parameters())
-        self._is_head = isinstance(optimizer, HeadSGD | HeadAdamW)
+        self._is_head = isinstance(optimizer, TiledOptimizer)
         self.skips_on_device = self._is_head or _is_fused(optimizer)
         if self.skips_on_device and self.device.type == "cuda":
-            for group in (group for group in optimizer.param_groups if "capturable" in group):
-                group["capturable"] = True  # which changes nothing for fused Adam, but a capture demands it
+            for group in optimizer.param_groups:
+                if "capturable" in group:
+                    group["capturable"] = True  # which changes nothing for fused Adam, but a capture demands it
             optimizer._warned_capturable_if_run_uncaptured = True
             optimizer._need_device_dtype_check_for_fused = False  # type: ignore[attr-defined]  # or step 1 would set it
         self._as_built = [copy.deepcopy(_settings(group)) for group in optimizer.param_groups]
@@ -88,7 +88,7 @@ class ManagedOptimizer:
         self._require_all_gradients_are_used()
         flags = verdict.on(self.device)
         found_inf, grad_scale = flags[0], flags[2 if clipped else 1]
-        if isinstance(self.optimizer, HeadSGD | HeadAdamW):
+        if isinstance(self.optimizer, TiledOptimizer):
             try:
                 self.optimizer.step(grad_scale=grad_scale, found_inf=found_inf)
             except CentersChanged as error:
@@ -214,7 +214,7 @@ def _is_fused(optimizer: torch.optim.Optimizer) -> bool:
 def _zero_state(parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
     if "betas" not in group:
         return {"momentum_buffer": torch.zeros_like(parameter)} if group["momentum"] else {}
-    moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
+    moments = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if group["amsgrad"] else ["exp_avg", "exp_avg_sq"]
     return {"step": torch.zeros((), device=parameter.device)} | {key: torch.zeros_like(parameter) for key in moments}
 
 

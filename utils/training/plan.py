@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from data import describe_labels
 from heads.links import even_ranges
 from utils.datasets import Datasets
 from utils.errors import UserError
+from utils.messages import warn
 from utils.options import Options
 
 
@@ -27,7 +27,7 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
     paths = " and ".join(options.data_paths) or "built in"
     given = {name: getattr(options, name) for name in ("lr", "body_lr", "head_lr")}
     rates = ", ".join(f"{name} {rate}" for name, rate in given.items() if rate is not None)
-    graphs = "; CUDA graphs" * (options.cuda_graphs and devices[0].type == "cuda")
+    graphs = "; CUDA graphs" if options.cuda_graphs and devices[0].type == "cuda" else ""
     lines = {
         "devices": f"{', '.join(names)}; {options.precision}{graphs}",
         "data": f"{images:,} images of {len(datasets.train.class_names):,} classes, {paths}",
@@ -41,13 +41,13 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
     }
     print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()), flush=True)
     for warning in datasets.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        warn(warning)
     if (options.warmup_steps or options.warmup_epochs * steps) > options.num_epochs * steps:
-        print("warning: the run ends before its warm-up does, so it never reaches --lr: shorten the warm-up")
+        warn("the run ends before its warm-up does, so it never reaches --lr: shorten the warm-up")
     if late := [f"{epoch:g}" for epoch in options.lr_drops if epoch >= options.num_epochs]:
-        print(f"warning: the run ends before the rate drops at epoch {' and '.join(late)}: set --lr_drops to suit it")
+        warn(f"the run ends before the rate drops at epoch {' and '.join(late)}: set --lr_drops to suit it")
     if options.triplet and options.images_per_identity < 2:
-        print("warning: --triplet needs two images of an identity in a batch: pass --images_per_identity 4")
+        warn("--triplet needs two images of an identity in a batch: pass --images_per_identity 4")
 
 
 def size_text(size: float) -> str:
@@ -58,9 +58,11 @@ def shard_bytes(options: Options, num_classes: int, shards: int) -> tuple[int, i
     """The largest shard's weights with their optimiser state, and at most how much it works in."""
     rows = math.ceil(num_classes / shards) * options.sub_centers
     momentum = 2 if options.momentum_dtype == "bf16" else 4
-    state = momentum + 4 if options.optimizer != "sgd" else momentum * (options.momentum > 0)
+    state = momentum + 4  # Adam's two moments
+    if options.optimizer == "sgd":
+        state = momentum if options.momentum > 0 else 0
     workspace = min(int(options.workspace_mib * 2**20), rows * 4 * (13 * options.batch_size + 7 * options.feature_dim))
-    plain_path = rows * 4 * (6 * options.batch_size + 3 * options.feature_dim) * options.plain_head
+    plain_path = rows * 4 * (6 * options.batch_size + 3 * options.feature_dim) if options.plain_head else 0
     return rows * options.feature_dim * ((2 if options.center_dtype == "bf16" else 4) + state), workspace + plain_path
 
 
@@ -88,8 +90,11 @@ def _what_would_fit(options: Options, num_classes: int, shards: int, room: int, 
         return sum(shard_bytes(replace(options, **changes), num_classes, shards)) <= room  # type: ignore[arg-type]
 
     ways = []
-    if device.type == "cuda" and (enough := next((n for n in range(shards + 1, 4097) if fits(n)), None)):
-        ways.append(f"{enough} GPUs" + " and --model_parallel" * (not options.model_parallel))
+    if device.type == "cuda":
+        for count in range(shards + 1, 4097):
+            if fits(count):
+                ways.append(f"{count} GPUs" if options.model_parallel else f"{count} GPUs and --model_parallel")
+                break
     if fits(shards, momentum_dtype="bf16"):
         ways.append("--momentum_dtype bf16")
     if fits(shards, center_dtype="bf16"):
@@ -100,8 +105,8 @@ def _what_would_fit(options: Options, num_classes: int, shards: int, room: int, 
         ways.append("--no_plain_head")
     if fits(shards, workspace_mib=32):
         ways.append("--workspace_mib 32")
-    if smaller := next(
-        (d for d in range((options.feature_dim - 1) // 8 * 8, 0, -8) if fits(shards, feature_dim=d)), None
-    ):
-        ways.append(f"--feature_dim {smaller}")
+    for smaller in range((options.feature_dim - 1) // 8 * 8, 0, -8):
+        if fits(shards, feature_dim=smaller):
+            ways.append(f"--feature_dim {smaller}")
+            break
     return ways

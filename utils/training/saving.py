@@ -1,7 +1,7 @@
 """A run's series of checkpoints: saving the next, keeping the best, and resuming from the latest sound one."""
 
-import sys
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heads import LossScale, ShardedHead
-from models import MovingAverage
 from models.replay import random_states, set_random_states
-from utils.checkpoint.head_state import head_matrices, load_head, rows_of, small_state, stem
 from utils.checkpoint.run_folder import (
     checkpoint_path,
     checkpoint_steps,
@@ -31,25 +28,24 @@ from utils.checkpoint.storage import (
     last_sound_checkpoint,
     prune_checkpoints,
     set_aside,
-    training_state_of_format_1,
     write_checkpoint,
 )
 from utils.cluster import Cluster
 from utils.datasets import Datasets
 from utils.devices import default_gpus, seed_devices
-from utils.errors import USER_ERRORS, UserError
+from utils.errors import UserError
 from utils.evaluation.validation import Result
+from utils.messages import note, warn
 from utils.options import Options
 
-from . import guards
-from .components import Component, Components, HeadComponent
+from .components import Components
 from .guards import SkipGuard
 from .schedule import Schedule
 
 Scores = dict[str, float | None]
 _UNSCORED: dict[str, Any] = {"score": None, "scored_on": None, "scores": {}}
 
-PIECE_BYTES = 32 * 2**20  # of the weights in one file
+MOST_SKIPS_IN_A_ROW = 50  # fp16 can need 24 to find its loss scale
 OWN_FILES = {"backbone": "backbone.pt", "ema": "ema.pt"}  # so that evaluating and exporting read nothing else
 
 
@@ -63,20 +59,21 @@ class Checkpoints:
 
     def resume(self, skips: SkipGuard, schedule: Schedule) -> tuple[int, Scores]:
         """Returns the step, and its scores if it was validated. Each damaged checkpoint is named and set aside."""
-        self._cluster.in_unison(lambda: require_same_classes(self._run, self._data.train.class_names))
+        self._cluster.in_unison(require_same_classes, self._run, self._data.train.class_names)
         manifest = self._load_latest()
         step, saved = manifest["step"], manifest["options"]
         self._saved_step = step
         skips.resume(manifest["skipped"][0])
         print(f"resumed:    after step {step} of {schedule.total_steps}")
-        if self._cluster.is_main and (changes := describe_changes(self._run, self._data.train, saved["num_images"])):
-            print(f"warning: the training set has changed since the run was saved: {changes}", file=sys.stderr)
+        changes = describe_changes(self._run, self._data.train, saved["num_images"]) if self._cluster.is_main else ""
+        if changes:
+            warn(f"the training set has changed since the run was saved: {changes}")
         if saved["num_images"] // saved["batch_size"] != schedule.steps_per_epoch:
             place = "so the schedule and the order go on from another place"
-            print(f"note: an epoch now has {schedule.steps_per_epoch} steps, {place}")
+            note(f"an epoch now has {schedule.steps_per_epoch} steps, {place}")
         if step >= schedule.last_step:
             limit = "--num_epochs" if step >= schedule.total_steps else "--max_steps"
-            print(f"note: no step is left, and the run keeps its options; raise {limit} to train on")
+            note(f"no step is left, and the run keeps its options; raise {limit} to train on")
         return step, manifest.get("scores", {})
 
     def describe_run(self, steps: range) -> dict[str, Any]:
@@ -105,9 +102,9 @@ class Checkpoints:
             return
         record = self._record()
         facts = {"step": step, "skipped": counts[:2], "layout": layout(components, cluster), "options": record}
-        files = shared_files(components, cluster).items(), own_files(components, cluster)
+        files = chain(shared_files(components, cluster).items(), own_files(components, cluster))
         facts |= self._scored.get(step, _UNSCORED)
-        write_checkpoint(self._run, facts, (file for part in files for file in part), cluster)
+        write_checkpoint(self._run, facts, files, cluster)
         self._saved_step = step
 
         def tidy() -> None:
@@ -130,7 +127,7 @@ class Checkpoints:
             outcome = f"step {step} is saved; continue with --resume {self._run}"
         except Exception as second:
             outcome = "" if str(second) == str(error) else f"nor could step {step} be saved: {second}"
-        if outcome and isinstance(error, USER_ERRORS):
+        if outcome and isinstance(error, UserError):
             error.args = (f"{error} ({outcome})",)
         elif outcome:
             error.add_note(outcome)
@@ -153,20 +150,21 @@ class Checkpoints:
     def require_no_divergence(self, step: int, skips: SkipGuard, at_the_end: bool = False) -> None:
         """One skipped step may be one bad batch, and fp16 skips several while it looks for its loss scale."""
         counts = skips.counts()
-        if counts.in_a_row >= guards.MOST_SKIPS_IN_A_ROW or (at_the_end and counts.hopeless and counts.in_a_row > 1):
+        if counts.in_a_row >= MOST_SKIPS_IN_A_ROW or (at_the_end and counts.hopeless and counts.in_a_row > 1):
             sound = self._cluster.on_main(lambda: last_sound_checkpoint(self._run, step - counts.in_a_row))
             raise Diverged(
                 f"the run diverged: the last {counts.in_a_row} steps all gave NaN or inf, and were skipped; {sound} "
                 "with a lower --lr, with --clip_grad_norm or with --precision bf16"
             )
         if at_the_end and counts.hopeless:
-            print(f"warning: step {step}, the last, gave NaN or inf, and was skipped", file=sys.stderr)
+            warn(f"step {step}, the last, gave NaN or inf, and was skipped")
 
     def _record(self) -> dict[str, Any]:
         """The options, with what the run has learnt in place of those that were left open."""
         options, replicas = self._options, self._components.replicas()[0]
         margin = self._components.by_name["head"].module.margin
-        learnt = {name: value for name in ("margin", "scale") if isinstance(value := getattr(margin, name), float)}
+        settings = {"margin": margin.margin, "scale": margin.scale}
+        learnt = {name: value for name, value in settings.items() if isinstance(value, float)}
         return options_record(options) | {
             **(learnt if type(margin) is options.margin_type else {}),
             "out_dir": str(self._run),
@@ -183,20 +181,22 @@ class Checkpoints:
         for step in reversed(self._cluster.on_main(lambda: checkpoint_steps(self._run))):
             folder = checkpoint_path(self._run, step)
             try:
-                manifest = self._cluster.in_unison(lambda folder=folder: self._load(folder))  # type: ignore[misc]
+                manifest = self._cluster.in_unison(self._load, folder)
             except DamagedCheckpoint as error:
-                print(f"warning: {error}; trying the checkpoint before it", file=sys.stderr)
+                warn(f"{error.cause}; trying the checkpoint before it")
                 damaged.append(folder)
                 continue
-            for folder in damaged if self._cluster.is_main else []:
-                set_aside(folder)
+            if self._cluster.is_main:
+                for folder in damaged:
+                    set_aside(folder)
             return manifest
         raise UserError(f"every checkpoint of {self._run} is damaged: restore one, or start anew in another --out_dir")
 
     def _load(self, folder: Path) -> dict[str, Any]:
         checkpoint, present = Checkpoint(folder), self._record()
         for name in ("backbone", "feature_dim", "num_classes", "sub_centers", "optimizer"):
-            if (saved := checkpoint.manifest["options"][name]) != present[name]:
+            saved = checkpoint.manifest["options"][name]
+            if saved != present[name]:
                 raise UserError(
                     f"{folder} has --{name} {saved}, but this run has {present[name]}: "
                     f"resume with the same, or start a new run from its backbone with --pretrained {folder}"
@@ -206,7 +206,7 @@ class Checkpoints:
 
 
 class Diverged(UserError):
-    pass
+    """The weights may be its cause, so it is the one error after which nothing is saved."""
 
 
 def shared_files(components: Components, cluster: Cluster) -> dict[str, object]:
@@ -214,32 +214,24 @@ def shared_files(components: Components, cluster: Cluster) -> dict[str, object]:
     files: dict[str, object] = {}
     training: dict[str, Any] = {}
     for component in components:
-        state = {"module": component.state_dict(), "kind": _kind(component)}
-        if isinstance(component, HeadComponent):
-            state |= small_state(component)
-        elif component.optimizers:
-            state["optimizer"] = component.optimizers[0].state_dict()
+        state = component.save()
         if cluster.is_main:
             training[component.name] = on_host(state, component.name)
-            if component.name in OWN_FILES:
-                files[OWN_FILES[component.name]] = training[component.name].pop("module")
-    return files | {"training.pt": training} if cluster.is_main else {}
+    if not cluster.is_main:
+        return {}
+    for name, file in OWN_FILES.items():
+        if name in training:
+            files[file] = training[name].pop("module")
+    return files | {"training.pt": training}
 
 
 def own_files(components: Components, cluster: Cluster) -> Iterator[tuple[str, object]]:
     """This process's files, each made only when it is asked for."""
-    statistics = [flats for replicas in components.replicas() for flats in replicas.statistics]
+    statistics = [flats for component in components for flats in component.statistics()]
     process = {"statistics": on_host(statistics, "backbone"), "random": random_states(components.devices)}
     yield f"process-{cluster.rank}.pt", process
-    for component in (each for each in components if isinstance(each, HeadComponent)):
-        k = component.module.sub_centers
-        for first_row, matrices in head_matrices(component):
-            weight = matrices["weight"]
-            step = k * max(1, PIECE_BYTES // weight[:k].nbytes)  # whole classes
-            for start in range(0, len(weight), step):
-                stop = min(start + step, len(weight))
-                piece = {key: _rows_on_host(rows_of(matrices, key, start, stop)) for key in matrices}
-                yield f"{stem(component)}-{first_row + start}-{first_row + stop}.pt", piece
+    for component in components:
+        yield from component.pieces()
 
 
 def layout(components: Components, cluster: Cluster) -> list[object]:
@@ -249,30 +241,28 @@ def layout(components: Components, cluster: Cluster) -> list[object]:
 
 @torch.no_grad()
 def load_checkpoint(checkpoint: Checkpoint, components: Components, seed: int, cluster: Cluster) -> None:
-    """A head's rows are copied into the tensors that exist, so that no GPU ever holds a second copy."""
-    saved = checkpoint.read("training.pt")
-    if checkpoint.manifest["format_version"] == 1:
-        saved = training_state_of_format_1(saved, checkpoint.manifest["options"]["loss"])
+    saved = checkpoint.training_state()
     for name in sorted(saved.keys() - components.by_name.keys()):
         if name != "ema":
             raise UserError(
                 f'{checkpoint.folder} holds "{name}", which this trainer never adds, so it would be lost: resume with '
                 f"the script that made the run, or start a new run with --pretrained {checkpoint.folder}"
             )
-        print("note: without --ema, the checkpoint's moving average is not carried on")
+        note("without --ema, the checkpoint's moving average is not carried on")
+    statistics: list[Tensor] = []  # of the replicas that were loaded
     for component in components:
         if component.name not in saved:
-            print(f'note: the checkpoint has no "{component.name}", so that starts afresh')
-            if isinstance(component.module, MovingAverage):
-                component.module.restart()
+            component.start_afresh()
             continue
-        _load_component(checkpoint, component, saved[component.name])
+        state = saved[component.name]
+        if component.name in OWN_FILES:
+            state["module"] = checkpoint.read(OWN_FILES[component.name])
+        component.load(checkpoint, state)
+        statistics += chain.from_iterable(component.statistics())
 
     if checkpoint.manifest["layout"] == layout(components, cluster):
         process = checkpoint.read(f"process-{cluster.rank}.pt")
-        restored = [each.module for each in components if each.name in saved and each.module in components.replicas()]
-        statistics = [flat for replicas in restored for flats in replicas.statistics for flat in flats]
-        for flat, values in zip(statistics, (flat for flats in process["statistics"] for flat in flats), strict=True):
+        for flat, values in zip(statistics, chain.from_iterable(process["statistics"]), strict=True):
             flat.copy_(values)
         set_random_states(components.devices, process["random"])
     else:
@@ -286,47 +276,10 @@ def on_host(state: Any, name: str) -> Any:
     if isinstance(state, Mapping):
         return {key: on_host(value, name) for key, value in state.items()}
     if isinstance(state, list | tuple):
-        return (list if isinstance(state, list) else tuple)(on_host(value, name) for value in state)
+        values = [on_host(value, name) for value in state]
+        return values if isinstance(state, list) else tuple(values)
     if isinstance(state, np.generic):
         return state.item()
     if state is None or isinstance(state, int | float | str | bytes | torch.dtype):
         return state
     raise UserError(f'"{name}" has state of type {type(state).__name__}, which a checkpoint can\'t hold: use a tensor')
-
-
-def _load_component(checkpoint: Checkpoint, component: Component, saved: dict[str, Any]) -> None:
-    name = component.name
-    same_kind = saved["kind"] == _kind(component)
-    has_weights = same_kind or not isinstance(component.module, LossScale | ShardedHead)
-    if isinstance(component.module, LossScale):
-        has_weights &= component.module.enabled
-    if not same_kind and (component.state_dict() or not isinstance(component, HeadComponent)):
-        print(f'note: "{name}" was saved with {saved["kind"]}, and now has {_kind(component)}, which starts afresh')
-    try:
-        if has_weights:
-            component.load_state_dict(checkpoint.read(OWN_FILES[name]) if name in OWN_FILES else saved["module"])
-    except RuntimeError as error:
-        cause = str(error).splitlines()[:2][-1].strip()
-        way_out = "Restore --image_size or the code" if name == "backbone" else "Restore the code"
-        raise UserError(f"{checkpoint.folder} doesn't fit the {name}: {cause} {way_out}") from None
-    if isinstance(component, HeadComponent):
-        load_head(checkpoint, component, saved, same_kind)
-    elif same_kind:
-        for optimizer in component.optimizers:
-            optimizer.load_state_dict(saved["optimizer"])
-
-
-def _kind(component: Component) -> str:
-    """State carries over only to a margin, an optimiser or a loss scale of the same kind."""
-    if isinstance(component, HeadComponent):
-        return f"the loss {type(component.module.margin).__name__}"
-    if isinstance(component.module, LossScale):
-        return "fp16" if component.module.enabled else "no loss scaling"
-    return f"the optimiser {type(component.optimizers[0].optimizer).__name__}" if component.optimizers else "none"
-
-
-def _rows_on_host(rows: Tensor) -> Tensor:
-    """With a storage that holds only these rows. Rows that are on the host already are not copied."""
-    if rows.is_cuda:
-        return torch.empty(rows.shape, dtype=rows.dtype, pin_memory=True).copy_(rows)
-    return torch.frombuffer(rows.contiguous().view(torch.uint8).numpy(), dtype=rows.dtype).view(rows.shape)

@@ -1,26 +1,12 @@
 """What happens at which step: the learning rate, and when to log, save and validate."""
 
-import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from utils.options import Options
-
-SCHEDULES: dict[str, Callable[[float], float]] = {  # of the progress after the warm-up, from 0 to 1
-    "constant": lambda progress: 1.0,
-    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
-    "linear": lambda progress: 1 - progress,
-    "multistep": lambda progress: 1.0,  # and --lr_drops, which count from the start of the run
-    "poly": lambda progress: (1 - progress) ** 2,
-    "step": lambda progress: 0.1 ** ((progress >= 1 / 3) + (progress >= 7 / 12)),
-}
+from utils.options import SCHEDULES, Options
 
 
 class Schedule:
     """Steps count from 1."""
 
-    def __init__(self, options: "Options", steps_per_epoch: int) -> None:
+    def __init__(self, options: Options, steps_per_epoch: int) -> None:
         self._shape, self.steps_per_epoch = SCHEDULES[options.schedule], steps_per_epoch
         self.warmup_steps = options.warmup_steps or round(options.warmup_epochs * steps_per_epoch)
         self._drops = [round(epoch * steps_per_epoch) for epoch in options.lr_drops]  # the last step before each

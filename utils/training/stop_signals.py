@@ -21,11 +21,14 @@ class StopSignals(ExitStack):
         self._cluster, self._numbers = cluster, list[int]()
 
     def __enter__(self) -> "StopSignals":
-        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means to go on
-                self.callback(signal.signal, number, signal.signal(number, self._remember))
-        self.enter_context(redirect_stdout(sys.stdout and _Unbreakable(sys.stdout)))  # type: ignore[type-var]
-        self.enter_context(redirect_stderr(sys.stderr and _Unbreakable(sys.stderr)))  # type: ignore[type-var]
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means to go on
+                    self.callback(signal.signal, number, signal.signal(number, self._remember))
+        if sys.stdout is not None:
+            self.enter_context(redirect_stdout(_Unbreakable(sys.stdout)))  # type: ignore[type-var]
+        if sys.stderr is not None:
+            self.enter_context(redirect_stderr(_Unbreakable(sys.stderr)))  # type: ignore[type-var]
         return self
 
     def received(self) -> bool:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from utils.messages import DataError
+from utils.errors import UserError
 
 from ...images import is_image_name
 from ..file_names import PARTS, TEST, TRAINING, VALIDATION, disagreement, parse_name
@@ -29,7 +29,7 @@ def image_columns(table: Table) -> list[int]:
     """Known by their extensions, or else by the files that they name. A template needs none."""
     description, columns = table.description, range(table.width)
     if not table.sample:
-        raise DataError(f"{table.path} lists no images: each line needs an image's path and a label")
+        raise UserError(f"{table.path} lists no images: each line needs an image's path and a label")
     if description.template:
         return [i for i in columns if 2 * sum(map(is_image_name, table.column(i))) > len(table.sample)][:1]
     if table.has_extensions:

@@ -8,16 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from utils.messages import DataError, note
+from utils.errors import UserError
+from utils.messages import note
 
 from ...images import ImageFiles
-from ...sets import Labelled, Names, ValidationSet
+from ...sets import Column, Labelled, Names, ValidationSet
 from ..description import Description
 from ..file_names import GALLERY, QUERY, parse_name
 from ..index_cache import Index, cached_index
 from ..query_gallery import Shot, query_and_gallery
 from .columns import FOLDER, Columns, find_columns, image_columns, part_for
-from .labels import JUNK, Labels
+from .labels import JUNK, cameras_of, classes_of
 from .pairs import read_lfw_pairs, read_pairs
 from .rows import ImagePaths, chosen_rows
 from .table import Table
@@ -30,7 +31,7 @@ def read_training_table(description: Description, root: Path | None = None) -> L
         table = Table(description)
         images = [] if (lfw := read_lfw_pairs(table)) else image_columns(table)
         if lfw or read_pairs(table, images):
-            raise DataError(f"{table.path} holds pairs, not classes: pass it as --val_path")
+            raise UserError(f"{table.path} holds pairs, not classes: pass it as --val_path")
         columns = find_columns(table, images)
         return _scan(table, images, columns, _rows_to_keep(table, columns, _parts(table, columns), training=True), root)
 
@@ -73,7 +74,7 @@ def _query_and_gallery(table: Table, images: list[int], columns: Columns, parts:
     is_query = [cell.lower() in QUERY for _, cells in rows for cell in cells[columns.split]]
     shots = list(zip(shots_of(both), is_query, strict=True))
     if not any(is_query) or all(is_query):
-        raise DataError(f"{table.path}: its {gallery if any(is_query) else 'query'} rows have no labels: add them")
+        raise UserError(f"{table.path}: its {gallery if any(is_query) else 'query'} rows have no labels: add them")
     return query_and_gallery(table.path, [s for s, query in shots if query], [s for s, query in shots if not query])
 
 
@@ -122,7 +123,7 @@ def _scan(
     if len(images) > 1:
         table.notes.append(f"{table.path}: the images are {table.name(image)}, and not {table.name(images[1])}")
 
-    text, lengths, labels, cameras = bytearray(), array("q", [0]), Labels(), Labels()
+    text, lengths, labels, cameras = bytearray(), array("q", [0]), Column(), Column()
     for chunk in chosen_rows(table, keep, columns.label, _junk(table, columns)):
         paths, cells = image_paths(chunk, image), chunk[1]
         joined = "".join(paths)
@@ -144,10 +145,10 @@ def _scan(
     return Index(
         np.cumsum(starts, out=starts),
         np.frombuffer(text, np.uint8),
-        *labels.classes(table.path, table.notes),
+        *classes_of(labels, table.path, table.notes),
         watched=Names.pack(map(os.path.abspath, watched)),
         notes=Names.pack(table.notes),
-        cameras=cameras.cameras() if columns.camera is not None or names_camera else None,
+        cameras=cameras_of(cameras) if columns.camera is not None or names_camera else None,
         root=os.path.abspath(image_paths.root),
         source=f"{source} of {table.path.name}",
     )
@@ -155,5 +156,5 @@ def _scan(
 
 def _identity_of(path: str, pattern: str | None, by_name: bool, table: Table) -> str:
     if not (identity := parse_name(path, pattern)[0] if by_name else os.path.dirname(path)):
-        raise DataError(f"{table.path} lists {path}, whose name gives no identity: add a column of labels")
+        raise UserError(f"{table.path} lists {path}, whose name gives no identity: add a column of labels")
     return identity

@@ -3,14 +3,13 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
-from utils.messages import DataError
+from utils.errors import UserError
 
 from ...images import EXTENSIONS, is_image_name
 from ..description import Description
+from ..file_names import look_into
 
 _IMAGE_FOLDER = re.compile(r"(ima?ge?s?)([_-].*)?|.*[_-]ima?ge?s?|data|train|test|val|photos|faces", re.IGNORECASE)
 
@@ -39,7 +38,9 @@ def folders_holding(names: Sequence[str], description: Description) -> list[Path
         own = description.folder
     if any(map(Completer(own), names[:100] + probes)):
         return [own]
-    for folders in [] if description.images else _folders_near(own):
+    if description.images:
+        return []
+    for folders in _folders_near(own):
         held = {folder: _count_held(folder, probes) for folder in folders}
         if found := [folder for folder in folders if held[folder] == max(1, *held.values())]:
             part = re.split(r"[_-]", description.path.stem)[0]  # val.csv goes with val/ or val_images/
@@ -53,10 +54,10 @@ def image_folder(names: Sequence[str], description: Description, notes: list[str
     found, path = folders_holding(names, description), description.path
     if not found and (other := folders_holding([os.path.splitext(name)[0] for name in names], description)):
         cause = f"it lists {names[0]}, but the images in {other[0]} have another extension"
-        raise DataError(f"{path}: {cause}; replace it in the list, or delete it there")
+        raise UserError(f"{path}: {cause}; replace it in the list, or delete it there")
     if not found and description.images:
         missing = description.folder / ("" if description.template else description.images) / names[0]
-        raise DataError(f"{path} lists {missing}, which is missing: correct images in {description.file}")
+        raise UserError(f"{path} lists {missing}, which is missing: correct images in {description.file}")
     if not found:
         hint = 'the folder that the listed paths count from, or a template such as "train/{c1}.jpg"'
         cause = f"it lists {names[0]}, which is missing from its folder and from those near it"
@@ -95,7 +96,5 @@ def _folders_near(own: Path) -> Iterator[list[Path]]:
 
 def _subfolders(folder: Path) -> list[Path]:
     """Of a folder with many, which are identities, only those with telling names."""
-    found = []
-    with suppress(OSError), os.scandir(folder) as entries:
-        found = sorted(Path(e.path) for e in islice(entries, 5000) if e.is_dir() and not e.name.startswith((".", "__")))
-    return found if len(found) <= 30 else [each for each in found if _IMAGE_FOLDER.fullmatch(each.name)]
+    names = [name for name in look_into(folder, most=5000)[0] if not name.startswith("__")]
+    return [folder / name for name in names if len(names) <= 30 or _IMAGE_FOLDER.fullmatch(name)]

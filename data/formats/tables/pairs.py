@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from utils.messages import DataError
+from utils.errors import UserError
 
 from ...images import ImageFiles, is_image_name
 from ...sets import Names, Pairs
@@ -39,7 +39,7 @@ def read_lfw_pairs(table: Table) -> Pairs | None:
         if pair := _lfw_pair(line):
             pairs.append(pair)
         elif (pairs and not line.startswith("#")) or (not pairs and position >= MOST_LINES_ABOVE):
-            raise DataError(f"{table.path}, line {number}: {line[:80]!r}: expected 'name i j' or 'name i other j'")
+            raise UserError(f"{table.path}, line {number}: {line[:80]!r}: expected 'name i j' or 'name i other j'")
         elif len(line) < 20 and all(map(str.isdecimal, _fields(line))):  # folds, and pairs of each kind in one
             announced = 2 * math.prod(map(int, _fields(line)))
     table.notes = []
@@ -56,7 +56,7 @@ def read_pairs(table: Table, images: list[int]) -> Pairs | None:
         return _pairs_on_two_lines(table, images[0]) if images and table.width <= 2 and not description.label else None
     others = [i for i in table.used_columns() if i not in images]
     if not others:
-        raise DataError(f"{table.path} has two images on each line: add a third column, 1 if they show one identity")
+        raise UserError(f"{table.path} has two images on each line: add a third column, 1 if they show one identity")
     flags = [i for i in others if np.mean([cell.lower() in _SAME + _DIFFERENT for cell in table.column(i)]) > 0.7]
     roles = {i: role_of(table.titles[i]) for i in others if table.titles}
     flags = [i for i in others if roles.get(i) == "flag"] or [i for i in flags if roles.get(i) == "label"] or flags
@@ -79,7 +79,7 @@ def read_pairs(table: Table, images: list[int]) -> Pairs | None:
         names += [name for pair in zip(*(image_paths(chunk, i) for i in images[:2]), strict=True) for name in pair]
         for number, flag in zip(chunk[0], chunk[1][flags[0]], strict=True):
             if flag.lower() not in _SAME + _DIFFERENT:
-                raise DataError(f"{table.path}, line {number}: {flag[:80]!r} is neither 1 for a match nor 0: mend it")
+                raise UserError(f"{table.path}, line {number}: {flag[:80]!r} is neither 1 for a match nor 0: mend it")
             same.append((flag.lower() in _SAME) != bool(is_turned and flag.lower() in _YES_OR_NO))
     return _pairs(table, image_paths.root, names, same)
 
@@ -105,7 +105,7 @@ def _pairs_on_two_lines(table: Table, image: int) -> Pairs | None:
     odd = [i for i in range(0, len(rows), 2) if i + 1 == len(rows) or rows[i][1] != rows[i + 1][1]]
     if odd and is_called_pairs:
         cause = f"two lines make a pair, but the line after {rows[odd[0]][0]} is missing or has another flag"
-        raise DataError(f"{table.path}: {cause}; mend it, or for a list of classes take 'pair' out of the file's name")
+        raise UserError(f"{table.path}: {cause}; mend it, or for a list of classes take 'pair' out of the file's name")
     if odd:
         return None
     table.description.allow_only("a list of pairs", "images")
@@ -122,7 +122,7 @@ def _pairs(table: Table, root: Path, names: Sequence[str], same: Sequence[bool])
     if None in paths:
         name = distinct[paths.index(None)]
         name += "" if is_image_name(name) else Path(next(filter(None, paths), ".jpg")).suffix
-        raise DataError(f"{table.path} names {root / name}, which is missing: restore it")
+        raise UserError(f"{table.path} names {root / name}, which is missing: restore it")
     if all(same) or not any(same):
         table.notes.append(
             f"{table.path}: all its pairs are read as {'one identity' if same[0] else 'two'}: is that right?"

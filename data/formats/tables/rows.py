@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
 
-from utils.messages import DataError
+from utils.errors import UserError
 
 from ...images import is_image_name
 from .locate import Completer, image_folder
@@ -32,15 +32,13 @@ def chosen_rows(
         count += len(numbers)
         if numbers:
             yield numbers, cells
-    reasons = [
-        f"{values.total():,} row{'s' * (values.total() > 1)} "
-        f"whose {table.name(column)} is {' or '.join(map(repr, list(values)[:5]))}"
-        + ", among others"
-        * (len(values) > 5)
-        for column, values in passed_over.items()
-    ]
+    reasons = []
+    for column, found in passed_over.items():
+        rows = f"{found.total():,} rows" if found.total() > 1 else "1 row"
+        others = ", among others" if len(found) > 5 else ""
+        reasons.append(f"{rows} whose {table.name(column)} is {' or '.join(map(repr, list(found)[:5]))}{others}")
     if not count:
-        raise DataError(f"{table.path}: no row is left after passing over {', and '.join(reasons)}: check the labels")
+        raise UserError(f"{table.path}: no row is left after passing over {', and '.join(reasons)}: check the labels")
     table.notes += [f"{table.path}: passed over {reason}" for reason in reasons]
 
 
@@ -61,7 +59,7 @@ class ImagePaths:
         if None in paths or not all(map(is_image_name, paths)):  # type: ignore[arg-type]
             row = next(row for row, path in enumerate(paths) if not (path and is_image_name(path)))
             cause = f"has no image in {self.root}" if self.lacks_extensions else "is not the name of an image"
-            raise DataError(f"{self._table.path}, line {chunk[0][row]}: {names[row][:80]!r} {cause}; mend or delete it")
+            raise UserError(f"{self._table.path}, line {chunk[0][row]}: {names[row][:80]!r} {cause}; mend or delete it")
         return paths  # type: ignore[return-value]
 
     def _names(self, cells: Sequence[Sequence[str]], column: int) -> list[str]:
@@ -77,7 +75,7 @@ class ImagePaths:
         except (LookupError, ValueError, AttributeError, TypeError) as error:
             known = ", ".join(f"{{{key}}}" for key in table.titles or keys)
             cause = f"the template in images fails on {table.path} ({error!r})"
-            raise DataError(f"{table.description.file}: {cause}; its columns are {known}") from None
+            raise UserError(f"{table.description.file}: {cause}; its columns are {known}") from None
 
 
 class _Cell(str):

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from utils.messages import DataError, progress
+from utils.errors import UserError
+from utils.messages import progress
 
 from ...images import is_image_name
 from ..description import Description
@@ -27,7 +28,7 @@ class Table:
         with_images = [line for _, line in self.lines if _names_an_image(line)]
         self.has_extensions = bool(with_images) and len(self.lines) - len(with_images) <= max(10, len(with_images))
         if not self.lines:
-            raise DataError(f"{self.path} lists no images: each line needs an image's path and a label")
+            raise UserError(f"{self.path} lists no images: each line needs an image's path and a label")
 
         rows = with_images if self.has_extensions else [line for _, line in self.lines]
         above = list(takewhile(lambda line: not _names_an_image(line), (line for _, line in lines)))
@@ -68,7 +69,7 @@ class Table:
             return int(number) - 1
         titles_hint = f"a title of {', '.join(self.titles)}, or " if self.titles else ""
         cause = f"{self.path} has no column {key!r}, or several"
-        raise DataError(f"{self.description.file}: {cause}; give {titles_hint}a number from 1 to {self.width}")
+        raise UserError(f"{self.description.file}: {cause}; give {titles_hint}a number from 1 to {self.width}")
 
     def chunks(self) -> Iterator[tuple[Sequence[int], list[Sequence[str]]]]:
         """All the rows, some at a time: their line numbers, and their cells by column."""
@@ -96,7 +97,7 @@ class Table:
             return row[: self.width]
         if len(row) != self.width:
             cause = f"it has {len(row)} columns, and the others have {self.width}"
-            raise DataError(f"{self.path}, line {number}: {line[:80]!r}: {cause}; mend or delete that line")
+            raise UserError(f"{self.path}, line {number}: {line[:80]!r}: {cause}; mend or delete that line")
         return row
 
     def _sample_lines(self) -> list[tuple[int, str]]:
@@ -123,7 +124,7 @@ class Table:
                 elif first is None and not (is_above_numbers and not any(map(is_number, row))):
                     first = number
         if first is None:
-            raise DataError(f"{self.path} lists no images at its top: each line needs an image's path and a label")
+            raise UserError(f"{self.path} lists no images at its top: each line needs an image's path and a label")
         return first
 
     def _read_above(self, lines: list[str], split_titles: Split) -> None:
