@@ -5,7 +5,7 @@ import pytest
 
 # Before torch loads, and for every process that a test starts: the tests' tensors are too small for threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "data_helpers", "head_helpers", "scoring_helpers", "trainer_helpers")
 
 
 def pytest_collection_modifyitems(items):
@@ -24,24 +24,18 @@ def faces(tmp_path_factory):
     return root
 
 
-def small_run(faces, out_dir):
-    return [
-        *("--data_path", faces / "train", "--out_dir", out_dir, "--gpus", "cpu,cpu", "--num_workers", 0),
-        *("--backbone", "tiny", "--image_size", 16, "--feature_dim", 16, "--am", "--lr", 0.01),
-        *("--batch_size", 12, "--num_epochs", 2, "--log_every", 1),
-    ]
-
-
 @pytest.fixture
 def flags(faces, tmp_path):
     """A small run of 8 steps an epoch on two shards, into tmp_path/run. Later flags override these."""
+    from helpers import small_run
+
     return small_run(faces, tmp_path / "run")
 
 
 @pytest.fixture(scope="session")
 def frozen(faces, tmp_path_factory):
     """Flags for frozen BatchNorm with trained statistics. Untrained ones give all images nearly the same features."""
-    from helpers import run_train
+    from helpers import run_train, small_run
 
     run = tmp_path_factory.mktemp("trained")
     run_train(*small_run(faces, run), "--num_epochs", 6, "--log_every", 99)

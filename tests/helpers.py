@@ -1,5 +1,6 @@
 """Making data, running the scripts and reading a run back."""
 
+import errno
 import json
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partialmethod
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,10 +20,9 @@ import pytest
 import torch
 
 import train
-from data import DataError
 from data.builtin import DrawnImages
-from heads import MARGINS
-from models import BACKBONES, BackboneError
+from heads import MARGINS, LossScale
+from models import BACKBONES
 from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps
 from utils.checkpoint.storage import Checkpoint
 from utils.errors import UserError, run_script
@@ -38,6 +39,14 @@ def write_identities(root, identities, images_each):
         folder = root / f"person{index // images_each:02}"
         folder.mkdir(parents=True, exist_ok=True)
         images.load(index).save(folder / f"{index % images_each}.png")
+
+
+def small_run(faces, out_dir):
+    return [
+        *("--data_path", faces / "train", "--out_dir", out_dir, "--gpus", "cpu,cpu", "--num_workers", 0),
+        *("--backbone", "tiny", "--image_size", 16, "--feature_dim", 16, "--am", "--lr", 0.01),
+        *("--batch_size", 12, "--num_epochs", 2, "--log_every", 1),
+    ]
 
 
 def call(script, *flags):
@@ -87,7 +96,7 @@ def vgpu(*options):
 @contextmanager
 def refused(pattern):
     """An error of the kind that the scripts print as one line."""
-    with pytest.raises((UserError, DataError, BackboneError), match=pattern) as caught:
+    with pytest.raises(UserError, match=pattern) as caught:
         yield
     assert "\n" not in str(caught.value)
 
@@ -157,6 +166,22 @@ def after_each_step(monkeypatch, observe):
         observe(trainer.step, trainer)
 
     monkeypatch.setattr(train.Trainer, "train_step", observed)
+
+
+def start_loss_scale_at(monkeypatch, initial):
+    monkeypatch.setattr(LossScale, "__init__", partialmethod(LossScale.__init__, initial=initial))
+
+
+def fill_the_disk_under(monkeypatch, name):
+    """From now on, a file with that in its name can't be opened for writing."""
+    real_open = open
+
+    def guarded(file, mode="r", *arguments, **settings):
+        if name in os.path.basename(str(file)) and set(mode) & set("wa+"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real_open(file, mode, *arguments, **settings)
+
+    monkeypatch.setattr("builtins.open", guarded)
 
 
 def children_of(pid):

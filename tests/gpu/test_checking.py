@@ -11,7 +11,6 @@ from helpers import run_train, series
 from torch import nn
 
 from benchmarks.measure import VIRTUAL
-from heads.links import all_reduce, move
 from models import BACKBONES, Backbone, Replicas
 from train import Trainer
 from utils.graphs.cache import CudaGraphs
@@ -36,7 +35,7 @@ class AtomicSums(nn.Conv2d):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_100_checks_refuse_no_right_graph(noise, gpus, dtype):
     torch.manual_seed(0)
-    replicas, accepted = Replicas(lambda: Backbone(AtomicSums(3, 8, 3)), gpus[:1], move, all_reduce), 0
+    replicas, accepted = Replicas(lambda: Backbone(AtomicSums(3, 8, 3)), gpus[:1]), 0
     for _ in range(100):
         graphs, pixels = CudaGraphs(True), torch.randint(256, (16, 8, 8, 3), dtype=torch.uint8).to(gpus[0])
         with torch.autocast("cuda", dtype):

@@ -28,5 +28,5 @@ def test_a_forgotten_module_that_is_still_on_the_host_is_named(flags):
         def compute_loss(self, features, batch):
             return super().compute_loss(features, batch) + self.extra(features).mean()
 
-    with refused(r'self.add\("extra", self.extra\)'):
+    with refused("the host holds a parameter .* in self.extra that was never added"):
         run_train(*flags, trainer=Forgets)

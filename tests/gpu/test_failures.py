@@ -4,7 +4,6 @@ import gc
 import os
 import threading
 import time
-from functools import partial
 
 import pytest
 import torch
@@ -17,11 +16,11 @@ from helpers import (
     run_train,
     saved,
     series,
+    start_loss_scale_at,
 )
 from torch import nn
 
 import utils.devices
-from heads import LossScale
 from heads.branch import Branch
 from heads.links import routes
 from models import BACKBONES, Backbone
@@ -164,7 +163,7 @@ def test_a_head_that_cannot_fit_is_refused_before_allocation(four_gpus, flags):
 @pytest.mark.parametrize("where", ["forward", "backward", "shard"])
 def test_nan_in_one_place_skips_the_step_everywhere(flags, gpus, tmp_path, monkeypatch, precision, where):
     run, optimizer = tmp_path / "run", "adamw" if precision == "bf16" else "sgd"
-    monkeypatch.setattr("train.LossScale", partial(LossScale, initial=1.0))  # so that fp16 takes its first step
+    start_loss_scale_at(monkeypatch, 1.0)  # so that fp16 takes its first step
     run_train(*flags, "--precision", precision, "--optimizer", optimizer, "--max_steps", 1)
     before = saved(run)
 
@@ -188,7 +187,7 @@ def test_missing_peers_and_a_broken_collective(four_gpus, gpus, monkeypatch, cap
     monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda a, b: (a.index, b.index) != (0, 3))
     monkeypatch.setattr(torch.cuda.nccl, "all_reduce", lambda tensors: None)
     utils.devices.check_links(gpus)
-    output = capsys.readouterr().out
+    output = capsys.readouterr().err
     assert "GPUs 0-3 are not peers" in output and "summed by copies" in output and not routes.nccl
     assert utils.devices._sum_arrives(gpus)
 

@@ -6,15 +6,15 @@ import math
 import pytest
 import torch
 from dense import DenseHead, error, whole
+from head_helpers import check_contract, make_batch, make_head, run, run_dense
 from helpers import after_each_step, assert_identical, call, run_train, saved, series
-from test_head import check_contract, make_batch, make_head, run, run_dense
 from torch import nn
 
 import evaluate
 import train
 from heads import MARGINS, HeadSGD
 from models import BACKBONES, Backbone
-from utils.training import saving as checkpoint_state
+from utils.checkpoint import head_state
 
 
 @pytest.mark.parametrize("path", ["tiled", "plain"])
@@ -92,7 +92,7 @@ def test_gpus_outside_the_flag_are_never_touched(four_gpus, flags, faces, tmp_pa
 def test_a_run_of_four_gpus_continues_on_any_others(flags, gpus, tmp_path, monkeypatch):
     run, indices, loaded = tmp_path / "run", [str(gpu.index) for gpu in gpus], []
     run_train(*flags, "--max_steps", 1, "--num_classes", 101, "--sub_centers", 2)
-    monkeypatch.setattr(checkpoint_state, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(head_state, "PIECE_BYTES", 1000)
     loop = train.Trainer.loop
 
     def noting_what_was_loaded(self, *arguments):

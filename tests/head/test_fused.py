@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from dense import DenseHead, error, whole
-from test_head import (
+from head_helpers import (
     SGD,
     Learned,
     check_contract,

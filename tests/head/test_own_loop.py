@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from dense import DenseHead, error, whole
-from test_head import SGD, make_batch, make_head, run, run_dense
+from head_helpers import SGD, make_batch, make_head, run, run_dense
 from torch import nn
 
 from heads import MARGINS, HeadAdamW, HeadSGD, ShardedHead

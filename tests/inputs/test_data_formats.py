@@ -10,31 +10,14 @@ import zlib
 
 import numpy as np
 import pytest
+from data_helpers import MAGIC, contents, encoded, record, shades, write, write_records
 from helpers import refused
 from PIL import Image, ImageOps
 
 import data.formats.index_cache
-from data import DataError, Pairs, open_training_set, open_validation_set
+from data import Pairs, open_training_set, open_validation_set
 from data.images import decode
-
-MAGIC = struct.pack("<I", 0xCED7230A)
-
-
-def encoded(shade=0, format="PNG", image=None, **options):
-    (image or Image.new("RGB", (8, 6), (shade, 0, 0))).save(file := io.BytesIO(), format, **options)
-    return file.getvalue()
-
-
-def write(path, content=None):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(encoded() if content is None else content)
-    return path
-
-
-def contents(labelled):
-    """Each image's class and shade."""
-    names, images = labelled.class_names, labelled.images
-    return [(names[label], images.load(i).getpixel((0, 0))[0]) for i, label in enumerate(labelled.labels)]
+from utils.errors import UserError
 
 
 def test_a_folder_as_people_have_it(tmp_path, capsys):
@@ -77,7 +60,7 @@ def test_a_cached_index_is_used_until_the_folder_changes(tmp_path, monkeypatch):
     write(tmp_path / "a/1.png", encoded(1))
     open_training_set(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr("data.formats.folders.FolderWalk", None)
+        patch.setattr(data.formats.folders, "FolderWalk", None)
         assert contents(open_training_set(tmp_path)) == [("a", 1)]
     write(tmp_path / "a/2.png", encoded(2))
     os.utime(tmp_path / "a", (1, 1))  # whatever the clock's resolution
@@ -123,26 +106,6 @@ def test_huge_images_and_records_are_refused_unread(tmp_path):
         open_training_set(tmp_path / "set").images.load(0)
     with refused("record 0 at byte 0: it is larger than 64 MiB"):
         open_training_set(write(tmp_path / "train.rec", MAGIC + struct.pack("<I", 2**28)))
-
-
-def record(labels, image=b"", record_id=0):
-    """As MXNet writes it."""
-    array = np.array(labels, "<f4").tobytes() if isinstance(labels, list) else b""
-    payload = struct.pack("<IfQQ", len(array) // 4, 0 if array else labels, record_id, 0) + array + image
-    cuts = [i for i in range(0, len(payload), 4) if payload[i : i + 4] == MAGIC]
-    parts = [payload[start + 4 : stop] for start, stop in zip([-4, *cuts], [*cuts, len(payload)], strict=True)]
-    kinds = [1, *[2] * (len(parts) - 2), 3] if cuts else [0]
-    framed = zip(kinds, parts, strict=True)
-    return b"".join(
-        MAGIC + struct.pack("<I", kind << 29 | len(part)) + part + bytes(-len(part) % 4) for kind, part in framed
-    )
-
-
-def write_records(folder, records, first_key=0):
-    offsets = np.cumsum([0, *map(len, records)])[:-1]
-    lines = [f"{key}\t{offset}\n" for key, offset in enumerate(offsets, first_key)]
-    write(folder / "train.idx", "".join(reversed(lines)).encode())
-    return write(folder / "train.rec", b"".join(records))
 
 
 RECORDS = [
@@ -262,10 +225,6 @@ def test_pairs_txt(tmp_path, capsys, header):
         open_validation_set(path)
 
 
-def shades(pairs):
-    return [[pairs.images.load(i).getpixel((0, 0))[0] for i in pair] for pair in pairs.pairs]
-
-
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 @pytest.mark.parametrize("arrays", [False, True])
 def test_bin(tmp_path, protocol, arrays):
@@ -306,7 +265,7 @@ def test_damaged_bytes_give_only_clear_errors(tmp_path, name):
             assert isinstance(found, Pairs) or len(found.labels) == len(found.images)
             for index in range(len(found.images)):
                 found.images.load(index)
-        except DataError as error:
+        except UserError as error:
             assert str(tmp_path) in str(error)
             refusals += 1
     assert refusals > 50

@@ -5,8 +5,8 @@ import shutil
 import time
 
 import pytest
+from data_helpers import encoded, record, write, write_records
 from helpers import run_train
-from test_data_formats import encoded, record, write, write_records
 
 from data import open_training_set
 from data.formats import index_cache

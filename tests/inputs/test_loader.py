@@ -18,6 +18,7 @@ from data import (
     Workers,
     builtin_training_set,
     builtin_validation_set,
+    sampler,
     training_batches,
     with_flipped_classes,
 )
@@ -61,7 +62,7 @@ def test_p_identities_by_k_images():
 
 
 def test_images_are_grouped_in_chunks_as_by_one_stable_sort(monkeypatch):
-    monkeypatch.setattr("data.sampler._CHUNK", 37)
+    monkeypatch.setattr(sampler, "_CHUNK", 37)
     labels = np.random.default_rng(0).integers(30, size=500, dtype=np.int32)
     draw = np.random.default_rng([7, 0])
     shuffled = draw.permutation(500)

@@ -6,7 +6,6 @@ import torchvision
 from helpers import assert_identical, refused
 from torch import nn
 
-from heads.links import all_reduce, move
 from models import BACKBONES, Backbone, Replicas, build_backbone, load_weights, read_weights
 
 CPU = torch.device("cpu")
@@ -82,7 +81,7 @@ def small(dropout=0.0):
 @pytest.mark.parametrize("micro_batches", [1, 2])
 @pytest.mark.parametrize("devices", [1, 3])
 def test_replicas_give_one_module_s_gradient(devices, micro_batches):
-    replicas = Replicas(small, [CPU] * devices, move, all_reduce, freeze_bn=True, micro_batches=micro_batches)
+    replicas = Replicas(small, [CPU] * devices, freeze_bn=True, micro_batches=micro_batches)
     reference, images, weights = small().eval(), pixels(13), torch.randn(13, 6)
     reference.load_state_dict(replicas.state_dict())
     before_neck = reference.body(reference.normalize(images))
@@ -96,7 +95,7 @@ def test_replicas_give_one_module_s_gradient(devices, micro_batches):
 
 
 def test_in_pieces_statistics_move_once_a_piece_and_dropout_replays():
-    replicas = Replicas(lambda: small(0.5), [CPU], move, all_reduce, micro_batches=3)
+    replicas = Replicas(lambda: small(0.5), [CPU], micro_batches=3)
     reference, images, weights = small(0.5).to(memory_format=torch.channels_last), pixels(12), torch.randn(12, 6)
     reference.load_state_dict(replicas.state_dict())
 
@@ -115,7 +114,7 @@ def test_in_pieces_statistics_move_once_a_piece_and_dropout_replays():
 
 
 def test_statistics_are_averaged_for_evaluation_and_then_given_back():
-    replicas = Replicas(small, [CPU] * 3, move, all_reduce)
+    replicas = Replicas(small, [CPU] * 3)
     replicas(pixels(12))
     own = [backbone.neck.running_mean.clone() for backbone in replicas.backbones]
     with replicas.averaged():

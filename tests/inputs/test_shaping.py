@@ -4,9 +4,8 @@ import json
 import shutil
 
 import pytest
+from data_helpers import GRID, RIGHT, contents, encoded, make, write
 from helpers import assert_identical, call, metrics, refused, run_train, saved, series, write_identities
-from test_data_formats import contents, encoded, write
-from test_tables import GRID, RIGHT, make
 
 import evaluate
 import export

@@ -1,32 +1,17 @@
 """Tables and lists of pairs as people publish them. Each is read rightly, or refused with a description that is."""
 
-import itertools
-
 import pytest
+from data_helpers import GRID, RIGHT, contents, make, shades, write
 from helpers import refused
-from test_data_formats import contents, encoded, shades, write
 
-from data import DataError, QueryGallery, open_training_set, open_validation_set
+from data import QueryGallery, open_training_set, open_validation_set
+from utils.errors import UserError
 
-GRID = list(itertools.product(range(4), range(3)))  # person, shot
-RIGHT = [(str(p), 10 * p + s) for p, s in GRID]
 PAIRS = [((p, 0), (p, 1)) for p in range(4)] + [((p, 2), ((p + 1) % 4, 0)) for p in range(4)]
 
 
-def make(root, lines, image="{p}_{s}.png", name="train.txt", above=()):
-    """`lines` is the template of a row. Each image's shade tells its person and shot."""
-    for p, s in GRID:
-        write(root / image.format(p=p, s=s), encoded(10 * p + s))
-    rows = (
-        [lines.format(p=p, s=s, row=row, half=p // 2) for row, (p, s) in enumerate(GRID)]
-        if isinstance(lines, str)
-        else lines
-    )
-    return write(root / name, "\n".join([*above, *rows]).encode())
-
-
 def description_of(path, open_set=open_training_set):
-    with pytest.raises(DataError) as caught:
+    with pytest.raises(UserError) as caught:
         open_set(path)
     return "\n".join(caught.value.__notes__)
 

@@ -15,7 +15,7 @@ import torchvision
 from helpers import assert_identical, refused
 from torch import nn
 
-from models import BACKBONES, Backbone, build_backbone, load_weights, read_file, read_weights
+from models import Backbone, build_backbone, load_weights, read_file, read_weights
 from utils.training.build import load_pretrained
 
 Stage = enum.Enum("Stage", "FIT")
@@ -52,14 +52,6 @@ def shapes_of(module):
 TRUNK, OTHER = dict(narrow_resnet().state_dict()), dict(narrow_resnet(seed=1).state_dict())
 NECK = {key: value + 3 for key, value in nn.BatchNorm1d(2).state_dict().items()}
 CLASSIFIER = {"weight": torch.ones(7, 2)}
-
-
-@pytest.fixture(autouse=True)
-def few_backbones():
-    """A refusal builds every registered backbone."""
-    few = {name: BACKBONES[name] for name in ("tiny", "resnet18", "resnet34")}
-    with patch.dict(BACKBONES, few, clear=True):
-        yield
 
 
 @pytest.fixture
@@ -121,7 +113,7 @@ def test_of_two_encoders_the_user_chooses(load):
 
 
 def test_another_network_does_not_pass_for_ours(load):
-    with refused(r"it has base.layer1.2.conv1.weight, and the backbone does not \(and 95 more\); it fits no"):
+    with refused(r"it has base.layer1.2.conv1.weight, and the backbone does not \(and 95 more\); check --backbone"):
         load(under("base.", narrow_resnet((3, 4, 6, 3)).state_dict()))
     ibn = {key.replace("1.0.bn1.", "1.0.bn1.BN."): TRUNK[key] for key in TRUNK} | under("layer1.0.bn1.IN.", CLASSIFIER)
     with refused("an IBN network"):
@@ -131,12 +123,12 @@ def test_another_network_does_not_pass_for_ours(load):
     assert "\nwarning: file.pth is of another network" in str(loaded) and "lacks (backbone.NL_2)" in str(loaded)
 
 
-def test_a_refusal_names_the_flags_that_fit(load):
+def test_a_refusal_names_the_flags_to_check(load):
     with torch.device("meta"):
         resnet34, tiny = torchvision.models.resnet34(), build_backbone("tiny", 24, (16, 16))
-    with refused("are not the backbone.s; it fits --backbone resnet34$"):
+    with refused("are not the backbone.s; check --backbone, --feature_dim and --image_size$"):
         load({"model": shapes_of(resnet34)}, build_backbone("tiny", 8, (16, 16)))
-    with refused(r"it fits --backbone tiny --feature_dim 24 \(at the --image_size of its training\)$"):
+    with refused("doesn't fit: .*; check --backbone"):
         load(shapes_of(tiny))
     with refused("gives 5 features, not 8; pass --feature_dim 5$"):
         load({"model": ours(5).state_dict()}, ours(8))

@@ -89,7 +89,7 @@ def test_a_file_of_weights_from_elsewhere(faces, tmp_path):
     for more, message in [
         (flags[:2], "name their network with --backbone"),
         (flags[:4], "give --image_size"),
-        ([*flags, "--backbone", "resnet34", "--feature_dim", 512], "it fits --backbone resnet18"),
+        ([*flags, "--backbone", "resnet34", "--feature_dim", 512], "it lacks body.trunk.layer1.2.*check --backbone"),
         ([*flags, "--mean", 124, 116, 104], "divide both by 255"),
     ]:
         with refused(message):

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import small_run
-from helpers import ROOT, call, part, refused, run_train, saved
+from helpers import ROOT, call, part, refused, run_train, saved, small_run
 from PIL import Image
 from torch import nn
 from torch.nn.functional import normalize

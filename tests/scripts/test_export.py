@@ -88,7 +88,7 @@ def test_insightface_feeds_an_old_opset_rightly(flags, tmp_path, monkeypatch, ca
     run, out = tmp_path / "run", tmp_path / "model.onnx"
     run_train(*flags, "--backbone", "own", "--image_size", 112, "--gpus", "cpu", "--max_steps", 1)
     call(export, "--checkpoint", run, "--out", out, "--for", "insightface", "--opset", 11)
-    assert "the insightface package does not" in capsys.readouterr().out
+    assert "the insightface package does not" in capsys.readouterr().err
     nodes = assert_portable(out, opset=11, ir_version=6).graph.node
 
     session = onnxruntime.InferenceSession(out)

@@ -1,6 +1,5 @@
 """tools/prepare.py. A plain reader of RecordIO and a plain NumPy warp are the references."""
 
-import errno
 import gzip
 import io
 import json
@@ -18,14 +17,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet
 import pytest
-from helpers import as_a_job, call, children_of, is_running, refused, run_train, wait_for
+from helpers import as_a_job, call, children_of, fill_the_disk_under, is_running, refused, run_train, wait_for
 from PIL import Image
 
 import data.formats.index_cache
-from data import DataError, open_training_set, open_validation_set
+from data import open_training_set, open_validation_set
 from data.alignment import align
 from tools import prepare
 from tools.packing import output, pieces, sources
+from utils.errors import UserError
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 FACE = np.array([[38.2946, 51.6963], [73.5318, 51.5014], [56.0252, 71.7366], [41.5493, 92.3655], [70.7299, 92.2041]])
@@ -214,7 +214,7 @@ def test_training_prints_a_command_that_works(tmp_path, open_set):
     write_files(tmp_path, {"my shards/0.tar": shard(SAMPLES), "my shards/teaser.png": picture(0, "PNG")})
     write_files(tmp_path, {"z.zip": zip_of(FILES), "p.parquet": parquet(SAMPLES)})
     for name in ("my shards", "z.zip", "p.parquet"):
-        with pytest.raises(DataError, match="must be packed first") as caught:
+        with pytest.raises(UserError, match="must be packed first") as caught:
             open_set(tmp_path / name)
         arguments = shlex.split(str(caught.value).split("python -m tools.prepare")[1])
         call(prepare, *arguments, "--num_workers", 0)
@@ -242,13 +242,10 @@ def test_side_files_follow_the_idx_and_are_checked(market, tmp_path):
 
 
 def test_nothing_is_overwritten_rounded_or_left_by_a_full_disk(tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     write_files(tmp_path / "own", FILES)
     with refused("--out own already holds"):
         pack("own", out="own")
-    monkeypatch.setattr(output, "write_durably", full)
+    fill_the_disk_under(monkeypatch, "property")
     with refused("No space left"):
         pack("own")
     monkeypatch.setattr(output, "MOST_CLASSES", 3)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import call, refused, run_train, series
 from PIL import Image
-from test_scoring import CPUS, literal_retrieval, random_set
+from scoring_helpers import CPUS, literal_retrieval, random_set
 
 import evaluate
 from data.alignment import TEMPLATE
@@ -104,7 +104,7 @@ def write_ijb(root):
 
 @torch.no_grad()
 def test_ijb(flags, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("utils.evaluation.verification._ROWS", 5)
+    monkeypatch.setattr(verification, "_ROWS", 5)
     rows, pairs = write_ijb(tmp_path / "IJBC")
     with torch.enable_grad():
         run_train(*flags, "--val_path", tmp_path / "IJBC", "--num_epochs", 3, "--eval_every", 99)

@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from dense import whole
 from helpers import assert_identical, assert_same_change, part, refused, run_train, saved, series
-from test_forking import am_softmax, assert_resumes_exactly, modified, recorded
 from torch import nn
+from trainer_helpers import am_softmax, assert_resumes_exactly, modified, recorded
 
 from heads import HeadSGD, ShardedHead
 from heads.branch import Branch
 from models import BACKBONES, Backbone
 from train import Trainer
+from utils.checkpoint import head_state
 
 
 def test_draws_before_the_step_resume_exactly_and_differ_from_those_inside_it(flags, tmp_path):
@@ -182,7 +183,7 @@ def of_branches(head, name):
 def test_what_is_added_to_a_branch_or_the_head_resumes_on_any_shards(
     flags, tmp_path, learnt_margins, monkeypatch, more
 ):
-    monkeypatch.setattr("utils.training.saving.PIECE_BYTES", 500)
+    monkeypatch.setattr(head_state, "PIECE_BYTES", 500)
     states = []
 
     def train_step(self, batch):
@@ -208,7 +209,7 @@ def test_what_is_added_to_a_branch_later_starts_afresh(flags, tmp_path, request,
     run_train(*flags, "--max_steps", 1)
     request.getfixturevalue("learnt_margins")
     run_train("--resume", tmp_path / "run", "--max_steps", 2)
-    assert "lacks gain, margins, seen" in capsys.readouterr().out
+    assert "lacks gain, margins, seen" in capsys.readouterr().err
 
 
 def test_in_your_own_loop_what_is_added_to_a_branch_is_clipped_and_loads_into_any_shards(learnt_margins):

@@ -1,10 +1,29 @@
-"""Every script in examples/ learns, resumes exactly, and is untouched by a skipped step."""
+"""Every script in examples/ learns, resumes exactly, is evaluated and exported, and is untouched by a skipped step."""
+
+import json
+import runpy
+from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import ROOT, assert_identical, assert_same_change, part, python, run_example, saved, series
+from helpers import (
+    ROOT,
+    assert_identical,
+    assert_same_change,
+    call,
+    part,
+    python,
+    refused,
+    run_example,
+    saved,
+    series,
+    start_loss_scale_at,
+)
 
+import evaluate
+import export
 from heads import LossScale
+from models import BACKBONES
 
 EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/[a-z]*.py"))
 # What each adds: a term that must fall, and state that must be in the checkpoint and move.
@@ -41,9 +60,27 @@ def test_it_learns_and_resumes_to_the_same_losses(name, example, tmp_path):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+def test_its_run_and_its_exports_get_the_scores_of_its_training(name, example, tmp_path):
+    pytest.importorskip("onnxruntime")
+    run, scores = tmp_path / "run", tmp_path / "scores.json"
+    example("--log_every", 99)
+    with patch.dict(BACKBONES):
+        if name in ("new_backbone", "part_heads"):
+            with refused("was trained with the backbone .* not registered here"):
+                call(evaluate, "--checkpoint", run)
+            runpy.run_path(str(ROOT / f"examples/{name}.py"))  # as importing it does
+        for model in (run, tmp_path / "model.pt", tmp_path / "model.onnx"):
+            if model != run:
+                call(export, "--checkpoint", run, "--out", model)
+            call(evaluate, "--checkpoint", model, "--val_path", run, "--json", scores, "--num_workers", 0)
+            for key in ("map", "threshold_at_far_1e-1"):
+                assert json.loads(scores.read_text())[key] == pytest.approx(series(run, f"val/{key}")[-1], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_a_skipped_fp16_step_changes_nothing_but_the_loss_scale(name, example, tmp_path, monkeypatch):
     run = tmp_path / "run"
-    monkeypatch.setattr("train.LossScale", lambda enabled: LossScale(enabled, initial=1.0))
+    start_loss_scale_at(monkeypatch, 1.0)
     example("--fp16", "--max_steps", 2)
     before = saved(run)
     monkeypatch.setattr(LossScale, "forward", lambda _, loss: loss * 2.0**40)

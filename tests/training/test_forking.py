@@ -7,72 +7,29 @@ import random
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from dense import whole
-from helpers import assert_identical, assert_same_change, call, metrics, part, refused, run_train, saved, series
+from helpers import (
+    assert_identical,
+    assert_same_change,
+    call,
+    metrics,
+    part,
+    refused,
+    run_train,
+    saved,
+    series,
+    start_loss_scale_at,
+)
 from PIL import Image
 from torch import nn
+from trainer_helpers import am_softmax, assert_resumes_exactly, literal_triplet, modified, recorded
 
 import evaluate
 import export
 from examples.center_loss import CenterLoss
 from examples.other_optimizer import Lion
-from heads import LossScale, ShardedHead
+from heads import ShardedHead
 from models import BACKBONES, Backbone, build_backbone
 from train import Trainer
-
-
-def modified(build=None, loss=None, **methods):
-    """A trainer whose `build` goes on with build(self), and whose loss has the term loss(self, features, batch)."""
-
-    def extended_build(self):
-        Trainer.build(self)
-        if build:
-            build(self)
-
-    def compute_loss(self, features, batch):
-        return Trainer.compute_loss(self, features, batch) + (loss(self, features, batch) if loss else 0)
-
-    return type("Modified", (Trainer,), {"build": extended_build, "compute_loss": compute_loss, **methods})
-
-
-def assert_resumes_exactly(flags, tmp_path, trainer=Trainer, stops=(3,)):
-    flags = [*flags, "--schedule", "cosine", "--max_steps", 7]
-    run_train(*flags, "--out_dir", tmp_path / "unbroken", trainer=trainer)
-    for stop in (*stops, 7):
-        run_train(*flags, "--out_dir", tmp_path / "broken", "--resume", "auto", "--max_steps", stop, trainer=trainer)
-    assert series(tmp_path / "broken") == series(tmp_path / "unbroken")
-    assert_identical(saved(tmp_path / "broken"), saved(tmp_path / "unbroken"))
-
-
-def recorded(flags, trainer=Trainer):
-    """Trains on one device. Gives a copy of the untrained backbone, the untrained centres, and the batches."""
-    seen = []
-
-    class Recording(trainer):
-        def train_step(self, batch):
-            if not seen:
-                seen.extend([copy.deepcopy(self.replicas.backbones[0]), whole(self.head).requires_grad_()])
-            seen.append(batch)
-            super().train_step(batch)
-
-    run_train(*flags, "--gpus", "cpu", "--max_steps", 3, trainer=Recording)
-    return seen[0], seen[1], seen[2:]
-
-
-def am_softmax(features, centers, labels):
-    cos = F.normalize(features) @ F.normalize(centers).T
-    return F.cross_entropy(30 * (cos - 0.35 * F.one_hot(labels, len(centers))), labels)
-
-
-def literal_triplet(features, labels, margin):
-    terms = []
-    for anchor, label in zip(features, labels, strict=True):
-        distances = (features - anchor).square().sum(1).clamp(min=1e-12).sqrt()
-        excess = distances[labels == label].max() - distances[labels != label].min()
-        terms.append((excess + margin).clamp(min=0) if margin else (1 + excess.exp()).log())
-    return torch.stack(terms).mean()
-
 
 NEW_FLAGS = {
     "triplet": ["--triplet", 2, "--images_per_identity", 3],
@@ -141,7 +98,7 @@ def test_an_added_module_s_gradient_is_unscaled(flags, tmp_path, monkeypatch, op
             super().build()
             self.add("centers", self.centers, lr=0.5, optimizer=optimizer)
 
-    monkeypatch.setattr("train.LossScale", lambda enabled: LossScale(enabled, initial=16.0))
+    start_loss_scale_at(monkeypatch, 16.0)
     flags += ["--weight_decay", 0, "--clip_grad_norm", 0.1]
     for name, more in {"start": ["--max_steps", 0], "fp32": [], "fp16": ["--fp16"]}.items():
         run_train(*flags, "--max_steps", 1, *more, "--out_dir", tmp_path / name, trainer=Centers)
@@ -176,7 +133,7 @@ def test_any_optimiser_skips_and_resumes(make, flags, tmp_path, capsys):
     trainer = modified(build, lambda self, features, _: features.sum() * (torch.nan if self.step == 2 else 0))
     assert_resumes_exactly(flags, tmp_path, trainer, stops=(1, 2, 4))
     assert_identical(saved(tmp_path / "broken", 7), saved(tmp_path / "unbroken"))
-    assert capsys.readouterr().out.count("can't skip a step on the GPU") == 5  # once in each run
+    assert capsys.readouterr().err.count("can't skip a step on the GPU") == 5  # once in each run
     for steps in (1, 2):
         run_train(*flags, "--max_steps", steps, "--resume", "auto", trainer=trainer)
     assert_identical(saved(tmp_path / "run", 1), saved(tmp_path / "run", 2))
@@ -309,19 +266,19 @@ def holding(value):
         (
             holding(lambda _: nn.Linear(16, 1)),
             lambda s, f, b: s.extra(f).mean(),
-            r'write self.add\("extra", self.extra\)',
+            r"in self.extra that was never added.*give self.add its module",
         ),
         (holding(lambda _: nn.Linear(16, 1)), lambda s, f, b: s.extra(f).mean() if s.step > 2 else 0, "never added"),
         (holding(lambda _: torch.ones(1, requires_grad=True)), lambda s, f, b: s.extra.sum(), "nn.ParameterList"),
         (
             holding(lambda s: [ShardedHead(16, 12, s.devices)]),
             lambda s, f, b: s.extra[0](f, b.labels).loss,
-            r'self.add\("extra_0", self.extra\[0\]\)',
+            r"in self.extra\[0\] that was never added",
         ),
         (
             holding(lambda s: s.replicate(lambda: build_backbone("tiny", 4, (16, 16)))),
             lambda s, f, b: s.extra(b.images).mean(),
-            r'self.add\("extra", self.extra\)',
+            "in self.extra that was never added",
         ),
         (sync_batch_norm, None, '"backbone" has SyncBatchNorm'),
         (lambda s: s.add("x", nn.SyncBatchNorm(3)), None, '"x" has SyncBatchNorm'),

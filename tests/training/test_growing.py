@@ -10,6 +10,7 @@ from helpers import after_each_step, assert_identical, call, part, refused, run_
 
 import embed
 from train import Trainer
+from utils.checkpoint import head_state
 
 IMAGES = torch.randint(256, (12, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
@@ -31,7 +32,7 @@ def test_the_same_classes_in_another_order_give_the_same_loss(flags, faces, mark
     flags += ["--loss", "curricularface", "--sub_centers", 2, "--ema", 0.9, "--val_path", faces / "val"]
     trainers, sets = [], [faces / "train", market]
     after_each_step(monkeypatch, lambda _, trainer: trainers.append(trainer))
-    monkeypatch.setattr("utils.training.saving.PIECE_BYTES", 320)
+    monkeypatch.setattr(head_state, "PIECE_BYTES", 320)
     run_train(*flags, "--data_path", *sets, "--max_steps", 6)
     more = ["--pretrained", tmp_path / "run", "--keep_centers", "--out_dir", tmp_path / "new", "--gpus", "cpu,cpu,cpu"]
     grown = run_train(*flags, "--data_path", *sets[::-1], *more, trainer=Untrained)

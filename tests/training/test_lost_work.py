@@ -14,6 +14,7 @@ from helpers import (
     after_each_step,
     assert_identical,
     call,
+    fill_the_disk_under,
     metrics,
     refused,
     run_train,
@@ -25,8 +26,10 @@ from helpers import (
 
 import embed
 from data import STOP_SIGNALS
+from data.formats import index_cache
 from train import Trainer
 from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps
+from utils.evaluation.validation import Result
 
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -70,11 +73,18 @@ def test_ctrl_c_saves_although_it_also_ends_tee(flags, tmp_path, start):
     assert job.exitcode == 130 and checkpoint_steps(tmp_path / "run") == [3]
 
 
+def fail_in(monkeypatch, place):
+    """`place` is a function of torch's, or the name of a file."""
+    if place.startswith("torch."):
+        monkeypatch.setattr(place, failing(OSError(*FULL.args)))
+    else:
+        fill_the_disk_under(monkeypatch, place)
+
+
 def test_stopped_at_random_moments_by_every_signal_and_error(flags, faces, tmp_path, start, monkeypatch):
     flags += ["--num_epochs", 1000, "--val_path", faces / "val", "--eval_every", 3, "--save_every", 4, "--affine", 1]
     flags += ["--loss", "curricularface", "--schedule", "cosine", "--resume", "auto"]
-    places = ["validation.score", "logger.append_metrics", "storage._write_tensors", "series.write_options"]
-    packages = dict(zip(places, ["evaluation", "reporting", "checkpoint", "checkpoint"], strict=True))
+    places = ["torch.isin", "metrics.jsonl", "backbone.pt", "run.json"]  # scoring calls the first
     run, draw = tmp_path / "run", random.Random(0)
     for cause in draw.sample([*STOP_SIGNALS, *places, *places], 12):
         done = max(checkpoint_steps(run), default=0)
@@ -93,11 +103,11 @@ def test_stopped_at_random_moments_by_every_signal_and_error(flags, faces, tmp_p
             def inject(step, _):
                 taken.append(step)  # noqa: B023
                 if step == moment:  # noqa: B023
-                    patch.setattr(f"utils.{packages[cause]}.{cause}", failing(OSError(*FULL.args)))  # noqa: B023
+                    fail_in(patch, cause)  # noqa: B023
 
             after_each_step(patch, inject)
             run_train(*flags)
-        assert cause == "storage._write_tensors" or checkpoint_steps(run)[-1] == taken[-1]
+        assert cause == "backbone.pt" or checkpoint_steps(run)[-1] == taken[-1]
     last = checkpoint_steps(run)[-1] + 5
     run_train(*flags, "--max_steps", last)
     run_train(*flags, "--max_steps", last, "--out_dir", tmp_path / "whole", "--save_every", 999, "--eval_every", 999)
@@ -112,7 +122,7 @@ def test_the_best_on_one_set_outlives_another_set_of_the_same_name(flags, faces,
     val, run = shutil.copytree(faces / "val", tmp_path / "val"), tmp_path / "run"
     score = [0.0]
     after_each_step(monkeypatch, lambda step, _: score.append([0.2, 0.5, 0.1, 0.9, 0.95, 0.8][step - 1]))
-    monkeypatch.setattr("utils.evaluation.validation.Result.headline", property(lambda _: score[-1]))
+    monkeypatch.setattr(Result, "headline", property(lambda _: score[-1]))
     run_train(*flags, "--eval_every", 1, "--keep_checkpoints", 1, "--val_path", val, "--max_steps", 3)
     shutil.rmtree(val)
     write_identities(val, range(-20, -15), 4)  # the same names, with other pixels
@@ -182,7 +192,7 @@ def test_without_a_home(flags, tmp_path, monkeypatch, capsys):
     for name in ("HOME", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("pwd.getpwuid", failing(KeyError("no such user")))
-    monkeypatch.setattr("data.formats.index_cache.WORTH_CACHING", 1)
+    monkeypatch.setattr(index_cache, "WORTH_CACHING", 1)
     monkeypatch.chdir(tmp_path)
     run_train(*flags, "--max_steps", 1)
     assert "this user has no home" in capsys.readouterr().err and os.listdir(tmp_path) == ["run"]
@@ -201,11 +211,9 @@ def test_names_that_are_not_utf_8(flags, faces, tmp_path, capfd):
     assert series(run, "step") == [1, 2] and "can't be drawn" not in capfd.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "place", ["utils.reporting.logger.append_metrics", "torch.utils.tensorboard.SummaryWriter.flush"]
-)
+@pytest.mark.parametrize("place", ["metrics.jsonl", "torch.utils.tensorboard.SummaryWriter.flush"])
 def test_a_disk_that_fills_under_the_logs(flags, monkeypatch, place):
-    after_each_step(monkeypatch, lambda step, _: step == 2 and monkeypatch.setattr(place, failing(FULL)))
+    after_each_step(monkeypatch, lambda step, _: step == 2 and fail_in(monkeypatch, place))
     with refused(r"the logs in .* can't be written \(No space left on device\).*is saved"):
         run_train(*flags)
 

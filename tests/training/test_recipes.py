@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import torchvision
 from helpers import ROOT, assert_same_change, part, refused, run_train, saved, series
 from PIL import Image
-from test_forking import literal_triplet
 from torch import nn
+from trainer_helpers import literal_triplet
 
 from data import Augmentation, builtin_validation_set
 from models import build_backbone, load_weights

@@ -32,7 +32,8 @@ import export
 from heads import MARGINS, Margin
 from models import BACKBONES, Backbone
 from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps
-from utils.training import guards
+from utils.evaluation.validation import Result
+from utils.training import saving
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,7 @@ def test_other_classes_or_sizes_are_refused_with_both_sides(flags, faces, tmp_pa
 def test_the_last_few_and_the_best_are_kept(flags, faces, tmp_path, monkeypatch):
     scores = [0.9, 0.1, 0.5, 0.2, 0.3, 0.4, 0.4]  # the first is the untrained one, which is never saved
     after_each_step(monkeypatch, lambda *_: scores.pop(0))
-    monkeypatch.setattr("utils.evaluation.validation.Result.headline", property(lambda _: scores[0]))
+    monkeypatch.setattr(Result, "headline", property(lambda _: scores[0]))
     every = ["--eval_every", 1, "--save_every", 1, "--keep_checkpoints", 2]
     run_train(*flags, *every, "--val_path", faces / "val", "--max_steps", 6)
     assert checkpoint_steps(tmp_path / "run") == [2, 5, 6]
@@ -187,7 +188,7 @@ def test_a_long_series_of_skips_stops_the_run(flags, tmp_path, monkeypatch, caps
             return batch.cos * TurnsBad.factor
 
     monkeypatch.setitem(MARGINS, "turns_bad", TurnsBad)
-    monkeypatch.setattr(guards, "MOST_SKIPS_IN_A_ROW", 4)
+    monkeypatch.setattr(saving, "MOST_SKIPS_IN_A_ROW", 4)
     after_each_step(monkeypatch, lambda step, _: setattr(TurnsBad, "factor", torch.nan if step == 1 or step > 3 else 1))
     with refused("the last 4 steps all gave NaN or inf"):
         run_train(*flags, "--loss", "turns_bad", "--save_every", 2)

@@ -1,0 +1,62 @@
+"""Trainers with small changes, and dense references for their losses."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from dense import whole
+from helpers import assert_identical, run_train, saved, series
+
+from train import Trainer
+
+
+def modified(build=None, loss=None, **methods):
+    """A trainer whose `build` goes on with build(self), and whose loss has the term loss(self, features, batch)."""
+
+    def extended_build(self):
+        Trainer.build(self)
+        if build:
+            build(self)
+
+    def compute_loss(self, features, batch):
+        return Trainer.compute_loss(self, features, batch) + (loss(self, features, batch) if loss else 0)
+
+    return type("Modified", (Trainer,), {"build": extended_build, "compute_loss": compute_loss, **methods})
+
+
+def assert_resumes_exactly(flags, tmp_path, trainer=Trainer, stops=(3,)):
+    flags = [*flags, "--schedule", "cosine", "--max_steps", 7]
+    run_train(*flags, "--out_dir", tmp_path / "unbroken", trainer=trainer)
+    for stop in (*stops, 7):
+        run_train(*flags, "--out_dir", tmp_path / "broken", "--resume", "auto", "--max_steps", stop, trainer=trainer)
+    assert series(tmp_path / "broken") == series(tmp_path / "unbroken")
+    assert_identical(saved(tmp_path / "broken"), saved(tmp_path / "unbroken"))
+
+
+def recorded(flags, trainer=Trainer):
+    """Trains on one device. Gives a copy of the untrained backbone, the untrained centres, and the batches."""
+    seen = []
+
+    class Recording(trainer):
+        def train_step(self, batch):
+            if not seen:
+                seen.extend([copy.deepcopy(self.replicas.backbones[0]), whole(self.head).requires_grad_()])
+            seen.append(batch)
+            super().train_step(batch)
+
+    run_train(*flags, "--gpus", "cpu", "--max_steps", 3, trainer=Recording)
+    return seen[0], seen[1], seen[2:]
+
+
+def am_softmax(features, centers, labels):
+    cos = F.normalize(features) @ F.normalize(centers).T
+    return F.cross_entropy(30 * (cos - 0.35 * F.one_hot(labels, len(centers))), labels)
+
+
+def literal_triplet(features, labels, margin):
+    terms = []
+    for anchor, label in zip(features, labels, strict=True):
+        distances = (features - anchor).square().sum(1).clamp(min=1e-12).sqrt()
+        excess = distances[labels == label].max() - distances[labels != label].min()
+        terms.append((excess + margin).clamp(min=0) if margin else (1 + excess.exp()).log())
+    return torch.stack(terms).mean()
