@@ -36,6 +36,7 @@ class BuildPackage(build_py):
         package = Path(self.build_lib, "shardhead")
         shutil.rmtree(package, ignore_errors=True)  # or it would ship modules that have been deleted since
         super().run()
+        (package / "setup.py").unlink(missing_ok=True)
         ours = {path.stem for path in package.iterdir()}
         for file in package.rglob("*.py"):
             source = file.read_text(encoding="utf-8")

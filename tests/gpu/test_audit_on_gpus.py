@@ -1,12 +1,16 @@
-"""The audit on the CUDA path."""
+"""The audit and load_model on the CUDA path."""
 
 import csv
 
+import numpy as np
 import pytest
 import torch
 from helpers import call, run_train
 from torch.nn.functional import normalize
 
+import embed
+from embed import load_model
+from models import Backbone
 from tools import audit
 from tools.auditing import scores
 
@@ -39,3 +43,35 @@ def test_each_gpu_holds_its_share_of_the_classes_and_one_tile(gpus, four_gpus, m
     assert torch.equal(classes, expected.indices[:, 1:])
     for gpu, start in zip(gpus, before, strict=True):
         assert 2**20 < torch.cuda.max_memory_allocated(gpu) - start < 2**21  # a tile is 1 MiB
+
+
+def test_load_model_equals_embed_py_and_leaves_the_program_s_settings(flags, faces, gpus, tmp_path):
+    run_train(*flags, "--gpus", "cpu", "--max_steps", 6)
+    last, out = str(gpus[-1].index), tmp_path / "e.npz"
+    call(embed, "--checkpoint", tmp_path / "run", "--data_path", faces / "val", "--out", out, "--gpus", last)
+    torch.cuda.set_device(0)
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = False
+    vectors = load_model(tmp_path / "run", gpus=last).embed(sorted((faces / "val").glob("*/*")))
+    np.testing.assert_allclose(vectors, np.load(out)["embeddings"], atol=1e-5)
+    assert torch.cuda.current_device() == 0
+    assert not torch.backends.cudnn.benchmark
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_the_audit_and_keep_centers_halve_a_batch_that_does_not_fit(flags, faces, gpus, tmp_path):
+    run_train(*flags, "--gpus", "cpu", "--max_steps", 2)
+    sizes = []
+
+    def hungry(layer, inputs):
+        if isinstance(layer, Backbone):
+            sizes.append(len(inputs[0]))
+            if len(inputs[0]) > 3:
+                torch.empty(2**42, device=inputs[0].device)
+
+    source = ["--gpus", gpus[0].index, "--batch_size", 12, "--num_workers", 0]
+    growing = ["--data_path", faces / "train", faces / "val", "--pretrained", tmp_path / "run", "--keep_centers"]
+    with torch.nn.modules.module.register_module_forward_pre_hook(hungry):
+        call(audit, "--checkpoint", tmp_path / "run", "--out", tmp_path / "out", *source)
+        run_train(*flags, *source, *growing, "--max_steps", 0, "--out_dir", tmp_path / "grown")
+    assert max(sizes) == 12
+    assert len((tmp_path / "out/images.csv").read_text().splitlines()) == 1 + 96

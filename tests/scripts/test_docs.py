@@ -1,12 +1,14 @@
 """The docs' examples, applied as a reader would apply them."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, examples, fork, python, series, vgpu
+from helpers import ROOT, examples, fork, python, run_train, series, vgpu
 
 import heads
+from train import Trainer
 
 
 def edit(path, anchor, addition):
@@ -93,3 +95,43 @@ def test_links_lead_somewhere(page):
             "",
             *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),
         ]
+
+
+def test_what_the_examples_import_is_public():
+    public = (ROOT / "docs/code.md").read_text().split("## What is public")[1].split("\n## ")[0]
+    listed = dict(re.findall(r"- From `([\w.]+)`(.*?)(?=\n- |\Z)", public, re.DOTALL))
+    for path in ROOT.glob("examples/*.py"):
+        for module, names in re.findall(r"^from ([\w.]+) import (.*)", path.read_text(), re.MULTILINE):
+            if (ROOT / module.split(".")[0]).is_dir() or (ROOT / f"{module}.py").exists():
+                assert [name for name in names.split(", ") if f"`{name}`" not in listed[module]] == [], path
+
+
+def test_a_batch_takes_the_way_that_the_code_s_page_shows(flags):
+    way = (ROOT / "docs/code.md").read_text().split("### On GPUs")[0]
+    shown = re.findall(r"^\| `(\S+\.py)` \| `(\S+)` \|", way, re.MULTILINE)
+    called = {}
+
+    def observe(frame, event, _):
+        if event == "call":
+            called.setdefault((frame.f_code.co_filename.removeprefix(f"{ROOT}/"), frame.f_code.co_qualname))
+
+    class Observed(Trainer):
+        def train_step(self, batch):
+            called.pop(("utils/training/components.py", "Components.save_buffers"))  # the start calls these too
+            called.pop(("utils/training/components.py", "Components.set_lr_factor"))
+            called.pop(("models/replicas.py", "Replicas.sum_gradients"))
+            super().train_step(batch)
+
+    sys.setprofile(observe)
+    try:
+        run_train(*flags, "--max_steps", 1, trainer=Observed)
+    finally:
+        sys.setprofile(None)
+    assert len(shown) > 30
+    assert [function for function in called if function in shown] == shown
+
+
+def test_the_pages_name_only_files_that_exist():
+    pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
+    paths = set(re.findall(r"`((?:data|heads|models|tests|tools|utils)/[\w/]*(?:\.py)?)`", pages))
+    assert [path for path in paths if not (ROOT / path).exists()] == ["data/formats/npz.py"]  # the reader writes it

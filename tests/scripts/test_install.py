@@ -76,7 +76,7 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(wheel, flags, faces, tm
     files = [path.relative_to(ROOT) for folder in folders for path in (ROOT / folder).rglob("*")]
     wanted = {f"shardhead/{path}" for path in files if path.suffix in (".py", ".toml")}
     assert wanted <= set(zipfile.ZipFile(wheel).namelist())
-    assert "shardhead/deleted_since.py" not in zipfile.ZipFile(wheel).namelist()
+    assert not {"shardhead/deleted_since.py", "shardhead/setup.py"} & set(zipfile.ZipFile(wheel).namelist())
 
     names = ("utils.py", "models.py", "tools.py", "data/__init__.py", "shardhead/train.py")  # the last is a clone's
     settings = their_project(tmp_path, wheel, dict.fromkeys(names, "raise ImportError('the wrong module')"))
