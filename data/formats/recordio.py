@@ -151,7 +151,8 @@ def _scan(path: Path) -> Index:
     offsets, raw_labels = np.array(starts, np.int64), np.array(labels, np.int64)
     wanted = raw_labels >= 0
     if idx.exists():
-        if len(absent := np.flatnonzero(~np.isin(listed, offsets))):
+        absent = np.flatnonzero(~np.isin(listed, offsets))
+        if len(absent):
             lost = absent[listed[absent].argmin()]
             cause = "the file is cut off before it" if listed[lost] >= size else "no record starts there"
             raise UserError(f"{path}, record {keys[lost]} at byte {listed[lost]}: {cause}; copy it and its .idx again")

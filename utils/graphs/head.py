@@ -181,7 +181,8 @@ class _Description(pickle.Pickler):
     """Of a value that is made anew in each step: its GPU tensors, the code that it refers to, and all else as bytes."""
 
     def __init__(self, value: object) -> None:
-        super().__init__(file := io.BytesIO())
+        file = io.BytesIO()
+        super().__init__(file)
         self.tensors: list[Tensor] = []
         self.shared: list[object] = []
         self._places: dict[int, int] = {}
