@@ -13,7 +13,8 @@ def assert_all_pass(path, prefix, report):
     """A test that was skipped has checked nothing."""
     python(*PYTEST, path, "--junit-xml", report, prefix=prefix)
     cases = list(ElementTree.parse(report).iter("testcase"))
-    assert cases and [case.get("name") for case in cases if case.find("skipped") is not None] == []
+    assert cases
+    assert [case.get("name") for case in cases if case.find("skipped") is not None] == []
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "tests/gpu").glob("test_*.py")))
@@ -47,4 +48,5 @@ def test_visible_devices_are_respected_and_a_v100_refuses_bf16(flags, monkeypatc
     output = python("train.py", *flags, "--gpus", "0,1", "--precision", "bf16", prefix=vgpu("--major", 7), status=1)
     assert output == "error: --precision bf16: Virtual GPU has no bf16; use --precision fp16\n"
     output = python("train.py", *flags, "--gpus", "0,1", prefix=vgpu("--major", 7), status=1)
-    assert "has no kernels for the Virtual GPU, of compute capability 7.0" in output and "cu126" in output
+    assert "has no kernels for the Virtual GPU, of compute capability 7.0" in output
+    assert "cu126" in output

@@ -44,7 +44,9 @@ def test_resnet18_never_waits_and_keeps_the_gpus_busy_and_even(count_a_step, fac
     counts = count_a_step(
         *resnet, "--data_path", "", "--batch_size", 128, "--num_classes", 4000, "--precision", precision
     )
-    assert counts["waits"] == 0 and counts["overlap"] >= 0.85 and max(peaks()) <= 1.05 * min(peaks())
+    assert counts["waits"] == 0
+    assert counts["overlap"] >= 0.85
+    assert max(peaks()) <= 1.05 * min(peaks())
 
 
 def test_graphs_cut_the_launches_and_add_little_memory(count_a_step, four_gpus):
@@ -65,8 +67,11 @@ def test_graphs_cut_the_launches_and_add_little_memory(count_a_step, four_gpus):
     for index in range(4):
         torch.cuda.reset_peak_memory_stats(index)
     graphed = count_a_step(*more, "--schedule", "cosine")
-    assert graphed["launches"] <= 300 and eager["launches"] > 1000 and graphed["waits"] == eager["waits"] == 0
-    assert max(peaks()) <= 1.1 * max(eager_peaks) and graphed["overlap"] >= 0.98 * eager["overlap"]
+    assert graphed["launches"] <= 300
+    assert eager["launches"] > 1000
+    assert graphed["waits"] == eager["waits"] == 0
+    assert max(peaks()) <= 1.1 * max(eager_peaks)
+    assert graphed["overlap"] >= 0.98 * eager["overlap"]
 
 
 def test_a_re_identification_step_in_fp16_stays_within_300_launches(count_a_step, four_gpus):
@@ -82,7 +87,8 @@ def test_an_eager_step_has_no_more_launches_than_the_first_release_s(count_a_ste
 
 def test_sums_in_16_bits_halve_the_gradient_s_traffic(count_a_step):
     full, half = (count_a_step("--gradient_dtype", dtype) for dtype in ("fp32", "fp16"))
-    assert half["MiB between GPUs"] < 0.51 * full["MiB between GPUs"] and half["waits"] == 0
+    assert half["MiB between GPUs"] < 0.51 * full["MiB between GPUs"]
+    assert half["waits"] == 0
 
 
 def test_400_000_classes_in_bf16_train_on_a_gpu_of_1_gib(count_a_step, capsys):
@@ -90,7 +96,9 @@ def test_400_000_classes_in_bf16_train_on_a_gpu_of_1_gib(count_a_step, capsys):
     torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info(0)[1], 0)
     more = ["--gpus", 0, "--num_classes", 400_000, "--feature_dim", 512, "--workspace_mib", 64, "--batch_size", 8]
     counts = count_a_step(*more, "--center_dtype", "bf16", "--momentum_dtype", "bf16")
-    assert counts["waits"] == 0 and peaks()[0] > 400_000 * 2 / 1024 and "CUDA graphs" not in capsys.readouterr().err
+    assert counts["waits"] == 0
+    assert peaks()[0] > 400_000 * 2 / 1024
+    assert "CUDA graphs" not in capsys.readouterr().err
 
 
 def test_the_bytes_between_gpus_do_not_depend_on_the_classes(count_a_step):

@@ -19,7 +19,8 @@ def test_the_fused_head_at_100_000_classes_a_gpu(gpus, stored, most):
     torch._dynamo.reset()
     problem = Problem(100_000, 512, 512, gpus[:1], torch.bfloat16, "arcface", 1.0, 512)
     counts = measure(ours(problem, compiled=True, stored=stored), gpus[:1], 1)
-    assert counts["waits"] == 0 and counts["modelled ms"] <= most
+    assert counts["waits"] == 0
+    assert counts["modelled ms"] <= most
 
 
 @pytest.mark.parametrize("loss", MARGINS)
@@ -29,8 +30,11 @@ def test_no_loss_and_no_sampling_adds_a_wait(loss, gpus):
 
 def test_the_head_s_step_at_400_000_classes(gpus):
     counts = measure(ours(Problem(400_000, 512, 512, gpus, torch.bfloat16, "arcface", 1.0, 512)), gpus, 1)
-    assert counts["waits"] == 0 and counts["MiB between GPUs"] <= 1.1 * 2 * 3 * 512 * 512 * 4 / 2**20
-    assert counts["overlap"] >= 0.85 and counts["most on one GPU"] <= 400 and counts["modelled ms"] <= 4.5
+    assert counts["waits"] == 0
+    assert counts["MiB between GPUs"] <= 1.1 * 2 * 3 * 512 * 512 * 4 / 2**20
+    assert counts["overlap"] >= 0.85
+    assert counts["most on one GPU"] <= 400
+    assert counts["modelled ms"] <= 4.5
     assert max(peaks()) <= 1.03 * min(peaks())
 
 

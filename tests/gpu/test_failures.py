@@ -76,7 +76,8 @@ def test_a_batch_four_times_too_large_trains_and_a_resumed_run_remembers(
     limit_memory(torch.cuda.max_memory_reserved(0) / 2**20)
     run_train(*flags, "--batch_size", 64)
     run_train("--resume", tmp_path / "run", "--max_steps", 2)
-    assert capsys.readouterr().err.count("ran out of memory") == 1 and len(series(tmp_path / "run")) == 2
+    assert capsys.readouterr().err.count("ran out of memory") == 1
+    assert len(series(tmp_path / "run")) == 2
 
 
 @pytest.mark.parametrize("when", ["forward", "backward"])
@@ -177,9 +178,8 @@ def test_nan_in_one_place_skips_the_step_everywhere(flags, gpus, tmp_path, monke
     monkeypatch.setattr(*((Branch, "forward", poisoned) if where == "shard" else (Trap, "spring", spring)))
     run_train("--resume", run, "--max_steps", 2)
     after = saved(run)
-    assert series(run, "train/skipped_steps") == [0, 1] and after["training/loss_scale/module/scale"] == (
-        0.5 if precision == "fp16" else 1
-    )
+    assert series(run, "train/skipped_steps") == [0, 1]
+    assert after["training/loss_scale/module/scale"] == (0.5 if precision == "fp16" else 1)
     assert_identical(*({key: state[key] for key in after if "loss_scale" not in key} for state in (before, after)))
 
 
@@ -188,7 +188,9 @@ def test_missing_peers_and_a_broken_collective(four_gpus, gpus, monkeypatch, cap
     monkeypatch.setattr(torch.cuda.nccl, "all_reduce", lambda tensors: None)
     utils.devices.check_links(gpus)
     output = capsys.readouterr().err
-    assert "GPUs 0-3 are not peers" in output and "summed by copies" in output and not routes.nccl
+    assert "GPUs 0-3 are not peers" in output
+    assert "summed by copies" in output
+    assert not routes.nccl
     assert utils.devices._sum_arrives(gpus)
 
 
@@ -211,5 +213,6 @@ def test_memory_stays_flat_over_300_steps(flags, gpus, faces, monkeypatch):
     after_each_step(monkeypatch, observe)
     every = ["--log_every", 10, "--eval_every", 25, "--save_every", 25]
     run_train(*flags, *every, "--loss", "am", "--num_epochs", 60, "--max_steps", 301, "--val_path", faces / "val")
-    assert usage[300][0] == usage[100][0] and usage[300][1] - usage[100][1] < 8 * 2**20
+    assert usage[300][0] == usage[100][0]
+    assert usage[300][1] - usage[100][1] < 8 * 2**20
     assert usage[300][2] - usage[100][2] < 5000

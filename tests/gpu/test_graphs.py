@@ -132,7 +132,8 @@ def test_a_layer_that_sets_itself_up_on_its_first_call(compare):
         return x
 
     replays, notes = compare(layer=lambda: Applies(once))
-    assert replays == [ALL - 4, ALL, ALL, ALL] and not notes
+    assert replays == [ALL - 4, ALL, ALL, ALL]
+    assert not notes
 
 
 def test_a_setting_that_changes_in_every_step_ends_the_graphs_of_its_part(compare):

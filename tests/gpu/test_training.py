@@ -41,7 +41,8 @@ def test_half_precision_steps_at_a_high_loss_scale(dtype, workspace_mib, gpus):
     (out.loss * 2**20).backward()
     optimizer.step(grad_scale=torch.tensor(2.0**20, device=gpus[0]))
     run_dense(dense, features, labels)
-    assert error(start - whole(head), 1e-3 * dense.weight.grad) < 0.05 and {field.device for field in out} == {gpus[2]}
+    assert error(start - whole(head), 1e-3 * dense.weight.grad) < 0.05
+    assert {field.device for field in out} == {gpus[2]}
     assert torch.equal(
         head.topk(features.to(gpus[2]), 1)[1].cpu(), DenseHead(head).cosines(features.double()).topk(1)[1]
     )
@@ -78,7 +79,9 @@ def test_a_backbone_with_a_bound_method_and_a_lambda_trains_as_on_the_cpu(flags,
 def test_an_fp16_run_whose_first_step_overflows_goes_on_to_learn(flags, gpus, tmp_path):
     run_train(*flags, "--fp16", "--num_epochs", 6, "--gpus", f"{gpus[0].index},{gpus[1].index}")
     losses, skipped = series(tmp_path / "run"), series(tmp_path / "run", "train/skipped_steps")
-    assert skipped[0] == 1 and skipped[-1] < 16 and sum(losses[-6:]) < 0.8 * sum(losses[:6])
+    assert skipped[0] == 1
+    assert skipped[-1] < 16
+    assert sum(losses[-6:]) < 0.8 * sum(losses[:6])
 
 
 def test_gpus_outside_the_flag_are_never_touched(four_gpus, flags, faces, tmp_path):
@@ -86,7 +89,8 @@ def test_gpus_outside_the_flag_are_never_touched(four_gpus, flags, faces, tmp_pa
     run_train(*flags, "--gpus", "2,3", "--val_path", faces / "val", "--max_steps", 1, "--fp16", "--sample_rate", 0.5)
     run_train("--resume", tmp_path / "run", "--max_steps", 2, "--num_workers", 1)
     assert [torch.cuda.memory_stats(index)["allocation.all.allocated"] for index in (0, 1)] == before
-    assert torch.cuda.max_memory_allocated(2) > 0 and len(series(tmp_path / "run", "val/map")) == 2
+    assert torch.cuda.max_memory_allocated(2) > 0
+    assert len(series(tmp_path / "run", "val/map")) == 2
 
 
 def test_a_run_of_four_gpus_continues_on_any_others(flags, gpus, tmp_path, monkeypatch):
@@ -105,7 +109,8 @@ def test_a_run_of_four_gpus_continues_on_any_others(flags, gpus, tmp_path, monke
         before = saved(run)
         run_train("--resume", run, "--gpus", ",".join(devices), "--max_steps", step)
         assert_identical(loaded, [before["head/weight"], before["head/momentum_buffer"]])
-        assert len(series(run)) == step and math.isfinite(series(run)[-1])
+        assert len(series(run)) == step
+        assert math.isfinite(series(run)[-1])
 
 
 def test_growing_and_scoring_on_gpus_equal_the_cpu_s(flags, smooth, faces, market, gpus, tmp_path):
@@ -128,4 +133,5 @@ def test_a_recipe_s_own_layers_train_in_fp16_as_graphs(recipe, backbone, faces, 
     small += ["--images_per_identity", 2, "--freeze_body_steps", 0, "--num_workers", 0, "--log_every", 1]
     more = ["--gpus", gpus[0].index, "--max_steps", 2, "--out_dir", tmp_path]
     run_train("--recipe", recipe, "--data_path", faces / "train", *small, *more)
-    assert all(map(math.isfinite, series(tmp_path))) and "CUDA graphs" not in capsys.readouterr().err
+    assert all(map(math.isfinite, series(tmp_path)))
+    assert "CUDA graphs" not in capsys.readouterr().err

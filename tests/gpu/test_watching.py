@@ -498,7 +498,8 @@ def test_an_update_that_writes_in_a_skipped_step_too_is_applied_once_a_step(comp
     update = HeadSGD._update
     monkeypatch.setattr(HeadSGD, "_update", edited)
     replays, notes = compare("--num_classes", 400, "--sample_rate", sample_rate, stops=(2, 3))
-    assert replays == [ALL - 2] * 3 and "the head's update changes the centres" in notes[0]
+    assert replays == [ALL - 2] * 3
+    assert "the head's update changes the centres" in notes[0]
 
 
 def test_an_update_that_replaces_the_centres_is_applied_once_a_step(compare, monkeypatch):

@@ -97,7 +97,8 @@ def test_stochastic_rounding_is_unbiased_and_leaves_exact_values_alone():
     torch.manual_seed(0)
     values = torch.tensor([1 + 2.0**-12, -3 - 2.0**-8, 0.5, 0.0])  # bf16's spacing is 2^-7 at 1
     rounded = round_stochastically(values.repeat(20_000, 1), rounding_noise(20_000, 4, values.device))
-    assert torch.equal(rounded, rounded.bfloat16().float()) and (rounded[:, 2:] == values[2:]).all()
+    assert torch.equal(rounded, rounded.bfloat16().float())
+    assert (rounded[:, 2:] == values[2:]).all()
     assert (rounded.double().mean(0) - values).abs().max() < 2.0**-13
 
 
@@ -111,7 +112,8 @@ def test_steps_far_below_bf16_s_spacing_add_up(fused, rate):
         (0 * head(*batch).loss).backward()
         optimizer.step()
     shrunk = 1 - (whole(head).double() * start).sum() / start.square().sum()
-    assert shrunk.item() == pytest.approx(200 * 1e-4 * rate, rel=0.1) and whole(head).dtype == torch.bfloat16
+    assert shrunk.item() == pytest.approx(200 * 1e-4 * rate, rel=0.1)
+    assert whole(head).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("path", ["tiled", "plain"])
@@ -124,4 +126,5 @@ def test_bf16_centres_are_computed_with_in_float32(path):
         assert error(actual, expected) < 1e-5
     optimizer.step()
     momentum = whole(head, lambda weight: optimizer.state[weight]["momentum_buffer"])
-    assert momentum.dtype == torch.float32 and error(momentum, dense.weight.grad) < (1e-5 if path == "tiled" else 1e-2)
+    assert momentum.dtype == torch.float32
+    assert error(momentum, dense.weight.grad) < (1e-5 if path == "tiled" else 1e-2)

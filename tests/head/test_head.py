@@ -79,7 +79,8 @@ def test_contract_that_a_loss_never_waits_and_hides_no_state(loss):
     with torch.no_grad():
         margin.update(batch)
     margin.penalty(batch)
-    assert margin.target(batch).shape == (12,) and margin.negatives(vector.expand(5, 12), batch).shape == (5, 12)
+    assert margin.target(batch).shape == (12,)
+    assert margin.negatives(vector.expand(5, 12), batch).shape == (5, 12)
 
 
 def test_branches_take_turns_tile_by_tile(monkeypatch):
@@ -94,7 +95,8 @@ def test_branches_take_turns_tile_by_tile(monkeypatch):
     optimizer = HeadSGD(head, 0.1)
     run(head, "tiled", *make_batch(head))
     optimizer.step()
-    assert len(order) > 12 and order == [0, 1, 2] * (len(order) // 3)
+    assert len(order) > 12
+    assert order == [0, 1, 2] * (len(order) // 3)
 
 
 @pytest.mark.parametrize("path", ["tiled", "plain"])
@@ -167,9 +169,11 @@ def test_statistics_and_topk(loss, method):
     out = getattr(head, method)(features, labels)
     assert error(out.target_cos, cos[range(12), labels]) < 1e-9
     assert error(out.hardest_negative, cos.scatter(1, labels[:, None], -math.inf).amax(1)) < 1e-9
-    assert out.accuracy == (cos.argmax(1) == labels).double().mean() and 0 < out.accuracy < 1
+    assert out.accuracy == (cos.argmax(1) == labels).double().mean()
+    assert 0 < out.accuracy < 1
     scores, classes = head.topk(features, 20)  # more than a shard holds
-    assert error(scores, cos.topk(20).values) < 1e-9 and torch.equal(classes, cos.topk(20).indices)
+    assert error(scores, cos.topk(20).values) < 1e-9
+    assert torch.equal(classes, cos.topk(20).indices)
 
 
 def test_logits_without_labels_have_no_margin_and_any_list_can_be_scored():
@@ -183,8 +187,10 @@ def test_logits_without_labels_have_no_margin_and_any_list_can_be_scored():
 
 def test_initial_centers_depend_on_the_seed_alone():
     one, seven = (whole(make_head(10_000, shards, sub_centers=2)) for shards in (1, 7))
-    assert torch.equal(one, seven) and not torch.equal(one, whole(make_head(10_000, 1, sub_centers=2, seed=1)))
-    assert one.std() == pytest.approx(0.01, rel=0.02) and len(one.unique(dim=0)) == 20_000
+    assert torch.equal(one, seven)
+    assert not torch.equal(one, whole(make_head(10_000, 1, sub_centers=2, seed=1)))
+    assert one.std() == pytest.approx(0.01, rel=0.02)
+    assert len(one.unique(dim=0)) == 20_000
 
 
 @pytest.mark.parametrize("loss", ["am", "curricularface"])
@@ -275,14 +281,16 @@ def test_sampling_is_exact_on_its_classes_and_leaves_the_rest_alone(options, bat
         for _ in range(batches):
             features, labels = make_batch(head)
             results, classes = run(head, "tiled", features, labels), sampled_classes(head)
-            assert len(classes.unique()) == 60 and torch.isin(labels, classes).all()
+            assert len(classes.unique()) == 60
+            assert torch.isin(labels, classes).all()
             for actual, expected in zip(results, run_dense(dense, features, labels, classes), strict=True):
                 assert error(actual, expected) < 1e-9
             touched[classes] = True
         optimizer.step()
         rows = touched.repeat_interleave(head.sub_centers)
         new_momentum = whole(head, lambda weight: optimizer.state[weight]["momentum_buffer"])
-        assert torch.equal(whole(head)[~rows], weights[~rows]) and torch.equal(new_momentum[~rows], momentum[~rows])
+        assert torch.equal(whole(head)[~rows], weights[~rows])
+        assert torch.equal(new_momentum[~rows], momentum[~rows])
         expected = 0.9 * momentum + dense.weight.grad + 0.05 * weights
         assert error(new_momentum[rows], expected[rows]) < 1e-9
         assert error(whole(head)[rows], (weights - 1e-3 * expected)[rows]) < 1e-9
@@ -297,7 +305,8 @@ def test_too_low_a_rate_keeps_the_batch_s_classes_and_warns():
         run(head, "tiled", torch.randn(12, 16), labels)
     classes, start = sampled_classes(head), whole(head)
     optimizer.step()
-    assert torch.isin(labels, classes).all() and len(classes) == 3 * 12
+    assert torch.isin(labels, classes).all()
+    assert len(classes) == 3 * 12
     assert torch.equal((whole(head) != start).any(1).nonzero()[:, 0], classes)
 
 

@@ -121,4 +121,5 @@ def test_the_loss_never_falls_as_the_angle_grows(loss, norm):
     head.am_branches[0].weight.data = torch.tensor([[1.0, 0, 0], [0, 0, 1]], dtype=torch.float64)
     features = norm * torch.stack([angles.cos(), angles.sin(), 0 * angles], 1)
     losses = head(features, torch.zeros(721, dtype=torch.long)).losses
-    assert losses.diff().min() > -1e-9 and losses[-1] > losses[0]
+    assert losses.diff().min() > -1e-9
+    assert losses[-1] > losses[0]

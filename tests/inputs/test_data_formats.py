@@ -52,7 +52,8 @@ def test_class_depth(tmp_path, capsys):
     for name in ["greek/a/1.png", "greek/b/1.png", "latin/a/1.png"]:
         write(tmp_path / name)
     assert list(open_training_set(tmp_path, 2).class_names) == ["greek/a", "greek/b", "latin/a"]
-    assert len(open_training_set(tmp_path).class_names) == 2 and "--class_depth 2" in capsys.readouterr().err
+    assert len(open_training_set(tmp_path).class_names) == 2
+    assert "--class_depth 2" in capsys.readouterr().err
 
 
 def test_a_cached_index_is_used_until_the_folder_changes(tmp_path, monkeypatch):
@@ -135,7 +136,8 @@ def test_a_cut_off_rec_names_the_record_and_a_short_idx_is_noted(tmp_path, capsy
             open_training_set(path)
     write_records(tmp_path, RECORDS[:3])
     path.write_bytes(b"".join(RECORDS))
-    assert len(open_training_set(path).images) == 2 and "leaves out 1 images" in capsys.readouterr().err
+    assert len(open_training_set(path).images) == 2
+    assert "leaves out 1 images" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -153,7 +155,8 @@ def test_list_files(tmp_path, text, encoding):
     write(tmp_path / "é/a b.png", encoded(1))
     write(tmp_path / "c,d.png", encoded(2))
     labelled = open_validation_set(write(tmp_path / "list.lst", text.encode(encoding)))
-    assert contents(labelled) == [("10", 1), ("9", 2)] and labelled.labels.tolist() == [1, 0]
+    assert contents(labelled) == [("10", 1), ("9", 2)]
+    assert labelled.labels.tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -187,8 +190,11 @@ def test_market_and_veri(tmp_path, parts):
     for path in (root, root / parts[0]):
         assert list(open_training_set(path).class_names) == ["2", "7"]
     test = open_validation_set(root)
-    assert test.num_queries == 1 and test.uses_cameras and test.cameras.tolist() == [0, 0, 1, 2]
-    assert test.identities[1] == -1 and 0 <= test.identities[2] != test.identities[0] == test.identities[3]
+    assert test.num_queries == 1
+    assert test.uses_cameras
+    assert test.cameras.tolist() == [0, 0, 1, 2]
+    assert test.identities[1] == -1
+    assert 0 <= test.identities[2] != test.identities[0] == test.identities[3]
 
 
 def test_msmt17(tmp_path):
@@ -197,8 +203,11 @@ def test_msmt17(tmp_path):
         write(tmp_path / folder / path, encoded(camera))
         write(tmp_path / f"list_{part}.txt", f"{path} 0\n".encode())
     test = open_validation_set(tmp_path)
-    assert contents(open_training_set(tmp_path)) == [("0", 1)] and test.images.load(1).getpixel((0, 0))[0] == 15
-    assert test.identities.tolist() == [0, 0] and test.uses_cameras and test.cameras.tolist() == [0, 1]
+    assert contents(open_training_set(tmp_path)) == [("0", 1)]
+    assert test.images.load(1).getpixel((0, 0))[0] == 15
+    assert test.identities.tolist() == [0, 0]
+    assert test.uses_cameras
+    assert test.cameras.tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -208,7 +217,8 @@ def test_one_camera_or_none_is_explained(tmp_path, capsys, names, cause):
     for path in [f"query/{names[0]}", *(f"gallery/{name}" for name in names)]:
         write(tmp_path / path)
     test = open_validation_set(tmp_path)
-    assert cause in capsys.readouterr().err and not test.uses_cameras
+    assert cause in capsys.readouterr().err
+    assert not test.uses_cameras
     assert test.cameras[0] == test.cameras[1] != test.cameras[2]  # a query's own copy is no match for it
 
 
@@ -218,7 +228,8 @@ def test_pairs_txt(tmp_path, capsys, header):
         write(tmp_path / f"lfw/{name}.jpg", encoded(shade))
     path = write(tmp_path / "pairs.txt", f"{header}Al\t1\t12\r\nBo 3 Al 1\r\n".encode())
     pairs = open_validation_set(path)
-    assert shades(pairs) == [[0, 1], [2, 0]] and pairs.same.tolist() == [True, False]
+    assert shades(pairs) == [[0, 1], [2, 0]]
+    assert pairs.same.tolist() == [True, False]
     assert ("announces 6,000" in capsys.readouterr().err) == bool(header)
     shutil.rmtree(tmp_path / "lfw/Bo")
     with refused("Bo_0003.jpg, which is missing"):
@@ -234,7 +245,8 @@ def test_bin(tmp_path, protocol, arrays):
     ]
     for flags in ([True, False], np.array([True, False]), [np.True_, np.False_]):
         pairs = open_validation_set(write(tmp_path / "lfw.bin", pickle.dumps((images, flags), protocol)))
-        assert shades(pairs) == [[0, 1], [2, 3]] and pairs.same.tolist() == [True, False]
+        assert shades(pairs) == [[0, 1], [2, 3]]
+        assert pairs.same.tolist() == [True, False]
 
 
 def test_a_bin_that_names_other_globals_is_refused_unrun(tmp_path):

@@ -37,12 +37,16 @@ def test_changes_that_keep_the_size_and_the_time(tmp_path):
         write(tmp_path / "set" / name)
     listing = write(tmp_path / "list.txt", b"set/a/1.png 1\nset/b/3.png 2")
     rec = write_records(tmp_path / "rec", [record([0], encoded()), record([1], encoded())])
-    assert labels(tmp_path / "set") == ["a", "a", "b"] and labels(listing) == ["1", "2"] and labels(rec) == ["0", "1"]
+    assert labels(tmp_path / "set") == ["a", "a", "b"]
+    assert labels(listing) == ["1", "2"]
+    assert labels(rec) == ["0", "1"]
     keeping_times(tmp_path / "set/a", (tmp_path / "set/a/2.png").unlink)
     keeping_times(listing, lambda: listing.write_text("set/a/1.png 2\nset/b/3.png 1"))
     swapped = [record([1], encoded()), record([0], encoded())]
     keeping_times(rec, lambda: rec.write_bytes(b"".join(swapped)))
-    assert labels(tmp_path / "set") == ["a", "b"] and labels(listing) == ["2", "1"] and labels(rec) == ["1", "0"]
+    assert labels(tmp_path / "set") == ["a", "b"]
+    assert labels(listing) == ["2", "1"]
+    assert labels(rec) == ["1", "0"]
 
 
 def test_links_whose_targets_come_and_go(tmp_path):
@@ -81,4 +85,5 @@ def test_rebuild_index(flags, faces, tmp_path, monkeypatch, capsys):
     (root / "person00/0.png").unlink()
     assert len(labels(root)) == 96
     run_train(*flags, "--data_path", root, "--max_steps", 0, "--rebuild_index")
-    assert "95 images" in capsys.readouterr().out and len(labels(root)) == 95
+    assert "95 images" in capsys.readouterr().out
+    assert len(labels(root)) == 95

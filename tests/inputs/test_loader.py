@@ -38,23 +38,27 @@ def read(steps, workers=0, seed=0, rows=None):
 
 def test_a_batch_depends_only_on_the_seed_and_the_step():
     whole = read(range(1, 5))
-    assert whole.shape == (4, 6, 24, 16, 3) and torch.equal(read(range(3, 5), workers=2), whole[2:])
+    assert whole.shape == (4, 6, 24, 16, 3)
+    assert torch.equal(read(range(3, 5), workers=2), whole[2:])
     assert torch.equal(read(range(1, 5), rows=range(2, 5)), whole[:, 2:5])
-    assert not torch.equal(read(range(1, 5), seed=1), whole) and not multiprocessing.active_children()
+    assert not torch.equal(read(range(1, 5), seed=1), whole)
+    assert not multiprocessing.active_children()
 
 
 def test_each_epoch_is_another_permutation():
     epochs = np.array([indices for _, _, indices in BatchSampler(np.zeros(23), 5, 0).batches(range(1, 9))]).reshape(
         2, 20
     )
-    assert len(set(epochs[0])) == len(set(epochs[1])) == 20 and set(epochs[0]) != set(epochs[1])
+    assert len(set(epochs[0])) == len(set(epochs[1])) == 20
+    assert set(epochs[0]) != set(epochs[1])
 
 
 def test_p_identities_by_k_images():
     labels = np.random.default_rng(0).permutation(np.repeat(np.arange(11), [1, 2, 30, 4, 5, 6, 7, 8, 9, 10, 14]))
     batches = [indices.reshape(3, 4) for _, _, indices in BatchSampler(labels, 12, 0, 4).batches(range(1, 41))]
     for batch in batches:
-        assert len(set(labels[batch[:, 0]])) == 3 and (labels[batch] == labels[batch[:, :1]]).all()
+        assert len(set(labels[batch[:, 0]])) == 3
+        assert (labels[batch] == labels[batch[:, :1]]).all()
         assert all(len(set(group)) == min(4, (labels == labels[group[0]]).sum()) for group in batch)
     assert set(labels[np.ravel(batches)]) == set(range(11))
     with refused("needs 12 identities, of only 11"):
@@ -74,7 +78,9 @@ def test_images_are_grouped_in_chunks_as_by_one_stable_sort(monkeypatch):
 def test_each_augmentation(setting):
     image = builtin_validation_set().images.load(0)
     plain, changed = (Augmentation((48, 48), **options)(image, random.Random(0)) for options in ({}, setting))
-    assert np.array_equal(plain, image) and changed.shape == plain.shape and (changed != plain).any()
+    assert np.array_equal(plain, image)
+    assert changed.shape == plain.shape
+    assert (changed != plain).any()
     if "flip" in setting:
         assert np.array_equal(changed, plain[:, ::-1])
     if "erase" in setting:
@@ -84,7 +90,8 @@ def test_each_augmentation(setting):
 def test_flipped_classes():
     data = builtin_validation_set()
     flipped, original = with_flipped_classes(data), np.asarray(data.images.load(5))
-    assert len(flipped.images) == 1600 and flipped.labels[5::400].tolist() == [1, 101, 201, 301]
+    assert len(flipped.images) == 1600
+    assert flipped.labels[5::400].tolist() == [1, 101, 201, 301]
     expected = [original, original[:, ::-1], original[::-1], original[::-1, ::-1]]
     assert np.array_equal([flipped.images.load(i) for i in range(5, 1600, 400)], expected)
     assert flipped.class_names[101] == "-99 (mirrored)"
@@ -92,7 +99,8 @@ def test_flipped_classes():
 
 def test_any_number_of_built_in_identities():
     data = builtin_training_set(3_000_000)
-    assert data.labels[-1] == 2_999_999 and data.images.load(len(data.images) - 1).size == (48, 48)
+    assert data.labels[-1] == 2_999_999
+    assert data.images.load(len(data.images) - 1).size == (48, 48)
     assert not set(builtin_validation_set().class_names) & set(range(1000))
 
 

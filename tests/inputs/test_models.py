@@ -21,7 +21,8 @@ def test_contract(name):
         backbone = build_backbone(name, 24, (70, 38))
         features = backbone(torch.zeros(3, 3, 70, 38))
     features.sum().backward()
-    assert features.shape == (3, 24) and all(p.grad is not None for p in backbone.parameters() if p.requires_grad)
+    assert features.shape == (3, 24)
+    assert all(p.grad is not None for p in backbone.parameters() if p.requires_grad)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,8 @@ def test_the_bn_neck_resnet_keeps_the_last_stage_s_resolution():
     backbone, shapes = build_backbone("resnet18_bnneck", 512, (64, 32)), []
     backbone.body.trunk.layer4.register_forward_hook(lambda module, inputs, output: shapes.append(output.shape))
     backbone(torch.zeros(2, 3, 64, 32))
-    assert shapes == [(2, 512, 4, 2)] and not backbone.neck.bias.requires_grad
+    assert shapes == [(2, 512, 4, 2)]
+    assert not backbone.neck.bias.requires_grad
 
 
 @pytest.mark.parametrize("name", ["resnet10t", "vit_tiny_patch16_224", "mobilenetv3_small_050"])
@@ -107,7 +109,8 @@ def test_in_pieces_statistics_move_once_a_piece_and_dropout_replays():
     state_after = torch.get_rng_state()
     step(replicas)
     replicas.backward()
-    assert torch.equal(torch.get_rng_state(), state_after) and replicas.backbones[0].neck.num_batches_tracked == 3
+    assert torch.equal(torch.get_rng_state(), state_after)
+    assert replicas.backbones[0].neck.num_batches_tracked == 3
     torch.testing.assert_close(replicas.state_dict(), dict(reference.state_dict()))
     ours, theirs = ([p.grad for p in each.parameters()] for each in (replicas.backbones[0], reference))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)

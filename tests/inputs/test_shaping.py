@@ -61,7 +61,8 @@ def test_cameras_from_names_in_any_case_and_place(tmp_path, image):
     assert open_validation_set(tmp_path).cameras.tolist() == 2 * cameras
     for path in (tmp_path, tmp_path / "Query"):
         found = open_training_set(path)
-        assert found.cameras.tolist() == cameras and found.labels.tolist() == [p for p, _ in GRID]
+        assert found.cameras.tolist() == cameras
+        assert found.labels.tolist() == [p for p, _ in GRID]
 
 
 def test_a_name_pattern(tmp_path):
@@ -71,7 +72,8 @@ def test_a_name_pattern(tmp_path):
         rb"""path = "flat"
 name_pattern = '(?P<identity>\d)(?P<camera>\d)'""",
     )
-    assert contents(found := open_training_set(path)) == RIGHT and found.cameras.tolist() == [s for _, s in GRID]
+    assert contents(found := open_training_set(path)) == RIGHT
+    assert found.cameras.tolist() == [s for _, s in GRID]
 
 
 def test_joining_dropping_and_holding_out_keep_each_image_with_its_class(tmp_path):
@@ -79,12 +81,15 @@ def test_joining_dropping_and_holding_out_keep_each_image_with_its_class(tmp_pat
     write(paths[1], paths[1].read_bytes().rpartition(b"\n")[0])
     joined = join_sets([open_training_set(path) for path in paths], paths)
     expected = [(f"{name}/train.txt/{label}", shade) for name in "ab" for label, shade in RIGHT][:-1]
-    assert contents(joined) == expected and joined.num_cameras == 6
+    assert contents(joined) == expected
+    assert joined.num_cameras == 6
     large = without_small_classes(joined, 3)
     assert contents(large) == expected[:-2]
     rest, held = hold_out(large, 2)
-    assert sorted(contents(rest) + contents(held)) == expected[:-2] and len(held.images) == 6
-    assert not set(rest.class_names) & set(held.class_names) and held.labels.tolist() == [0, 0, 0, 1, 1, 1]
+    assert sorted(contents(rest) + contents(held)) == expected[:-2]
+    assert len(held.images) == 6
+    assert not set(rest.class_names) & set(held.class_names)
+    assert held.labels.tolist() == [0, 0, 0, 1, 1, 1]
     with refused("--hold_out 6: .* choose from 2 to 5"):
         hold_out(large, 6)
 
@@ -97,11 +102,13 @@ def test_several_sets_with_a_hold_out_resume_exactly_and_are_scored_again(flags,
     assert "the last --data_path replaces" in capsys.readouterr().err
     run_train(*flags, "--max_steps", 2)
     run_train("--resume", run, "--max_steps", 4)
-    assert series(run) == series(whole) and len(set((run / "classes.jsonl").read_text().split())) == 20
+    assert series(run) == series(whole)
+    assert len(set((run / "classes.jsonl").read_text().split())) == 20
     assert_identical(saved(run), saved(whole))
     call(evaluate, "--checkpoint", run, "--num_workers", 0, "--json", tmp_path / "scores.json")
     scores = json.loads((tmp_path / "scores.json").read_text())["hold_out"]
-    assert scores["map"] == pytest.approx(metrics(run)[-1]["val/hold_out/map"], abs=1e-4) and scores["queries"] == 32
+    assert scores["map"] == pytest.approx(metrics(run)[-1]["val/hold_out/map"], abs=1e-4)
+    assert scores["queries"] == 32
 
 
 def test_the_plan_shows_the_labels_and_has_no_false_alarm(flags, faces, tmp_path, capsys):
@@ -110,7 +117,8 @@ def test_the_plan_shows_the_labels_and_has_no_false_alarm(flags, faces, tmp_path
         folder.rename(folder.with_name(f"other-{folder.name}"))
     run_train(*flags, "--val_path", tmp_path / "other", "--max_steps", 0)
     out, err = capsys.readouterr()
-    assert "the folder names, such as 'person00', 'person01'" in out and "8 images at least, 8 at the median" in out
+    assert "the folder names, such as 'person00', 'person01'" in out
+    assert "8 images at least, 8 at the median" in out
     assert "warning" not in err
 
 
@@ -125,14 +133,16 @@ def test_the_plan_warns_of_misreadings(flags, faces, tmp_path, capsys):
     shutil.copytree(faces / "train/person03", tmp_path / "val/person03")
     write(tmp_path / "val/other/0.png", encoded(5))
     said = warnings("--val_path", tmp_path / "val")
-    assert "8 images of the validation set val are also trained on" in said and "names of 1 identities" in said
+    assert "8 images of the validation set val are also trained on" in said
+    assert "names of 1 identities" in said
 
 
 def test_adding_a_set_holds_out_no_identity_that_was_trained_on(faces, market):
     paths = [faces / "train", market]
     alone, joined = (hold_out(join_sets(list(map(open_training_set, each)), each), 6)[1] for each in (paths[:1], paths))
     again = {name.removeprefix("train/") for name in joined.class_names if name.startswith("train/")}
-    assert again and again <= set(alone.class_names)
+    assert again
+    assert again <= set(alone.class_names)
 
 
 def test_an_export_is_scored_on_its_run_s_hold_out_and_trained_identities_are_warned_of(

@@ -55,7 +55,8 @@ def test_any_separator_and_anything_above(tmp_path, header, row, separator, abov
 )
 def test_spaces_in_paths_and_names_and_paths_alone(tmp_path, image, row, names):
     found = open_training_set(make(tmp_path, row, image))
-    assert found.labels.tolist() == [p for p, _ in GRID] and found.class_names[0] == names
+    assert found.labels.tolist() == [p for p, _ in GRID]
+    assert found.class_names[0] == names
     assert [shade for _, shade in contents(found)] == [shade for _, shade in RIGHT]
 
 
@@ -69,7 +70,8 @@ def test_spaces_in_paths_and_names_and_paths_alone(tmp_path, image, row, names):
 )
 def test_cameras(tmp_path, header, row, image):
     path = make(tmp_path, row, image, above=header)
-    assert contents(found := open_training_set(path)) == RIGHT and found.cameras.tolist() == [s for _, s in GRID]
+    assert contents(found := open_training_set(path)) == RIGHT
+    assert found.cameras.tolist() == [s for _, s in GRID]
     assert open_validation_set(path).across_cameras
 
 
@@ -90,13 +92,15 @@ def test_labels_that_a_spreadsheet_has_touched(tmp_path, capsys):
     rows = [f"{p}_{s}.png,{p}{'.0' * bool(s)}" for p, s in GRID] + [f"0_0.png,{junk}" for junk in ("NaN", "", "-1")]
     assert contents(open_training_set(make(tmp_path, rows, above=["path,label"]))) == RIGHT
     said = capsys.readouterr().err
-    assert "passed over 3 rows whose column 'label' is 'NaN' or '' or '-1'" in said and "'0' and '0.0'" in said
+    assert "passed over 3 rows whose column 'label' is 'NaN' or '' or '-1'" in said
+    assert "'0' and '0.0'" in said
 
 
 @pytest.mark.parametrize("header", [[], ["path,identity,split"]])
 def test_a_split_column(tmp_path, capsys, header):
     path = make(tmp_path, [f"{p}_{s}.png,{p},{'Test' if p > 1 else 'Train'}" for p, s in GRID], above=header)
-    assert contents(open_training_set(path)) == RIGHT[:6] and "passed over 6 rows" in capsys.readouterr().err
+    assert contents(open_training_set(path)) == RIGHT[:6]
+    assert "passed over 6 rows" in capsys.readouterr().err
     assert contents(open_validation_set(path)) == RIGHT[6:]
     everything = write(tmp_path / "all.toml", b'path = "train.txt"\nwhere = { 3 = ["train", "test"] }')
     assert contents(open_training_set(everything)) == RIGHT
@@ -105,9 +109,12 @@ def test_a_split_column(tmp_path, capsys, header):
 def test_query_and_gallery_rows(tmp_path):
     rows = [f"{p}_{s}.png,{p},{s},{'gallery' if s else 'query'}" for p, s in GRID]
     found = open_validation_set(make(tmp_path, rows, above=["path,pid,camid,split"]))
-    assert isinstance(found, QueryGallery) and found.num_queries == 4 and found.uses_cameras
+    assert isinstance(found, QueryGallery)
+    assert found.num_queries == 4
+    assert found.uses_cameras
     seen = [found.images.load(i).getpixel((0, 0))[0] for i in range(12)]
-    assert seen[:4] == [0, 10, 20, 30] and seen == (10 * found.identities + found.cameras).tolist()
+    assert seen[:4] == [0, 10, 20, 30]
+    assert seen == (10 * found.identities + found.cameras).tolist()
 
 
 @pytest.mark.parametrize(
@@ -121,7 +128,8 @@ def test_two_folders_with_the_same_names_are_not_chosen_between(tmp_path):
     for folder in ("cropped", "raw"):
         path = make(tmp_path, "{p}_{s}.png {p}", folder + "/{p}_{s}.png")
     text = description_of(path)
-    assert "cropped" in text and "raw" in text
+    assert "cropped" in text
+    assert "raw" in text
     assert contents(open_training_set(write(tmp_path / "set.toml", text.encode()))) == RIGHT
 
 
@@ -131,7 +139,8 @@ def test_every_key_of_a_description(tmp_path):
     lines = ['path = "../t.csv"', 'images = "../train/{key[0]}/{key:04}.png"', 'label = "who"', "camera = 3"]
     lines += ['where = { good = "yes" }', 'skip_labels = ["stray"]']
     found = open_training_set(write(tmp_path / "sets/t.toml", "\n".join(lines).encode()))
-    assert contents(found) == RIGHT and found.cameras.tolist() == [s for _, s in GRID]
+    assert contents(found) == RIGHT
+    assert found.cameras.tolist() == [s for _, s in GRID]
 
 
 @pytest.mark.parametrize(
@@ -217,7 +226,8 @@ def test_the_folder_is_offered_as_the_label_and_prose_is_no_header(tmp_path):
 
 def test_a_split_of_ones_and_zeros_and_a_label_of_words_and_numbers(tmp_path):
     path = make(tmp_path, [f"{p}_{s}.png,{p},{int(p > 1)}" for p, s in GRID], above=["path,class,is_test"])
-    assert contents(open_training_set(path)) == RIGHT[:6] and contents(open_validation_set(path)) == RIGHT[6:]
+    assert contents(open_training_set(path)) == RIGHT[:6]
+    assert contents(open_validation_set(path)) == RIGHT[6:]
     assert list(open_training_set(make(tmp_path, "{p}_{s}.png cow{half} {p}")).class_names)[::3] == ["cow0 0", "cow1 3"]
 
 

@@ -120,7 +120,8 @@ def test_another_network_does_not_pass_for_ours(load):
         load(ibn)
     _, loaded = load(under("backbone.", TRUNK | under("NL_2.0.g.", CLASSIFIER)))
     assert loaded.unknown == ["backbone.NL_2.0.g.weight"]
-    assert "\nwarning: file.pth is of another network" in str(loaded) and "lacks (backbone.NL_2)" in str(loaded)
+    assert "\nwarning: file.pth is of another network" in str(loaded)
+    assert "lacks (backbone.NL_2)" in str(loaded)
 
 
 def test_a_refusal_names_the_flags_to_check(load):
@@ -179,7 +180,9 @@ def test_unknown_objects_are_no_obstacle_and_no_code_runs(zipped, protocol, load
         backbone, _ = load(content, _use_new_zipfile_serialization=zipped, pickle_protocol=protocol)
     assert_identical(backbone.body.trunk.conv1.weight.data, half["conv1.weight"].float())
     whole = read_file(tmp_path / "file.pth")
-    assert whole.keys() == content.keys() and whole["args"]["lr"] == 0.1 and not os.path.exists(trace)
+    assert whole.keys() == content.keys()
+    assert whole["args"]["lr"] == 0.1
+    assert not os.path.exists(trace)
     assert [tensor.tolist() for tensor in whole["more"]] == [[1, 1], [1, 1]]
 
 

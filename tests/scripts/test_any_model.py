@@ -49,7 +49,8 @@ def test_a_run_and_its_exports_get_the_same_scores(flags, smooth, faces, tmp_pat
         )
         scores.append(json.loads((tmp_path / "scores.json").read_text()))
         assert "24x16 (bicubic), RGB, mean 0.5 0.5 0.5, std 0.5 0.5 0.5, with mirror" in capsys.readouterr().out
-    assert scores[0] == pytest.approx(scores[1], abs=1e-4) == scores[2] and "re-ranked" in scores[0]["protocol"]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4) == scores[2]
+    assert "re-ranked" in scores[0]["protocol"]
     assert Image.open(tmp_path / "curves.png").size == (1000, 380)
 
 

@@ -93,7 +93,8 @@ def test_classes_are_matched_by_name_and_nothing_is_passed_over_in_silence(run, 
     assert left_out == [("2.png", "person03"), *((f"{i}.png", "a stranger") for i in range(4))]
     output = capsys.readouterr()
     assert "4 images of 1 classes that the run does not know, such as 'a stranger'" in output.out
-    assert "1 damaged images" in output.out and "person03/2.png is not an image" in output.err
+    assert "1 damaged images" in output.out
+    assert "person03/2.png is not an image" in output.err
     assert len(table(tmp_path / "out/passed.csv")) == 87
     run_audit(run, tmp_path / "out", "--data_path", root, "--threshold", -1, "--keep_unknown", "--num_workers", 1)
     assert len(table(tmp_path / "out/passed.csv")) == 91
@@ -105,7 +106,8 @@ def test_a_run_with_every_flag_that_changes_its_centers(flags, faces, tmp_path):
     run_train(*flags, *shaping, *head, "--max_steps", 4)
     rows = run_audit(tmp_path / "run", tmp_path / "out")
     names = sorted({row["label"] for row in rows})
-    assert len(names) == 10 and set(names) < set(people(range(12), "train/"))
+    assert len(names) == 10
+    assert set(names) < set(people(range(12), "train/"))
     assert_equals_dense(rows, saved(tmp_path / "run"), names, sub_centers=3, mirror=False)
     assert len(table(tmp_path / "out/not_audited.csv")) == 2 * 8 + 20
     with refused("knows none of them.*name all its sets together"):
@@ -158,7 +160,8 @@ def test_split_and_mixed_classes_are_found_and_stray_images_are_neither():
 
     mixed = {each.label: each for each in scores.find_mixed(found)}
     assert sorted(mixed) == [6, 12]
-    assert (mixed[6].smaller - labels.index(6)).tolist() == [1, 3, 5, 7] and len(mixed[6].larger) == 5
+    assert (mixed[6].smaller - labels.index(6)).tolist() == [1, 3, 5, 7]
+    assert len(mixed[6].larger) == 5
 
 
 def test_no_tensor_grows_with_images_times_classes(monkeypatch):
@@ -243,7 +246,9 @@ def test_names_stay_text(odd, result, flags, faces, tmp_path):
     assert contents(open_training_set(tmp_path / "out" / result)) == contents(open_training_set(tmp_path / "data"))
 
     page = Page(tmp_path / "out/index.html")
-    assert "b" not in page.tags and all(name in page.text for name in names) and len(page.sources) == 20
+    assert "b" not in page.tags
+    assert all(name in page.text for name in names)
+    assert len(page.sources) == 20
     for source in page.sources:
         Image.open(io.BytesIO(base64.b64decode(source.removeprefix("data:image/jpeg;base64,")))).load()
 

@@ -71,12 +71,14 @@ def test_the_docs_show_every_example():
 
 def test_inspecting_logits():
     exec(examples("extend/logits.md")[0], names := {})
-    assert names["features"].grad.any() and names["classes"].shape == (8, 5)
+    assert names["features"].grad.any()
+    assert names["classes"].shape == (8, 5)
 
 
 def test_own_loop_in_fp16():
     exec(examples("extend/own-loop.md")[0].replace("shardhead.heads", "heads"), names := {})
-    assert names["out"].accuracy == 1 and names["loss_scale"].scale < 2**16
+    assert names["out"].accuracy == 1
+    assert names["loss_scale"].scale < 2**16
 
 
 def test_the_public_names_are_those_listed():
@@ -91,7 +93,8 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
         path = (ROOT / page).parent / target if target else ROOT / page
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
-        assert path.exists() and anchor in [
+        assert path.exists()
+        assert anchor in [
             "",
             *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),
         ]

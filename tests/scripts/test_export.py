@@ -18,7 +18,8 @@ def assert_portable(path, opset, ir_version):
 
     content = path.read_bytes()
     onnx.checker.check_model(model := onnx.load_from_string(content), full_check=True)
-    assert [entry.version for entry in model.opset_import] == [opset] and model.ir_version == ir_version
+    assert [entry.version for entry in model.opset_import] == [opset]
+    assert model.ir_version == ir_version
     for trace in (str(ROOT), torch.__file__.removesuffix("__init__.py"), str(path.parent), '.py", line'):
         assert trace.encode() not in content
     return model
@@ -96,7 +97,9 @@ def test_insightface_feeds_an_old_opset_rightly(flags, tmp_path, monkeypatch, ca
     assert images.shape == ["batch", 3, 112, 112]
     found_sub = any(node.name.startswith(("Sub", "_minus")) for node in nodes[:8])
     found_mul = any(node.name.startswith(("Mul", "_mul")) for node in nodes[:8])
-    assert {"Sub", "Mul"} <= {node.op_type for node in nodes[:8]} and not found_sub and not found_mul
+    assert {"Sub", "Mul"} <= {node.op_type for node in nodes[:8]}
+    assert not found_sub
+    assert not found_mul
     meta = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
 
     def planes(values):
@@ -133,4 +136,5 @@ def test_what_cannot_be_written_is_refused(flags, tmp_path, monkeypatch, capfd):
     ]:
         with refused(message):
             call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / name, *more)
-        assert not (tmp_path / name).exists() and capfd.readouterr() == ("", "")
+        assert not (tmp_path / name).exists()
+        assert capfd.readouterr() == ("", "")

@@ -64,7 +64,8 @@ def unpack(folder):
                 magic, word = struct.unpack("<4sI", rec.read(8))
                 kind, length = word >> 29, word % 2**29
                 parts.append(rec.read(length))
-                assert magic == MAGIC and MAGIC not in [parts[-1][i : i + 4] for i in range(0, length, 4)]
+                assert magic == MAGIC
+                assert MAGIC not in [parts[-1][i : i + 4] for i in range(0, length, 4)]
             flag, label, _, _ = struct.unpack_from("<IfQQ", payload := MAGIC.join(parts))
             assert (key, flag, offset % 4) == (number, 0, 0)
             found.append((names[int(label)], payload[24:]))
@@ -120,7 +121,8 @@ def test_joined_sets_keep_their_bytes_classes_and_cameras(market, tmp_path, monk
     files = [Path(source.images.name(i)).read_bytes() for i in range(len(source.images))]
     assert pack(*paths, workers=2) == [(source.class_names[n], f) for n, f in zip(source.labels, files, strict=True)]
     packed = open_training_set(tmp_path / "out")
-    assert np.array_equal(packed.cameras, source.cameras) and packed.images.read(24) == with_magic
+    assert np.array_equal(packed.cameras, source.cameras)
+    assert packed.images.read(24) == with_magic
     assert pack("out", out="again") == unpack("out")
     assert (tmp_path / "out/property").read_text().split(",")[0] == "17"
     run_train(*flags, "--data_path", "out", "--max_steps", 1)
@@ -199,13 +201,16 @@ def test_damaged_images_are_named_counted_and_limited(tmp_path, capsys):
         "alone.jpg",
     ]
     printed = capsys.readouterr()
-    assert "2 left out" in printed.out and "alone.jpg in a.tar has no .cls" in printed.err and "x.json" in printed.err
+    assert "2 left out" in printed.out
+    assert "alone.jpg in a.tar has no .cls" in printed.err
+    assert "x.json" in printed.err
 
 
 def test_a_gif_becomes_a_png_and_an_empty_class_goes(tmp_path, capsys):
     write_files(tmp_path / "own", FILES | {"3/0.jpg": b"", "4/0.gif": picture(0, "GIF")})
     image = Image.open(io.BytesIO(dict(pack("own"))["4"]))
-    assert image.format == "PNG" and image.tobytes() == Image.open("own/4/0.gif").convert("RGB").tobytes()
+    assert image.format == "PNG"
+    assert image.tobytes() == Image.open("own/4/0.gif").convert("RGB").tobytes()
     assert "1 classes have no image and are dropped, such as '3'" in capsys.readouterr().err
 
 

@@ -24,9 +24,11 @@ def assert_thresholds(scores, cosines, same, powers):
     for power in powers:
         threshold, allowed = scores[f"threshold_at_far_1e-{power}"], len(impostors) // 10**power
         if not allowed:
-            assert threshold is None and scores[f"tar_at_far_1e-{power}"] is None
+            assert threshold is None
+            assert scores[f"tar_at_far_1e-{power}"] is None
             continue
-        assert threshold == pytest.approx(impostors[allowed], abs=3e-6) and (impostors > threshold).sum() <= allowed
+        assert threshold == pytest.approx(impostors[allowed], abs=3e-6)
+        assert (impostors > threshold).sum() <= allowed
         assert scores[f"tar_at_far_1e-{power}"] == pytest.approx(np.mean(cosines[same] > impostors[allowed]))
     best = max(np.mean((cosines > candidate) == same) for candidate in [-2, *cosines[cosines > 0]])
     assert np.mean((cosines > scores["threshold_at_best_accuracy"]) == same) == best == scores["best_accuracy"]

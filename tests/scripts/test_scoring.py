@@ -27,9 +27,8 @@ def test_retrieval(seed, block, monkeypatch):
     centers = torch.randn(40, 8)
     queries, gallery = random_set(70, centers), random_set(130, centers)
     scores = retrieval_scores(queries, gallery, CPUS)
-    assert (
-        list(scores.values()) == pytest.approx(literal_retrieval(queries, gallery)) and scores["queries_without_match"]
-    )
+    assert list(scores.values()) == pytest.approx(literal_retrieval(queries, gallery))
+    assert scores["queries_without_match"]
 
 
 def test_hits_at_ranks_1_and_3_and_features_that_have_collapsed():
@@ -57,7 +56,8 @@ def test_a_gallery_of_a_million_never_makes_a_larger_tensor_than_a_block():
     queries, gallery = random_set(40, centers), random_set(1_000_000, centers)
     with Watch():
         scores = retrieval_scores(queries, gallery, CPUS)
-    assert scores["queries"] > 35 and max(sizes) <= retrieval.BLOCK
+    assert scores["queries"] > 35
+    assert max(sizes) <= retrieval.BLOCK
 
 
 def test_verification():
@@ -98,7 +98,8 @@ def test_evaluate_and_embed_agree_with_training(flags, smooth, faces, tmp_path, 
     assert both["pairs"]["accuracy"] == logged["val/pairs/accuracy"]
     call(evaluate, *common, "--val_path", faces / "val", "--json", tmp_path / "one.json")
     one = json.loads((tmp_path / "one.json").read_text())
-    assert one["map"] == pytest.approx(logged["val/val/map"]) and one["protocol"].startswith("each image against")
+    assert one["map"] == pytest.approx(logged["val/val/map"])
+    assert one["protocol"].startswith("each image against")
 
     shutil.copytree(faces / "val", tmp_path / "photos")
     original = embed.find_images(faces / "val").load(0)
@@ -106,9 +107,8 @@ def test_evaluate_and_embed_agree_with_training(flags, smooth, faces, tmp_path, 
     call(embed, *common, "--data_path", tmp_path / "photos", "--out", tmp_path / "e.npz")
     with np.load(tmp_path / "e.npz") as archive:
         paths, features = archive["paths"], torch.from_numpy(archive["embeddings"])
-    assert (paths[0], paths[-1]) == ("person00/0.png", "z mirrored.png") and features.norm(dim=1).allclose(
-        torch.ones(21)
-    )
+    assert (paths[0], paths[-1]) == ("person00/0.png", "z mirrored.png")
+    assert features.norm(dim=1).allclose(torch.ones(21))
     assert features[0].allclose(features[-1], atol=1e-5) == bool(flip)
     everything = Embedded(features[:20], torch.arange(20) // 4, torch.arange(20))
     assert literal_retrieval(everything, everything)[3] == pytest.approx(one["map"])
@@ -116,6 +116,5 @@ def test_evaluate_and_embed_agree_with_training(flags, smooth, faces, tmp_path, 
 
 def test_a_re_id_root_brings_its_own_validation(flags, market, tmp_path, capsys):
     run_train(*flags, "--data_path", market, "--images_per_identity", 3, "--max_steps", 1)
-    assert (
-        "query against gallery, across cameras" in capsys.readouterr().out and metrics(tmp_path / "run")[0]["val/minp"]
-    )
+    assert "query against gallery, across cameras" in capsys.readouterr().out
+    assert metrics(tmp_path / "run")[0]["val/minp"]

@@ -38,12 +38,15 @@ def test_every_tab_has_its_content(flags, faces, tmp_path):
         for tag in ("train/batch", "val/nearest_matches")
     )
     frames = {tuple(pixel) for pixel in np.array(matches)[::70, ::70].reshape(-1, 3)}
-    assert batch.size == (8 * 16, 16) and frames == {QUERY, RIGHT, WRONG}
+    assert batch.size == (8 * 16, 16)
+    assert frames == {QUERY, RIGHT, WRONG}
 
     assert [image.step for image in events.Images("val/curves")] == [0, 6]
 
     labels = (run / "00006/val/metadata.tsv").read_text().splitlines()
-    assert len(labels) == 21 and labels[1] == "<b>a\\tb\\n*c*\t0.png" and (run / "00006/val/sprite.png").exists()
+    assert len(labels) == 21
+    assert labels[1] == "<b>a\\tb\\n*c*\t0.png"
+    assert (run / "00006/val/sprite.png").exists()
     assert np.loadtxt(run / "00006/val/tensors.tsv").shape == (20, 16)
     hparams = HParamsPluginData.FromString(events.PluginTagToContent("hparams")["_hparams_/session_start_info"])
     assert hparams.session_start_info.hparams["loss"].string_value == "am"

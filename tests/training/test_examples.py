@@ -53,7 +53,8 @@ def test_it_learns_and_resumes_to_the_same_losses(name, example, tmp_path):
     halfway = saved(run)
     example(*longer, "--resume", "auto")
     for tag in {"train/loss", TERMS.get(name, "train/loss")}:
-        assert sum(series(run, tag)[-8:]) < 0.9 * sum(series(run, tag)[:8]) and series(run, tag) == series(whole, tag)
+        assert sum(series(run, tag)[-8:]) < 0.9 * sum(series(run, tag)[:8])
+        assert series(run, tag) == series(whole, tag)
     assert_identical(saved(run), saved(whole))
     key = STATE.get(name, "head/weight")
     assert not torch.equal(saved(run)[key], halfway[key])
@@ -86,7 +87,8 @@ def test_a_skipped_fp16_step_changes_nothing_but_the_loss_scale(name, example, t
     monkeypatch.setattr(LossScale, "forward", lambda _, loss: loss * 2.0**40)
     example("--fp16", "--max_steps", 3, "--resume", "auto")
     after = saved(run)
-    assert series(run, "train/skipped_steps") == [0, 0, 1] and after["training/loss_scale/module/scale"] == 0.5
+    assert series(run, "train/skipped_steps") == [0, 0, 1]
+    assert after["training/loss_scale/module/scale"] == 0.5
     assert_identical(*({key: v for key, v in each.items() if "loss_scale" not in key} for each in (before, after)))
 
 
@@ -106,4 +108,5 @@ def test_two_nodes_and_micro_batches_give_one_process_s_result(name, flags, froz
 
 def test_an_example_s_error_is_one_line(flags):
     output = python("-m", "examples.camera_adversary", *flags, status=1)
-    assert "Traceback" not in output and output.splitlines()[-1].startswith("error: --data_path names no cameras")
+    assert "Traceback" not in output
+    assert output.splitlines()[-1].startswith("error: --data_path names no cameras")

@@ -172,7 +172,8 @@ def test_a_body_that_is_unfrozen_by_hand_begins_to_train(flags, tmp_path):
     trainer = modified(lambda self: self.replicas.requires_grad_(True), train_step=train_step)
     run_train(*flags, "--max_steps", 3, "--save_every", 1, trainer=trainer)
     first, second, third = (saved(tmp_path / "run", step)["backbone/body.0.weight"] for step in (1, 2, 3))
-    assert torch.equal(first, second) and not torch.equal(second, third)
+    assert torch.equal(first, second)
+    assert not torch.equal(second, third)
     assert_resumes_exactly(flags, tmp_path, trainer, stops=(1, 4))
 
 
@@ -232,7 +233,8 @@ def test_training_validation_and_export_call_one_forward(flags, faces, tmp_path,
 
     monkeypatch.setitem(BACKBONES, "own", lambda *size: Own(BACKBONES["tiny"](*size).body))
     run_train(*flags, "--backbone", "own", "--max_steps", 1, "--val_path", faces / "val")
-    assert set(modes) == {True, False} and series(tmp_path / "run", "train/grad_norm") == [0]
+    assert set(modes) == {True, False}
+    assert series(tmp_path / "run", "train/grad_norm") == [0]
 
 
 def test_the_batch_names_its_images_and_cameras(flags, market, tmp_path):

@@ -37,7 +37,8 @@ def test_the_same_classes_in_another_order_give_the_same_loss(flags, faces, mark
     more = ["--pretrained", tmp_path / "run", "--keep_centers", "--out_dir", tmp_path / "new", "--gpus", "cpu,cpu,cpu"]
     grown = run_train(*flags, "--data_path", *sets[::-1], *more, trainer=Untrained)
     names = list(trainers[0].datasets.train.class_names)
-    assert "24 kept from" in capsys.readouterr().out and names != list(grown.datasets.train.class_names)
+    assert "24 kept from" in capsys.readouterr().out
+    assert names != list(grown.datasets.train.class_names)
     assert loss_of(grown, names[::2]) == pytest.approx(loss_of(trainers[0], names[::2]), rel=1e-5)
 
 
@@ -60,7 +61,9 @@ def test_new_classes_start_from_their_images_on_any_nodes(flags, faces, tmp_path
     ]
     run_train(*flags, "--out_dir", tmp_path / "new")
     out, err = capsys.readouterr()
-    assert "11 kept from" in out and "3 new and 1 dropped" in out and "spoilt.png is not an image" in err
+    assert "11 kept from" in out
+    assert "3 new and 1 dropped" in out
+    assert "spoilt.png is not an image" in err
     before, after = (saved(tmp_path / name)["head/weight"] for name in ("run", "new"))
     assert_identical(after[3:], before[[0, 1, 2, 3, *range(5, 12)]])
     means = torch.from_numpy(np.load(tmp_path / "e.npz")["embeddings"]).view(3, 3, -1).mean(1)

@@ -70,7 +70,8 @@ def into_a_closed_pipe(*flags):
 def test_ctrl_c_saves_although_it_also_ends_tee(flags, tmp_path, start):
     job = start(into_a_closed_pipe, *flags)
     job.join(100)
-    assert job.exitcode == 130 and checkpoint_steps(tmp_path / "run") == [3]
+    assert job.exitcode == 130
+    assert checkpoint_steps(tmp_path / "run") == [3]
 
 
 def fail_in(monkeypatch, place):
@@ -95,7 +96,8 @@ def test_stopped_at_random_moments_by_every_signal_and_error(flags, faces, tmp_p
             time.sleep(draw.uniform(0, 0.05))
             os.kill(job.pid, cause)
             job.join(60)
-            assert job.exitcode == 128 + cause and checkpoint_steps(run)[-1] == metrics(run)[-1]["step"]
+            assert job.exitcode == 128 + cause
+            assert checkpoint_steps(run)[-1] == metrics(run)[-1]["step"]
             continue
         with monkeypatch.context() as patch, pytest.raises(Exception, match="No space left"):
             taken = []
@@ -114,7 +116,8 @@ def test_stopped_at_random_moments_by_every_signal_and_error(flags, faces, tmp_p
     losses, expected = (
         {m["step"]: m["train/loss"] for m in metrics(r) if "train/loss" in m} for r in (run, tmp_path / "whole")
     )
-    assert losses.items() <= expected.items() and len(expected) - len(losses) <= 2  # the two lines that failed
+    assert losses.items() <= expected.items()
+    assert len(expected) - len(losses) <= 2
     assert_identical(saved(run), saved(tmp_path / "whole"))
 
 
@@ -127,7 +130,8 @@ def test_the_best_on_one_set_outlives_another_set_of_the_same_name(flags, faces,
     shutil.rmtree(val)
     write_identities(val, range(-20, -15), 4)  # the same names, with other pixels
     run_train("--resume", run, "--max_steps", 6)
-    assert checkpoint_steps(run) == [2, 5, 6] and (run / "checkpoints/best").resolve() == checkpoint_path(run, 5)
+    assert checkpoint_steps(run) == [2, 5, 6]
+    assert (run / "checkpoints/best").resolve() == checkpoint_path(run, 5)
 
 
 def test_a_run_that_ends_while_diverging_fails_and_names_the_last_sound_checkpoint(flags):
@@ -147,7 +151,8 @@ def test_a_checkpoint_that_cannot_be_deleted_is_only_a_warning(flags, tmp_path, 
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "rmtree", busy)
         run_train(*flags, "--save_every", 1, "--keep_checkpoints", 1, "--max_steps", 3)
-    assert "step-000000001 can't be deleted" in capsys.readouterr().err and checkpoint_steps(tmp_path / "run") == [3]
+    assert "step-000000001 can't be deleted" in capsys.readouterr().err
+    assert checkpoint_steps(tmp_path / "run") == [3]
     run_train("--resume", tmp_path / "run", "--max_steps", 4)
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-000000004"]
 
@@ -195,7 +200,8 @@ def test_without_a_home(flags, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(index_cache, "WORTH_CACHING", 1)
     monkeypatch.chdir(tmp_path)
     run_train(*flags, "--max_steps", 1)
-    assert "this user has no home" in capsys.readouterr().err and os.listdir(tmp_path) == ["run"]
+    assert "this user has no home" in capsys.readouterr().err
+    assert os.listdir(tmp_path) == ["run"]
 
 
 def test_names_that_are_not_utf_8(flags, faces, tmp_path, capfd):
@@ -208,7 +214,8 @@ def test_names_that_are_not_utf_8(flags, faces, tmp_path, capfd):
     run_train(*flags, "--data_path", root, "--val_path", root, "--val_path", faces / "val", "--max_steps", 1)
     run_train("--resume", run, "--max_steps", 2)
     call(embed, "--checkpoint", run, "--data_path", root, "--out", tmp_path / "out.npz", "--num_workers", 0)
-    assert series(run, "step") == [1, 2] and "can't be drawn" not in capfd.readouterr().err
+    assert series(run, "step") == [1, 2]
+    assert "can't be drawn" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("place", ["metrics.jsonl", "torch.utils.tensorboard.SummaryWriter.flush"])
@@ -222,4 +229,5 @@ def test_a_disk_that_fills_under_the_logs(flags, monkeypatch, place):
 def test_a_picture_that_cannot_be_drawn_ends_no_run(flags, faces, tmp_path, monkeypatch, capsys, method):
     monkeypatch.setattr(f"torch.utils.tensorboard.SummaryWriter.{method}", failing(ValueError("too many bins")))
     run_train(*flags, "--val_path", faces / "val", "--max_steps", 2)
-    assert "can't be drawn (too many bins)" in capsys.readouterr().err and checkpoint_steps(tmp_path / "run") == [2]
+    assert "can't be drawn (too many bins)" in capsys.readouterr().err
+    assert checkpoint_steps(tmp_path / "run") == [2]

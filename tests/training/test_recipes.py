@@ -42,7 +42,8 @@ def test_every_recipe_trains(recipe, faces, market, tmp_path):
             pass
 
     run_train("--recipe", recipe, *data, *small, *run, trainer=Unsaved)
-    assert len(set(series(tmp_path))) == 3 and series(tmp_path, "train/skipped_steps")[-1] == 0
+    assert len(set(series(tmp_path))) == 3
+    assert series(tmp_path, "train/skipped_steps")[-1] == 0
 
 
 def rates(recipe, steps, *more):
@@ -101,7 +102,8 @@ def test_one_update_of_face(faces, tmp_path):
 def test_one_update_of_reid(market, tmp_path):
     small = ["--backbone", "resnet18_bnneck", "--feature_dim", 512, "--image_size", "64x32"]
     start, _, batch = one_update("reid", market, tmp_path, *small)
-    assert start["centers"].std() == pytest.approx(0.001, rel=0.05) and batch.labels.bincount().max() == 4
+    assert start["centers"].std() == pytest.approx(0.001, rel=0.05)
+    assert batch.labels.bincount().max() == 4
     backbone, centers = plain_model("resnet18_bnneck", 512, (64, 32), start)
     normalize = torchvision.transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     pooled = backbone.body(normalize(batch.images.permute(0, 3, 1, 2).double() / 255))
@@ -127,7 +129,8 @@ def test_an_iresnet_s_last_layer_and_neck_ignore_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         features = backbone(torch.randn(2, 3, 16, 16))
     exact = backbone.neck(F.linear(seen[0].flatten(1).float(), backbone.body.fc.weight, backbone.body.fc.bias))
-    assert seen[0].dtype == torch.bfloat16 and torch.equal(features, exact)
+    assert seen[0].dtype == torch.bfloat16
+    assert torch.equal(features, exact)
 
 
 def test_gem_lies_between_the_mean_and_the_maximum_and_learns():
@@ -149,7 +152,8 @@ def test_published_ibn_weights_load():
             weights[key.replace("bn1", "bn1.IN")] = halves[0]
     backbone = build_backbone("resnet18_ibn_gem", 512, (64, 32)).eval()
     loaded = load_weights(backbone, weights, "ibn.pth")
-    assert loaded.dropped == ["fc.weight", "fc.bias"] and not [key for key in loaded.untrained if "trunk" in key]
+    assert loaded.dropped == ["fc.weight", "fc.bias"]
+    assert not [key for key in loaded.untrained if "trunk" in key]
     maps = torch.randn(2, 64, 5, 3)
     first = (maps[:, :32] - maps[:, :32].mean((2, 3), True)) / (maps[:, :32].var((2, 3), False, True) + 1e-5).sqrt()
     expected = 1.1 * torch.cat([first, (maps[:, 32:] - 0.1) / math.sqrt(1.1 + 1e-5)], 1) + 0.1
@@ -162,7 +166,8 @@ def test_adaface_s_augmentations_and_auto_augment():
 
     kept = (outputs(Image.new("RGB", (40, 40), "white"), blackout=1) > 0)[..., 0]
     assert (kept == kept.any(1)[:, None] & kept.any(2)[:, :, None]).all()  # one box
-    assert 0.2 <= kept.mean((1, 2)).min() < 0.25 and kept.mean() == pytest.approx(0.6, abs=0.06)
+    assert 0.2 <= kept.mean((1, 2)).min() < 0.25
+    assert kept.mean() == pytest.approx(0.6, abs=0.06)
     image = builtin_validation_set().images.load(0)
     torch.manual_seed(0)
     for chances in (

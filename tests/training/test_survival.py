@@ -55,7 +55,8 @@ def test_resuming_mid_epoch_changes_no_bit(flags, faces, tmp_path, monkeypatch, 
     run_train("--resume", run)
     assert series(run, "step") == [*range(1, 12)]
     run_train("--resume", run)
-    assert series(run) == series(whole) and series(run, "train/lr") == series(whole, "train/lr")
+    assert series(run) == series(whole)
+    assert series(run, "train/lr") == series(whole, "train/lr")
     assert_identical(saved(run), saved(whole))
     assert [event.step for event in EventAccumulator(str(run)).Reload().Scalars("train/loss")] == [*range(1, 17)]
 
@@ -114,7 +115,8 @@ def test_killed_at_20_random_moments(flags, tmp_path, start):
     last = checkpoint_steps(run)[-1] + 2
     run_train(*flags, "--max_steps", last)
     run_train(*flags, "--max_steps", last, "--out_dir", tmp_path / "whole", "--save_every", 999)
-    assert series(run) == series(tmp_path / "whole") and "damaged" not in (tmp_path / "log").read_text()
+    assert series(run) == series(tmp_path / "whole")
+    assert "damaged" not in (tmp_path / "log").read_text()
     assert_identical(saved(run), saved(tmp_path / "whole"))
 
 
@@ -146,7 +148,8 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(flags, tmp_pat
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
     run_train("--resume", run, "--max_steps", 4)
-    assert f"{path} is damaged" in capsys.readouterr().err and (run / "checkpoints/step-000000004.damaged").is_dir()
+    assert f"{path} is damaged" in capsys.readouterr().err
+    assert (run / "checkpoints/step-000000004.damaged").is_dir()
     assert_identical(saved(run), expected)
     for step in (2, 4):
         (checkpoint_path(run, step) / name).unlink()
@@ -163,8 +166,10 @@ def test_a_stop_signal_saves_and_leaves_no_worker(flags, tmp_path, start, number
         run_train(*flags, "--resume", "auto")
     os.killpg(job.pid, number)  # the whole group, as a terminal or a scheduler does
     job.join(60)
-    assert job.exitcode == 128 + number and checkpoint_steps(run) == [metrics(run)[-1]["step"]]
-    assert workers and not any(map(is_running, workers))
+    assert job.exitcode == 128 + number
+    assert checkpoint_steps(run) == [metrics(run)[-1]["step"]]
+    assert workers
+    assert not any(map(is_running, workers))
     with refused("holds a run"):
         run_train(*flags)
 
@@ -174,7 +179,8 @@ def test_a_dead_worker_ends_the_run_with_its_cause(flags, tmp_path, start):
     wait_for(lambda: metrics(run))
     os.kill(children_of(job.pid)[0], signal.SIGKILL)
     job.join(60)
-    assert job.exitcode == 1 and "error: a loader worker was killed by SIGKILL" in (tmp_path / "log").read_text()
+    assert job.exitcode == 1
+    assert "error: a loader worker was killed by SIGKILL" in (tmp_path / "log").read_text()
     last = metrics(run)[-1]["step"]
     run_train("--resume", run, "--max_steps", last + 1, "--num_workers", 0)
     assert series(run, "step") == [*range(1, last + 2)]
@@ -193,8 +199,10 @@ def test_a_long_series_of_skips_stops_the_run(flags, tmp_path, monkeypatch, caps
     with refused("the last 4 steps all gave NaN or inf"):
         run_train(*flags, "--loss", "turns_bad", "--save_every", 2)
     run = tmp_path / "run"
-    assert series(run, "train/skipped_steps") == [0, 1, 1, 1, 2, 3, 4] and series(run)[1] is None
-    assert checkpoint_steps(run) == [3, 4] and all(tensor.isfinite().all() for tensor in saved(run).values())
+    assert series(run, "train/skipped_steps") == [0, 1, 1, 1, 2, 3, 4]
+    assert series(run)[1] is None
+    assert checkpoint_steps(run) == [3, 4]
+    assert all(tensor.isfinite().all() for tensor in saved(run).values())
     assert "were skipped" in capsys.readouterr().err
 
 

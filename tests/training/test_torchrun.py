@@ -73,7 +73,8 @@ def test_all_nodes_skip_the_same_steps(flags, nodes, tmp_path):
     flags += ["--fp16", "--scale", 1000, "--max_steps", 2]
     nodes(flags, flags)
     weights = saved(tmp_path / "run")
-    assert series(tmp_path / "run", "train/skipped_steps") == [1, 2] and not weights["head/momentum_buffer"].any()
+    assert series(tmp_path / "run", "train/skipped_steps") == [1, 2]
+    assert not weights["head/momentum_buffer"].any()
 
 
 TROUBLED = """

@@ -22,9 +22,11 @@ def test_without_gpus_or_data_four_shards_run_on_the_cpu_and_learn(tmp_path, cap
         pytest.skip("this machine has a GPU")
     run_train("--gpus", "0,1,2,3", "--out_dir", tmp_path, "--max_steps", 100, "--num_workers", 0)
     output = capsys.readouterr().out
-    assert "NO GPU FOUND" in output and "classes per shard: 125 + 125 + 125 + 125" in output
+    assert "NO GPU FOUND" in output
+    assert "classes per shard: 125 + 125 + 125 + 125" in output
     untrained = float(output.split("rank1 ")[1].split(",")[0])
-    assert untrained < 0.5 and series(tmp_path, "val/rank1")[-1] > untrained + 0.15
+    assert untrained < 0.5
+    assert series(tmp_path, "val/rank1")[-1] > untrained + 0.15
 
 
 def test_the_run_folder(flags, faces, tmp_path):
@@ -35,7 +37,8 @@ def test_the_run_folder(flags, faces, tmp_path):
     assert series(run, "step") == list(range(1, 17))
     assert [line["step"] for line in metrics(run) if "val/rank1" in line and "val/map" in line] == [8, 16]
     assert series(run, "train/lr")[:5] == pytest.approx([0.0025, 0.005, 0.0075, 0.01, 0.01])
-    assert series(run)[-1] < series(run)[0] and saved(run)["head/weight"].shape == (21, 16)
+    assert series(run)[-1] < series(run)[0]
+    assert saved(run)["head/weight"].shape == (21, 16)
     assert (run / "classes.jsonl").read_text().splitlines()[3] == '"person03"'
 
 
@@ -74,7 +77,8 @@ def test_clipping_limits_the_backbone_s_step_and_the_head_has_its_own_rate(flags
     run_train("--resume", tmp_path / "run", "--max_steps", 1)
     before, after = saved(tmp_path / "run", 0), saved(tmp_path / "run", 1)
     step = torch.cat([(after[key] - before[key]).flatten() for key in before if key.startswith("backbone/")])
-    assert series(tmp_path / "run", "train/grad_norm")[0] > 1 and step.norm() == pytest.approx(0.05, rel=1e-3)
+    assert series(tmp_path / "run", "train/grad_norm")[0] > 1
+    assert step.norm() == pytest.approx(0.05, rel=1e-3)
     assert torch.equal(before["head/weight"], after["head/weight"])
 
 
@@ -84,7 +88,8 @@ def test_pretrained_from_a_run_takes_only_the_backbone(flags, faces, tmp_path):
     run_train(*flags, *more, "--pretrained", tmp_path / "run")
     source, tuned = saved(tmp_path / "run"), saved(tmp_path / "tuned")
     assert_identical(*({k: v for k, v in each.items() if k.startswith("backbone/")} for each in (source, tuned)))
-    assert len(tuned["head/weight"]) == 5 and not tuned["head/momentum_buffer"].any()
+    assert len(tuned["head/weight"]) == 5
+    assert not tuned["head/momentum_buffer"].any()
 
 
 def test_features_that_overflow_cost_a_validation_and_not_the_run(flags, faces, tmp_path, monkeypatch, capsys):
@@ -95,7 +100,8 @@ def test_features_that_overflow_cost_a_validation_and_not_the_run(flags, faces, 
 
     monkeypatch.setitem(BACKBONES, "tiny", explosive)
     run_train(*flags, "--val_path", faces / "val", "--max_steps", 2)
-    assert capsys.readouterr().out.count("no scores, because the features") == 2 and saved(tmp_path / "run", 2)
+    assert capsys.readouterr().out.count("no scores, because the features") == 2
+    assert saved(tmp_path / "run", 2)
 
     (shutil.copytree(faces / "val", tmp_path / "damaged") / "person00/0.png").write_bytes(b"")
     with refused("0.png is empty"):  # before step 1, although the set before it overflows
@@ -114,7 +120,8 @@ def test_a_resume_with_no_step_left_changes_no_option(flags, tmp_path):
 
 def test_a_last_batch_of_one_image(flags, faces, tmp_path):
     run_train(*flags, "--batch_size", 19, "--num_epochs", 1, "--val_path", faces / "val")  # 96 and 20 leave 1
-    assert series(tmp_path / "run", "step") == [1, 2, 3, 4, 5] and series(tmp_path / "run", "val/map")
+    assert series(tmp_path / "run", "step") == [1, 2, 3, 4, 5]
+    assert series(tmp_path / "run", "val/map")
 
 
 def test_damaged_images_are_named_counted_and_limited(flags, faces, tmp_path, capsys):
@@ -181,7 +188,8 @@ def test_weights_that_cannot_be_downloaded(flags, monkeypatch):
 def test_own_data_without_a_gpu_is_one_line_that_offers_the_cpu(flags, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     output = python("train.py", *flags, "--gpus", "0,1,2,3", status=1)
-    assert output.count("\n") == 1 and output.endswith("--gpus cpu,cpu,cpu,cpu\n")
+    assert output.count("\n") == 1
+    assert output.endswith("--gpus cpu,cpu,cpu,cpu\n")
 
 
 def test_the_defaults_are_bindog_s_and_the_last_flag_wins():
@@ -244,7 +252,8 @@ def test_compile_reaches_the_backbone_and_the_tiles_but_not_validation(flags, fa
     run_train(*flags, "--max_steps", 3)
     torch._dynamo.reset()
     run_train(*flags, "--max_steps", 3, "--compile", "--val_path", faces / "val", "--out_dir", tmp_path / "compiled")
-    assert sum("conv2d" in code for code in graphs) == 1 and any(".exp()" in code for code in graphs)
+    assert sum("conv2d" in code for code in graphs) == 1
+    assert any(".exp()" in code for code in graphs)
     assert series(tmp_path / "compiled") == pytest.approx(series(tmp_path / "run"), rel=1e-4)
 
 
