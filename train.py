@@ -74,8 +74,9 @@ class Trainer:
         self.step = 0  # the step that is being taken, counted from 1
         self.scalars: dict[str, Tensor | float] = {}  # this step's, by TensorBoard's tag
         self.histograms: dict[str, Tensor] = {}
+        self.features: Tensor  # the last step's [B, D], for the logs
         self.scores: dict[str, float | None] = {}  # of the last validation
-        self._start()
+        self._start()  # runs `build`, which adds self.replicas, self.head and self.loss_scale
 
     def _start(self) -> None:
         """Checks the machine, and runs `build` with all that must come before and after it."""
@@ -148,7 +149,7 @@ class Trainer:
     # One step
 
     def train_step(self, batch: Batch) -> None:
-        seed_python(self.options.seed, self.step)
+        seed_python(self.options.seed, self.step)  # so that a resumed run draws the same numbers
         if self.options.freeze_body_steps:
             self.replicas.freeze_body(self.step <= self.options.freeze_body_steps)
         self.components.save_buffers()  # BatchNorm's statistics and the like, so that the step can be undone
@@ -162,11 +163,11 @@ class Trainer:
             except RuntimeError as error:
                 if not self.memory.can_retry(error):
                     raise
-            self.memory.undo_and_split()  # into more micro-batches
+            self.memory.undo_and_split()  # into more micro-batches; out here, the failed try's tensors are free
 
         with record_function("sum gradients"):
             dtype = DTYPES[self.options.gradient_dtype]
-            norms = {component.name: component.sum_gradients(dtype) for component in self.components}
+            norms = {component.name: component.sum_gradients(dtype) for component in self.components}  # of the sums
 
         # The GPU decides whether anything was NaN or inf, and how far to clip, so the host does not wait.
         verdict = self.skips.judge(loss, norms, self.loss_scale)
@@ -185,20 +186,21 @@ class Trainer:
         self.scalars, self.histograms = {}, {}
         for component in self.components:
             component.zero_grad()
-        self.components.graphs.begin_step()
+        self.components.graphs.begin_step()  # frees the CUDA graphs that are out of date
 
         with self.autocast, record_function("backbone forward"):
-            self.replicas.forward(batch.images)  # each GPU embeds its slice
+            self.replicas.forward(batch.images)  # each GPU embeds its slice, and keeps the result
 
-        self.memory.begin_exchanges()  # between nodes, under torchrun
-        features = self.replicas.features()  # [B, D] on the first GPU
+        self.memory.begin_exchanges()  # from here to the end of the exchanges, torchrun's nodes can't try again
+        features = self.replicas.features()  # the slices' results [B, D], joined on the first GPU
         batch = self.cluster.whole_batch(batch, self.devices[0], self.options.batch_size)  # labels [B], likewise
 
         same_on_all_nodes = self.cluster.shared_randomness(self.devices[0], self.components.heads())
         with self.autocast, same_on_all_nodes, record_function("head forward"):
             loss = self.compute_loss(features, batch)
         require_added(loss, self.components, vars(self))
-        has_side_loss = reaches_into_replicas(loss, self.components)  # then their activations are needed twice
+        # A term that the backbone computed itself goes back through the replicas now, and the features again below.
+        has_side_loss = reaches_into_replicas(loss, self.components)
 
         # On one thread, so that the GPUs' gradients add up, and the nodes exchange theirs, in a fixed order.
         with torch.autograd.set_multithreading_enabled(False), record_function("head backward"):

@@ -41,7 +41,7 @@ class ShardedHead(nn.Module):
     """`am_branches[i]` holds a range of the classes on `devices[i]`. docs/head.md has the arguments."""
 
     def forward(self, features: Tensor, labels: Tensor) -> HeadOutput:  # [B, D], [B]
-        """The loop over `am_branches`. No [B, C] tensor exists at any time. docs/extend/head.md shows edits to it."""
+        """The loop over `am_branches`. It works within a fixed workspace. docs/extend/head.md shows edits to it."""
         branches, first = self.am_branches, self.am_branches[0].device
         rate, dtype = self._rate(), self._product_dtype()
         _require_labels_for(features, labels)

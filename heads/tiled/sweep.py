@@ -22,7 +22,7 @@ class Kept(NamedTuple):
 
 @dataclass
 class Sweep:
-    """No [B, C] tensor exists at any time."""
+    """It keeps the tiles' exponentials for the update as far as they fit into the workspace, and no more."""
 
     weight: Tensor  # [classes * K, D], detached
     scaled_features: Tensor  # [B, D], detached: one of these times a unit centre is a logit
