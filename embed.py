@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = model_parser(__doc__)
     parser.add_argument("--data_path", type=Path, required=True, metavar="FOLDER", help="arranged in any way")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="arrays: paths, embeddings")
-    args = parser.parse_args(argv)
+    args = parser.parse(argv)
     require_writable(args.out)
 
     images = find_images(args.data_path)

@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the scores here; several sets go by name")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ROC and CMC curves: .png, .jpg or .pdf")
     parser.add_argument("--rebuild_index", action="store_true", help="scan the sets anew, and not from the cache")
-    args = parser.parse_args(argv)
+    args = parser.parse(argv)
     for path in filter(None, (args.json, args.plot)):
         require_writable(path)
     if args.plot and args.plot.suffix.lower() not in PICTURES:

@@ -92,7 +92,7 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="its suffix chooses the format")
     parser.add_argument("--opset", type=int, metavar="N", help=f"of the ONNX file, {opsets} (default: {DEFAULT_OPSET})")
     parser.add_argument("--for", dest="package", choices=["insightface"], help="suit the input that this package feeds")
-    args = parser.parse_args(argv)
+    args = parser.parse(argv)
     if args.out.suffix not in (".onnx", ".pt", ".pth"):
         raise UserError(f"--out {args.out}: end the name in .onnx, or in .pt or .pth for a state dict")
     for flag, value in (("--opset", args.opset), ("--for", args.package)):

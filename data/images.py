@@ -77,6 +77,8 @@ def _as_it_looks(image: Image.Image) -> Image.Image:
         raise Image.DecompressionBombError
     image.load()
     image = _upright(image)
+    if image.mode == "F" and not 1 < np.asarray(image).max() <= 255:  # it would come out black or white
+        raise ValueError("its pixels are floats that don't run from 0 to 255, and must be converted to 8 bits")
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
         return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
@@ -144,6 +146,10 @@ class GivenImages:
         item, name = self.items[index], self.name(index)
         if not isinstance(item, Image.Image):
             return decode(_read(name), name)
+        if getattr(item, "tile", None) and getattr(item, "fp", None) is None:
+            raise DataError(f"{name} was closed before its pixels were read, as at the end of `with Image.open(...)`")
+        if item.mode == "I" and item.format is None:  # which is taken for 16 bits only in a file
+            raise DataError(f"{name} has pixels of 32 bits, and must be converted to 8")
         with _naming_damage(name):
             return _as_it_looks(item)
 

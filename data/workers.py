@@ -1,6 +1,7 @@
 """DataLoader workers whose failure is reported between two steps, with its cause."""
 
 import multiprocessing
+import pickle
 import signal
 import threading
 from collections.abc import Generator, Iterable, Iterator
@@ -39,7 +40,13 @@ class Workers:
             generator=torch.Generator(),  # or starting a loader would move the global random state
         )
         earlier = set(multiprocessing.active_children())
-        started = iter(loader)
+        try:
+            started = iter(loader)
+        except (pickle.PicklingError, AttributeError) as error:  # the second is pickle's for a local function
+            raise UserError(
+                f"the loader's workers can't be sent the data and its transform ({error}): define the transform at "
+                "the top level of a file, or pass --worker_start fork"
+            ) from error
         processes = list(set(multiprocessing.active_children()) - earlier)
         results = _explaining_failures(started, processes)
         del started  # PyTorch stops the workers when the last reference goes
@@ -82,9 +89,14 @@ def _explaining_failures(results: Iterator[Any], processes: list[BaseProcess]) -
         for process in processes:
             process.join(0.1)
             if code := process.exitcode:
-                cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+                if code > 0:
+                    raise UserError(
+                        f"a loader worker exited with status {code}, and its error is above: if your program ran again "
+                        'in it, put its work under `if __name__ == "__main__":`'
+                    ) from error
+                name = signal.Signals(-code).name
                 raise UserError(
-                    f"a loader worker {cause} (SIGKILL usually means that memory ran out, and SIGBUS that "
+                    f"a loader worker was killed by {name} (SIGKILL usually means that memory ran out, and SIGBUS that "
                     "/dev/shm did, which Docker's --shm-size sets): try fewer --num_workers"
                 ) from error
         raise

@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from data import Batch
 from embed import load_model
 from train import Trainer, main
+from utils.errors import UserError
 
 
 class Distillation(Trainer):
-    teacher_run: str  # it must have been trained at this run's --image_size
+    teacher_run: str
 
     def build(self) -> None:
         super().build()
         model = load_model(self.teacher_run, gpus="cpu")
+        if model.size != self.options.size:  # both get the same pixels
+            raise UserError(f"the teacher takes other images: pass --image_size {model.size[0]}x{model.size[1]}")
         teacher = self.replicate(model.backbone)  # one copy on each GPU
         self.teacher = self.add("teacher", teacher.requires_grad_(False).eval())
         self.projection = self.add("projection", nn.Linear(self.options.feature_dim, model.feature_dim))

@@ -4,7 +4,7 @@ from .backbone import Backbone
 from .backbones import iresnet, mobilefacenet, resnet, tiny  # noqa: F401  (they fill the registry)
 from .ema import MovingAverage
 from .pretrained import Loaded, load_weights, read_tensors, read_weights
-from .registry import BACKBONES, build_backbone, is_known, register
+from .registry import BACKBONES, build_backbone, register
 from .replicas import Replicas
 from .weight_file import read_file
 
@@ -15,7 +15,6 @@ __all__ = [
     "MovingAverage",
     "Replicas",
     "build_backbone",
-    "is_known",
     "load_weights",
     "read_file",
     "read_tensors",

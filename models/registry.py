@@ -26,16 +26,15 @@ def register(name: str) -> Callable[[Factory], Factory]:
     return add
 
 
-def is_known(name: str) -> bool:
-    return name in BACKBONES or name.startswith("timm:")
-
-
 def build_backbone(name: str, feature_dim: int, image_size: tuple[int, int]) -> Backbone:
     """With random weights."""
     if name.startswith("timm:"):
         return from_timm(name.removeprefix("timm:"), feature_dim, image_size)
     if name not in BACKBONES:
-        raise UserError(f"--backbone {name} is unknown; choose from: {', '.join(sorted(BACKBONES))}, timm:NAME")
+        raise UserError(
+            f"--backbone {name} is unknown: if it is your own, put its factory into models/backbones/, or import "
+            f"its file first; otherwise choose from: {', '.join(sorted(BACKBONES))}, timm:NAME"
+        )
     return BACKBONES[name](feature_dim, image_size)
 
 

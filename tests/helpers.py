@@ -51,11 +51,11 @@ def small_run(faces, out_dir):
 
 def call(script, *flags):
     """A script's main, in this process."""
-    script.main([str(flag) for flag in flags])
+    script.main(flags)
 
 
 def run_train(*flags, trainer=train.Trainer):
-    return train.main([str(flag) for flag in flags], trainer=trainer)
+    return train.main(flags, trainer=trainer)
 
 
 def run_example(name, *flags):

@@ -27,14 +27,14 @@ PASS_LISTS = (pass_list.TABLE, pass_list.FOLDER)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = embedding_parser(__doc__, "a run's folder, or one checkpoint in it", prog="python -m tools.audit")
+    parser = embedding_parser(__doc__, "a run's folder, or one checkpoint in it")
     add = parser.add_argument
     add("--data_path", nargs="+", metavar="DATA", help="any sets that train.py reads (default: the run's own)")
     add("--out", type=Path, required=True, metavar="FOLDER", help="for the tables and the page")
     add("--threshold", type=float, metavar="COSINE", help="also list the images with this cosine or more, to train on")
     add("--keep_unknown", action="store_true", help="let the images of classes that the run does not know pass")
     add("--class_depth", type=int, metavar="N", help="how many levels of folders name a class (default: the run's)")
-    args = parser.parse_args(argv)
+    args = parser.parse(argv)
     POSITIVE.require("batch_size", args.batch_size)
     POSITIVE.require("class_depth", args.class_depth)
     COSINE.require("threshold", args.threshold)

@@ -27,7 +27,7 @@ LEFT_OUT = "left_out.txt"
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser(__doc__, prog="python -m tools.prepare")
+    parser = Parser(__doc__)
     add = parser.add_argument
     sources = "any set that train.py reads; or WebDataset shards, zips or Parquet files, or a folder of them"
     add("--data_path", type=Path, nargs="+", action=LastOneWins, required=True, metavar="SOURCE", help=sources)
@@ -38,7 +38,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--num_workers", type=int, default=sys.maxsize, metavar="N", help="processes (one a core)")
     add("--image_column", default="image", metavar="NAME", help="of Parquet files (image)")
     add("--label_column", default="label", metavar="NAME", help="of Parquet files (label)")
-    args = parser.parse_args(argv)
+    args = parser.parse(argv)
     POSITIVE.require("class_depth", args.class_depth)
     NOT_NEGATIVE.require("num_workers", args.num_workers)
     SHARE.require("max_damaged", args.max_damaged)

@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+import sys
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -252,7 +253,13 @@ class Parser(argparse.ArgumentParser):
     """Every script's. It complains in one line, and takes no abbreviation, which a later flag could make ambiguous."""
 
     def __init__(self, description: str | None, **settings: Any) -> None:
-        super().__init__(description=description, allow_abbrev=False, **settings)
+        super().__init__(_program(), description=description, allow_abbrev=False, **settings)
+
+    def parse(self, argv: Sequence[object] | None) -> argparse.Namespace:
+        """A program may pass numbers and paths among its flags."""
+        if isinstance(argv, str):
+            raise UserError(f"main takes a list of flags, and not one string: pass {argv.split()}")
+        return self.parse_args(None if argv is None else [str(flag) for flag in argv])
 
     def error(self, message: str) -> NoReturn:
         if re.search(r"unrecognized.* --\w+-\w", message):
@@ -268,3 +275,13 @@ class LastOneWins(argparse.Action):
         if earlier and earlier != paths:
             note(f"the last {name} replaces {' '.join(map(str, earlier))}; to use several sets, write {name} A B")
         setattr(flags, self.dest, paths)
+
+
+def _program() -> str | None:
+    """As the user has typed it. For a plain script, argparse knows that itself."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    if spec is None:
+        return None
+    if spec.name.partition(".")[0] == "shardhead":
+        return f"shardhead {spec.name.rpartition('.')[2]}"
+    return f"python -m {spec.name}"

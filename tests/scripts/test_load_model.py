@@ -49,7 +49,7 @@ def test_it_computes_what_the_saved_network_does(run, paths, averaged, weights):
     [
         ([], {}),
         (["--no_mirror", "--bgr", "--mean", 0.1, 0.2, 0.3], {"mirror": False, "bgr": True, "mean": (0.1, 0.2, 0.3)}),
-        (["--batch_size", 7, "--image_size", 14], {"batch_size": 7, "image_size": 14}),
+        (["--batch_size", 7, "--image_size", "14x12"], {"batch_size": 7, "image_size": (14, 12)}),
     ],
 )
 def test_it_equals_embed_py_in_every_bit(run, faces, paths, tmp_path, flags, keywords):
@@ -82,8 +82,15 @@ def test_it_leaves_the_program_alone_and_ignores_its_autocast(run, paths, capsys
 
 
 def test_refusals(run, paths, tmp_path):
-    model = load_model(run, gpus="cpu")
+    model, grey = load_model(run, gpus="cpu"), np.asarray(Image.open(paths[0]).convert("L"))
+    Image.fromarray(grey / np.float32(255)).save(tmp_path / "floats.tif")
+    with Image.open(paths[0]) as closed:
+        pass
     for images, message in [
+        ([Image.fromarray(grey / np.float32(255))], "converted to 8 bits"),
+        ([tmp_path / "floats.tif"], "converted to 8 bits"),
+        ([Image.fromarray(grey.astype(np.int32))], "pixels of 32 bits"),
+        ([closed], "closed before its pixels were read"),
         (str(paths[0]), "takes a list"),
         ([np.zeros((8, 8, 3), np.uint8)], "Image.fromarray"),
         ([paths[0], tmp_path / "absent.png"], "absent.png can't be read"),
@@ -93,6 +100,10 @@ def test_refusals(run, paths, tmp_path):
     for keywords, message in [({"batch_size": 0}, "above 0"), ({"mean": 0.5}, "three numbers")]:
         with refused(message):
             load_model(run, **keywords)
+    with refused("absent.onnx does not exist"):
+        load_model(tmp_path / "absent.onnx")
+    with refused("takes a list of flags"):
+        embed.main(f"--checkpoint {run}")
     with refused("takes BGR"):
         load_model(run, gpus="cpu", bgr=True).backbone()
 

@@ -67,7 +67,7 @@ def test_its_run_and_its_exports_get_the_scores_of_its_training(name, example, t
     example("--log_every", 99)
     with patch.dict(BACKBONES):
         if name in ("new_backbone", "part_heads"):
-            with refused("was trained with the backbone .* not registered here"):
+            with refused("backbone .* is unknown: .*import its file first"):
                 call(evaluate, "--checkpoint", run)
             runpy.run_path(str(ROOT / f"examples/{name}.py"))  # as importing it does
         for model in (run, tmp_path / "model.pt", tmp_path / "model.onnx"):
@@ -110,3 +110,9 @@ def test_an_example_s_error_is_one_line(flags):
     output = python("-m", "examples.camera_adversary", *flags, status=1)
     assert "Traceback" not in output
     assert output.splitlines()[-1].startswith("error: --data_path names no cameras")
+
+
+@pytest.mark.parametrize("name", ["distillation"])
+def test_a_teacher_of_another_size_is_refused(name, example):
+    with refused("pass --image_size 16x16"):
+        example("--image_size", 24)

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    ROOT,
     assert_identical,
     assert_same_change,
     call,
     metrics,
     part,
+    python,
     refused,
     run_train,
     saved,
@@ -322,3 +324,11 @@ def with_dropout(*flags):
 def test_nodes_compute_the_same_loss_with_dropout_in_it(flags, nodes, tmp_path):
     nodes(*[[with_dropout, *flags, "--max_steps", 3, "--num_classes", 400, "--sample_rate", 0.5]] * 2)
     assert len(series(tmp_path / "run")) == 3
+
+
+def test_workers_that_are_not_forked_name_a_lambda_and_a_missing_guard(flags, tmp_path):
+    flags += ["--num_workers", 1, "--worker_start", "spawn"]
+    with refused("can't be sent the data and its transform"):
+        run_train(*flags, trainer=modified(lambda self: setattr(self.augmentation, "transform", lambda image: image)))
+    (tmp_path / "unguarded.py").write_text(f"import sys\nsys.path.append({str(ROOT)!r})\nimport train\ntrain.main()")
+    assert "if __name__" in python(tmp_path / "unguarded.py", *flags, status=1).splitlines()[-1]

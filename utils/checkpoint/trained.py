@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from models import Backbone, build_backbone, is_known, load_weights, read_file
+from models import Backbone, build_backbone, load_weights, read_file
 from utils.errors import UserError
 from utils.messages import warn
 from utils.options import DEFAULTS, list_of_paths, parse_size
@@ -58,11 +58,6 @@ def load_backbone(
 ) -> tuple[Backbone, RunOptions]:
     """The one way from a run to its network, which is on the CPU, in evaluation mode. `size` overrides the run's."""
     options, weights = read_trained(path, averaged)
-    if not is_known(options.backbone):
-        raise UserError(
-            f"{path} was trained with the backbone {options.backbone!r}, which is not registered here: "
-            "put its factory into models/backbones/, or import its file first in a program of your own"
-        )
     backbone = build_backbone(options.backbone, options.feature_dim, size or options.size)
     load_weights(backbone, weights, str(path))
     return backbone.eval(), options

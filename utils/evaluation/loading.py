@@ -59,15 +59,21 @@ class Model:
     def feature_dim(self) -> int:
         return self.embedder.feature_dim
 
+    @property
+    def size(self) -> Size:
+        return self.embedder.size
+
     def embed(self, images: Iterable[str | os.PathLike[str] | Image.Image]) -> np.ndarray:
         """Paths and PIL images -> float32 [N, D] of unit length."""
         if isinstance(images, str | os.PathLike | Image.Image):
-            raise UserError("embed takes a list of paths and PIL images: write embed([image]) for a single one")
+            raise UserError("embed takes a list of images: pass [image] for one, or sorted(folder.glob('*.jpg'))")
         items = list(images)
         for item in items:
             if not isinstance(item, str | os.PathLike | Image.Image):
-                kind = type(item).__name__
-                raise UserError(f"embed takes paths and PIL images, not a {kind}: convert it, as by Image.fromarray")
+                raise UserError(
+                    f"embed takes paths and PIL images, not {type(item).__name__}: "
+                    "use Image.open for a file's content, or Image.fromarray for RGB pixels in uint8"
+                )
         embedder = self.embedder
         if len(items) <= embedder.batch_size or any(isinstance(item, Image.Image) for item in items):
             embedder = replace(embedder, workers=Workers())  # starting them, or sending them images, would cost more
@@ -86,12 +92,12 @@ class Model:
 def load_model(
     checkpoint: str | os.PathLike[str],
     *,
-    gpus: str | int | None = None,
+    gpus: str | int | Sequence[int] | None = None,
     batch_size: int = 256,
     num_workers: int = 8,
     backbone: str | None = None,
     feature_dim: int | None = None,
-    image_size: str | int | None = None,
+    image_size: str | int | Size | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     mirror: bool | None = None,
@@ -102,10 +108,14 @@ def load_model(
 
     Without `averaged`, a run with --ema gives its training weights.
     """
-    path, size = os.fspath(checkpoint), _checked_size(image_size)
+    path, size_text = os.fspath(checkpoint), _as_flag(image_size, "x")
+    if not os.path.exists(path) and not os.path.exists(path.rpartition(":")[0]):  # the second is FILE:PART
+        raise UserError(f"{path} does not exist, so it holds no checkpoint: name a run's folder, or a model's file")
+    SIZE.require("image_size", size_text)
+    size = parse_size(size_text) if size_text else None
     POSITIVE.require("batch_size", batch_size)
     _require_pixel_statistics(mean, std)
-    devices = parse_devices(None if gpus is None else str(gpus))
+    devices = parse_devices(_as_flag(gpus, ","))
     require_usable(devices, "fp32")
     is_run, is_onnx = os.path.isdir(path), path.lower().endswith(".onnx")
     if (is_run or is_onnx) and (backbone or feature_dim):
@@ -143,9 +153,9 @@ def load_model(
     return Model(Embedder(network, used.size, width, used.mirror, batch_size, workers, bgr=bgr), used, run, factory)
 
 
-def embedding_parser(description: str | None, checkpoint: str, **settings: Any) -> Parser:
+def embedding_parser(description: str | None, checkpoint: str) -> Parser:
     """With the flags of every script that embeds images. `checkpoint` is that flag's help."""
-    parser = Parser(description, **settings)
+    parser = Parser(description)
     parser.add_argument("--checkpoint", required=True, metavar="RUN", help=checkpoint)
     parser.add_argument("--gpus", help="such as 0,1,2,3 or cpu (default: all GPUs, else the CPU)")
     parser.add_argument("--batch_size", type=int, default=256, metavar="N", help="over all GPUs (default: 256)")
@@ -156,7 +166,7 @@ def embedding_parser(description: str | None, checkpoint: str, **settings: Any) 
 def model_parser(description: str | None) -> Parser:
     """With a flag for each keyword of `load_model`."""
     parser = embedding_parser(description, "a run, one of its checkpoints, an ONNX file, or a file of weights")
-    group = parser.add_argument_group("for a model from elsewhere")
+    group = parser.add_argument_group("for a model from elsewhere, or to override a model's own preprocessing")
     group.add_argument("--backbone", metavar="NAME", help="the network of a file of weights, as in train.py")
     group.add_argument("--feature_dim", type=int, metavar="N", help="(default: as the weights have it)")
     group.add_argument("--image_size", metavar="HxW", help="if the model leaves it open")
@@ -195,11 +205,10 @@ class _Source:
         return backbone.eval()
 
 
-def _checked_size(image_size: str | int | None) -> Size | None:
-    if image_size is None:
-        return None
-    SIZE.require("image_size", str(image_size))
-    return parse_size(str(image_size))
+def _as_flag(value: str | int | Sequence[int] | None, separator: str) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return separator.join(map(str, value)) if isinstance(value, Sequence) else str(value)
 
 
 def _require_pixel_statistics(mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
@@ -229,8 +238,6 @@ def _preprocessing_of_onnx(model: OnnxModel, size: Size | None, is_given: bool) 
 def _from_weights(
     path: str, name: str | None, feature_dim: int | None, size: Size | None
 ) -> tuple[_Source, Preprocessing]:
-    if not os.path.exists(path) and not os.path.exists(path.rpartition(":")[0]):
-        raise UserError(f"{path} holds no checkpoint: name a run's folder, an ONNX file, or a file of weights")
     weights = read_tensors(path, f"--checkpoint {path}")
     stored: dict[str, Any] = {}  # by export.py
     if os.path.exists(path):
@@ -248,7 +255,8 @@ def _from_weights(
     feature_dim = feature_dim or stored.get("feature_dim")
     widths = [feature_dim] if feature_dim else _last_lengths(weights)
     backbone, width, loaded = _best_fit(path, name, widths, size, weights)
-    print(loaded)
+    if not stored or loaded.dropped or loaded.untrained:  # of a whole export of ours, there is nothing to say
+        print(loaded)
     spare = ("neck.", "body.projection.", "body.pool.")
     if loaded.unknown or not all(key.startswith(spare) for key in loaded.untrained):
         raise UserError(

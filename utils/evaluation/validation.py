@@ -48,9 +48,9 @@ class Result:
         for key, threshold in self.scores.items():
             if key.startswith("threshold_at_far") and threshold is not None:
                 rate, accepted = 100 * float(key.rpartition("_")[2]), self.scores[key.replace("threshold", "tar")]
-                yield f"a cosine above {threshold:.4f} accepts {rate:g}% of impostors, and {accepted:.2%} of matches"
+                yield f"a cosine above {threshold:.6f} accepts {rate:g}% of impostors, and {accepted:.2%} of matches"
         threshold, accuracy = self.scores["threshold_at_best_accuracy"], self.scores["best_accuracy"]
-        yield f"a cosine above {threshold:.4f} judges the most pairs rightly, {accuracy:.2%} of them"
+        yield f"a cosine above {threshold:.6f} judges the most pairs rightly, {accuracy:.2%} of them"
 
 
 def _text(value: float | None) -> str:

@@ -29,7 +29,7 @@ RECIPES = Path(__file__).resolve().parents[2] / "recipes"
 
 def parse_options(argv: Sequence[str] | None = None) -> Options:
     """In the result `resume` is None for a new run, and equals `out_dir` for one that continues."""
-    flags = vars(_parser().parse_args(argv))
+    flags = vars(_parser().parse(argv))
     if len(flags.get("data_path", ())) == 1:  # it is a list only for several sets
         flags["data_path"] = flags["data_path"][0]
     run = _run_to_continue(flags)
