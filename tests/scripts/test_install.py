@@ -18,6 +18,7 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import torch.distributed.nn  # which on torch 2.9 adds a folder of its own to sys.path
 from torch import nn
 
 path = list(sys.path)
