@@ -88,12 +88,13 @@ def _explaining_failures(results: Iterator[Any], processes: list[BaseProcess]) -
     except (RuntimeError, OSError, EOFError) as error:
         for process in processes:
             process.join(0.1)
-            if code := process.exitcode:
-                if code > 0:
-                    raise UserError(
-                        f"a loader worker exited with status {code}, and its error is above: if your program ran again "
-                        'in it, put its work under `if __name__ == "__main__":`'
-                    ) from error
+            code = process.exitcode or 0  # a living worker has none
+            if code > 0:
+                raise UserError(
+                    f"a loader worker exited with status {code}, and its error is above: if your program ran again "
+                    'in it, put its work under `if __name__ == "__main__":`'
+                ) from error
+            if code < 0:
                 name = signal.Signals(-code).name
                 raise UserError(
                     f"a loader worker was killed by {name} (SIGKILL usually means that memory ran out, and SIGBUS that "

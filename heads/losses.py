@@ -28,7 +28,7 @@ class Margin(nn.Module):
     default_scale: float | None = 64.0  # None: each feature's own norm
     normalize = True  # False: "cosines" are raw products of feature and centre
 
-    def __init__(self, margin: float | None = None, scale: float | None = None, **settings: Any):
+    def __init__(self, margin: float | None = None, scale: float | None = None, **settings: Any) -> None:
         super().__init__()
         name = type(self).__name__
         if margin is not None and self.default_margin is None:

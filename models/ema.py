@@ -40,7 +40,7 @@ class MovingAverage(nn.Module):
         """Inside the block, every replica holds `average`, which is a state dict of this module."""
         replicas = self.replicas
         weights = replicas.state_dict()  # the first replica's, so the others' statistics are restored after them
-        with Snapshot(replicas.all_statistics()):
+        with Snapshot([flat for flats in replicas.statistics for flat in flats]):
             try:
                 replicas.load_state_dict(average)
                 yield

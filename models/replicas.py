@@ -85,9 +85,6 @@ class Replicas:
         """Each replica's buffers that a checkpoint holds, as one tensor for each dtype."""
         return [buffers.statistics() for buffers in self.buffers]
 
-    def all_statistics(self) -> list[Tensor]:
-        return [flat for flats in self.statistics for flat in flats]
-
     def __call__(self, images: Tensor) -> Tensor:
         """Pinned uint8 [B, H, W, 3] on the host -> features [B, D] on the first device."""
         return self._leaf(self.forward(images), _FEATURES)

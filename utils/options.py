@@ -214,6 +214,11 @@ class Options:
         return MARGINS[self.loss]
 
     @property
+    def mirror(self) -> bool:
+        """Whether an embedding adds the features of the mirror image."""
+        return self.flip > 0
+
+    @property
     def size(self) -> tuple[int, int]:
         """Height and width."""
         return parse_size(self.image_size)

@@ -17,9 +17,8 @@ from .tile_math import NegativeLogits
 from .tiles import Job, Tile, Workspace
 
 LogitsOfTargets = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `Branch.logits_of_targets`
-Update = Callable[
-    [PendingGradient, Tensor, Tensor | float], Iterator[None]
-]  # (gradient, flags, lr); yields after each tile
+# From the gradient, the flags and the rate. It yields after each tile.
+Update = Callable[[PendingGradient, Tensor, Tensor | float], Iterator[None]]
 
 OTHER_OPTIMIZER = (
     "another optimiser holds the head's centres, but their gradient goes to a HeadSGD or HeadAdamW that is still "

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 import data
-from utils.checkpoint.trained import RunOptions, latest_checkpoint, read_centers
+from utils.checkpoint.trained import RunOptions, centers_of, latest_checkpoint
+from utils.datasets import open_training_sets
 from utils.errors import UserError
 from utils.evaluation.embedding import Embedder, to_unit_length
 
@@ -33,11 +34,11 @@ class TrainedRun:
         lost = [path for path in self.options.data_paths if not Path(path).exists()]
         if lost and not paths:
             raise UserError(f"the run's data, {lost[0]}, is no longer there: name it by --data_path")
-        sources = [Path(os.path.abspath(path)) for path in paths or self.options.data_paths]
+        sources = [os.path.abspath(path) for path in paths or self.options.data_paths]
         if not sources:
             return data.builtin_training_set(len(self.names))
-        sets = [data.open_training_set(path, class_depth or self.options.class_depth) for path in sources]
-        return data.join_sets(sets, sources)
+        sets = open_training_sets(sources, class_depth or self.options.class_depth)
+        return data.join_sets(sets, [Path(path) for path in sources])
 
     def labels_of(self, dataset: data.Labelled) -> np.ndarray:
         """[N] each image's class in the run, matched by name, and -1 where the run has no such class."""
@@ -57,7 +58,7 @@ class TrainedRun:
 def read_run(path: Path) -> TrainedRun:
     checkpoint = latest_checkpoint(path)
     folder, options = checkpoint.folder, RunOptions.of(checkpoint.manifest["options"])
-    saved = read_centers(folder)
+    saved = centers_of(checkpoint)
     names = saved.names
     if options.flipped_classes and options.data_paths:  # the data's own classes come first, and only they are labels
         names = names[: len(names) // 4]

@@ -45,7 +45,6 @@ class RunOptions:
 
     @property
     def mirror(self) -> bool:
-        """Whether an embedding adds the features of the mirror image."""
         return self.flip > 0
 
     @property
@@ -105,7 +104,7 @@ def read_centers(path: Path) -> SavedCenters:
     """`path` is a run, one of its checkpoints, or the folder of an InsightFace run."""
     if not path.is_dir():
         raise UserError(f"{path} is not a run's folder, so it has no centres: name one")
-    return _of_insightface(path) if insightface_shards(path) else _of_run(latest_checkpoint(path))
+    return _of_insightface(path) if insightface_shards(path) else centers_of(latest_checkpoint(path))
 
 
 def insightface_shards(folder: Path) -> list[Path]:
@@ -132,7 +131,7 @@ def insightface_backbone(folder: Path) -> Path | None:
     return next((folder / name for name in ("backbone.pth", "model.pt") if (folder / name).is_file()), None)
 
 
-def _of_run(checkpoint: Checkpoint) -> SavedCenters:
+def centers_of(checkpoint: Checkpoint) -> SavedCenters:
     options, files = checkpoint.manifest["options"], checkpoint.pieces("head")
     names, k = read_class_names(checkpoint.folder.resolve().parents[1]), options["sub_centers"]
     rows = sum(map(len, files.values()))

@@ -164,7 +164,7 @@ def embedding_parser(description: str | None, checkpoint: str) -> Parser:
 
 
 def model_parser(description: str | None) -> Parser:
-    """With a flag for each keyword of `load_model`."""
+    """With the flags that `model_from_flags` passes to `load_model`, under the same names."""
     parser = embedding_parser(description, "a run, one of its checkpoints, an ONNX file, or a file of weights")
     group = parser.add_argument_group("for a model from elsewhere, or to override a model's own preprocessing")
     group.add_argument("--backbone", metavar="NAME", help="the network of a file of weights, as in train.py")

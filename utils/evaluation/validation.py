@@ -92,7 +92,7 @@ def validate_during_training(
     if not sets:
         return []
     batch_size = max(1, options.batch_size // cluster.count // replicas.micro_batches)
-    embedder = Embedder(replicas, options.size, options.feature_dim, options.flip > 0, batch_size, workers, cluster)
+    embedder = Embedder(replicas, options.size, options.feature_dim, options.mirror, batch_size, workers, cluster)
     with ExitStack() as stack:
         if ema:
             average = {key: tensor.clone() for key, tensor in ema.state_dict().items()}

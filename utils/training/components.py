@@ -33,7 +33,9 @@ class Component:
     module: Any  # each kind below names its own type
     is_replicated = False
 
-    def __init__(self, name: str, module: object, make_optimizer: MakeOptimizer, nodes: Nodes, graphs: CudaGraphs):
+    def __init__(
+        self, name: str, module: object, make_optimizer: MakeOptimizer, nodes: Nodes, graphs: CudaGraphs
+    ) -> None:
         self.name, self.module, self.nodes, self.graphs = name, module, nodes, graphs
         self.is_backbone = name == "backbone"  # whose gradient is clipped, and whose rate is plain train/lr
         self._make_optimizer = make_optimizer

@@ -96,7 +96,7 @@ def _mean_features(
 ) -> Tensor:
     """[new classes, D] the sum of each one's unit features, which points where their mean does."""
     batch_size = max(1, options.batch_size // options.micro_batches)
-    embedder = Embedder(replicas, options.size, options.feature_dim, options.flip > 0, batch_size, workers)
+    embedder = Embedder(replicas, options.size, options.feature_dim, options.mirror, batch_size, workers)
     row_of_class = torch.from_numpy(np.cumsum(is_new) - 1)
     sums = torch.zeros(int(is_new.sum()), options.feature_dim)
     damaged = data.DamagedImages("trained on", options.max_damaged)
