@@ -8,7 +8,8 @@ import numpy as np
 from data import find_images
 from utils.errors import run_script
 from utils.evaluation.loading import load_model, model_from_flags, model_parser
-from utils.files import output_file, require_writable
+from utils.files import output_file
+from utils.outputs import require_output_file
 
 __all__ = ["load_model", "main"]  # load_model(checkpoint).embed(images) does this script's work inside a program
 
@@ -18,9 +19,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--data_path", type=Path, required=True, metavar="FOLDER", help="arranged in any way")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="arrays: paths, embeddings")
     args = parser.parse(argv)
-    require_writable(args.out)
+    require_output_file("--out", args.out, [args.checkpoint, *(args.code or []), args.data_path])
 
     images = find_images(args.data_path)
+    require_output_file("--out", args.out, [], [images])
     embeddings, _ = model_from_flags(args).embedder.whole_set(images)  # [N, D]
     paths = np.fromiter(images.paths, f"U{max(map(len, images.paths))}", len(images))
     with output_file(args.out) as file:

@@ -2,76 +2,120 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import data
+from utils.checkpoint.history import stored_history
 from utils.checkpoint.run_folder import read_class_names, read_options
 from utils.checkpoint.trained import RunOptions
-from utils.datasets import HELD_OUT, open_training_sets, open_validation_sets, shape_training_set
+from utils.datasets import HELD_OUT, held_out_set, open_validation_sets
 from utils.errors import UserError, run_script
 from utils.evaluation.loading import model_from_flags, model_parser
 from utils.evaluation.pictures import draw_curves
+from utils.evaluation.reranking import MOST_NEIGHBOURS, Reranking
 from utils.evaluation.validation import validate
-from utils.files import output_file, require_writable, write_output
+from utils.files import output_file, write_output
 from utils.messages import warn
+from utils.options import SHARE, Limit
+from utils.outputs import require_output_file
 
 PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".pdf": "PDF"}
 
 
-def open_sets(args: argparse.Namespace, run: RunOptions | None) -> dict[str, data.ValidationSet]:
-    """Those of --val_path, or else the run's own. A run as --val_path stands for its sets too."""
-    paths = args.val_path
+def open_sets(args: argparse.Namespace, run: RunOptions | None) -> tuple[dict[str, data.ValidationSet], list[str]]:
+    """Those of --val_path, or else the run's own; and their paths. A run as --val_path stands for its sets too."""
+    source, paths = args.checkpoint, args.val_path
     if paths and len(paths) == 1 and Path(paths[0], "run.json").exists():
-        run, paths = RunOptions.of(read_options(Path(paths[0]))), None
+        source, run, paths = paths[0], RunOptions.of(read_options(Path(paths[0]))), None
     class_depth = max(1, args.class_depth or (run.class_depth if run else 1))
-    if paths:
-        return open_validation_sets(paths, class_depth)
+    if args.data_path and not (run and run.data_path and (run.hold_out or not paths)):
+        raise UserError(f"--data_path says where a run's data is now, and nothing of {source} needs that: drop it")
+    if paths and not args.data_path:
+        return open_validation_sets(paths, class_depth), paths
     if run is None or (run.data_path and not (run.val_path or run.hold_out)):
-        raise UserError(f"{(args.val_path or [args.checkpoint])[0]} brings no validation set: name one with --val_path")
-    sets: dict[str, data.ValidationSet] = {}
-    if run.hold_out:
-        training_sets = open_training_sets(run.data_paths, run.class_depth)
-        _, held_out = shape_training_set(training_sets, run.data_paths, run.min_images, run.hold_out)
-        assert held_out is not None
-        sets[HELD_OUT] = held_out
-    sets |= open_validation_sets(run.val_path, class_depth)
-    return sets or {"builtin": data.builtin_validation_set()}
+        raise UserError(f"{source} brings no validation set: name one with --val_path")
+
+    data_paths = (args.data_path or run.data_paths) if run.hold_out else []
+    val_paths = paths or [moved(path, run.data_paths, args.data_path or []) for path in run.val_path]
+    for flag, lost in (("--data_path", data_paths), ("--val_path", val_paths)):
+        for path in lost:
+            if not os.path.exists(path):
+                raise UserError(f"{path}, which {source} validates on, is not there: name its place with {flag}")
+    sets: dict[str, data.ValidationSet] = {HELD_OUT: held_out_set(Path(source), run, data_paths)} if data_paths else {}
+    sets |= open_validation_sets(val_paths, class_depth)
+    return sets or {"builtin": data.builtin_validation_set()}, [*data_paths, *val_paths]
 
 
-def warn_of_trained_identities(checkpoint: Path, sets: dict[str, data.ValidationSet]) -> None:
-    for run in (checkpoint, checkpoint.resolve().parent.parent):
-        if (run / "classes.jsonl").exists():
-            names = read_class_names(run)
-            for name, validation in sets.items():
-                for warning in data.identity_warnings(names, name, validation):
-                    warn(warning)
+def moved(path: str, then: list[str], now: list[str]) -> str:
+    """A validation set that lay inside the data has moved with it."""
+    for old, new in zip(then, now, strict=False):
+        if Path(path).is_relative_to(old):
+            return str(new / Path(path).relative_to(old))
+    return path
+
+
+def warn_of_trained_identities(path: Path, sets: dict[str, data.ValidationSet]) -> None:
+    checkpoint, history = stored_history(path)
+    names = read_class_names(checkpoint.run) if (checkpoint.run / "classes.jsonl").exists() else []
+    trained = history.trained if history else []
+    for named in sets.items():
+        for warning in [*data.identity_warnings(names, *named), *data.seen_warnings(trained, *named)]:
+            warn(warning)
+
+
+def require_outputs(args: argparse.Namespace, paths: list[str], sets: Iterable[data.ValidationSet] = ()) -> None:
+    inputs, images = [args.checkpoint, *(args.code or []), *paths], [each.images for each in sets]
+    if args.json:
+        require_output_file("--json", args.json, inputs, images)
+    if args.plot:
+        require_output_file("--plot", args.plot, inputs, images)
+    if args.json and args.plot and args.json.resolve() == args.plot.resolve():
+        raise UserError(f"--json and --plot both name {args.json}: give each a file of its own")
+
+
+def reranking_of(args: argparse.Namespace) -> Reranking | None:
+    neighbours = Limit(f"from 1 to {MOST_NEIGHBOURS}", lambda count: 1 <= count <= MOST_NEIGHBOURS)
+    neighbours.require("rerank_k1", args.rerank_k1)
+    neighbours.require("rerank_k2", args.rerank_k2)
+    SHARE.require("rerank_lambda", args.rerank_lambda)
+    flags = {"k1": args.rerank_k1, "k2": args.rerank_k2, "weight": args.rerank_lambda}
+    given = {name: value for name, value in flags.items() if value is not None}
+    if given and not args.rerank:
+        raise UserError("--rerank_k1, --rerank_k2 and --rerank_lambda are settings of --rerank: add that flag")
+    return Reranking(**given) if args.rerank else None
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = model_parser(__doc__)
     parser.add_argument("--val_path", nargs="+", action="extend", metavar="SET", help="or a run, for its own sets")
+    parser.add_argument("--data_path", nargs="+", metavar="DATA", help="where the run's data is now, if it has moved")
     parser.add_argument(
         "--class_depth", type=int, metavar="N", help="levels of folders to a class (default: the run's)"
     )
     parser.add_argument("--rerank", action="store_true", help="k-reciprocal re-ranking, for map and the ranks")
+    parser.add_argument("--rerank_k1", type=int, metavar="N", help="its k1, the neighbours compared (default: 20)")
+    parser.add_argument("--rerank_k2", type=int, metavar="N", help="its k2, the neighbours averaged (default: 6)")
+    parser.add_argument("--rerank_lambda", type=float, metavar="X", help="the plain distance's share (default: 0.3)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the scores here; several sets go by name")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ROC and CMC curves: .png, .jpg or .pdf")
     parser.add_argument("--rebuild_index", action="store_true", help="scan the sets anew, and not from the cache")
     args = parser.parse(argv)
-    for path in filter(None, (args.json, args.plot)):
-        require_writable(path)
+    rerank = reranking_of(args)
+    require_outputs(args, args.val_path or [])
     if args.plot and args.plot.suffix.lower() not in PICTURES:
         raise UserError(f"--plot {args.plot}: end the name in .png, .jpg or .pdf")
 
     model = model_from_flags(args)
     with data.rebuilding_indices(args.rebuild_index):
-        sets = open_sets(args, model.run)
+        sets, paths = open_sets(args, model.run)
+    require_outputs(args, paths, sets.values())  # again, now that the run's own sets are known
     if model.run and args.val_path:
         warn_of_trained_identities(Path(args.checkpoint), sets)
-    if args.rerank and not any(isinstance(each, data.Labelled | data.QueryGallery) for each in sets.values()):
+    if rerank and not any(isinstance(each, data.Labelled | data.QueryGallery) for each in sets.values()):
         raise UserError("--rerank reorders a gallery, and lists of pairs have none: drop it")
-    results = validate(model.embedder, sets, args.rerank)
+    results = validate(model.embedder, sets, rerank)
     for result in results:
         print(result, *result.thresholds(), sep="\n    ")
 

@@ -4,12 +4,14 @@ import io
 from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from models import Backbone, build_backbone
+from models import Backbone, Probe, build_backbone
+from utils.checkpoint.history import History, stored_history
 from utils.checkpoint.trained import RunOptions, load_backbone
 from utils.errors import UserError, run_script
 from utils.evaluation.onnx_export import (
@@ -20,9 +22,11 @@ from utils.evaluation.onnx_export import (
     onnx_file,
     unreachable,
 )
-from utils.files import require_writable, write_output
+from utils.files import write_output
 from utils.messages import note
 from utils.options import Parser
+from utils.outputs import require_output_file
+from utils.user_code import add_code_flag, import_code
 
 TOLERANCE = 1e-4  # of each feature vector's difference, relative to its length
 Exported = tuple[bytes, Callable[[Tensor], Tensor]]  # the file, and the model that those bytes load as
@@ -60,15 +64,19 @@ def as_onnx(backbone: Backbone, options: RunOptions, opset: int) -> Exported:
     return content, lambda images: torch.from_numpy(session.run(None, {"images": images.contiguous().numpy()})[0])
 
 
-def as_state_dict(backbone: Backbone, options: RunOptions) -> Exported:
+def as_state_dict(backbone: Backbone, options: RunOptions, history: History | None) -> Exported:
     state = OrderedDict(backbone.state_dict())
     # For evaluate.py. `load_state_dict` looks only for its own layers' names there, so it stays a plain state dict.
     about = {"backbone": options.backbone, "feature_dim": options.feature_dim, **preprocessing(backbone, options)}
+    about["probe"] = asdict(Probe.of(backbone, options.size))
+    if history:
+        about["trained_on"] = history.for_export()  # for the --hold_out of a run that starts from this file
     state._metadata = {"shardhead": about}  # type: ignore[attr-defined]
     file = io.BytesIO()
     torch.save(state, file)
     loaded = build_backbone(options.backbone, options.feature_dim, options.size).eval()
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    loaded.set_pixel_statistics(backbone.mean, backbone.std)
     return file.getvalue(), loaded
 
 
@@ -90,6 +98,8 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     parser = Parser(__doc__)
     parser.add_argument("--checkpoint", required=True, metavar="RUN", help="a run's folder, or one checkpoint in it")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="its suffix chooses the format")
+    add_code_flag(parser)
+    parser.add_argument("--backbone", metavar="NAME", help="the network, in place of the run's")
     parser.add_argument("--opset", type=int, metavar="N", help=f"of the ONNX file, {opsets} (default: {DEFAULT_OPSET})")
     parser.add_argument("--for", dest="package", choices=["insightface"], help="suit the input that this package feeds")
     args = parser.parse(argv)
@@ -106,9 +116,10 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
-    require_writable(args.out)
+    require_output_file("--out", args.out, [args.checkpoint, *(args.code or [])])
+    import_code(args.code)
 
-    backbone, options = load_backbone(args.checkpoint)
+    backbone, options = load_backbone(args.checkpoint, name=args.backbone)
     if args.package and options.size != INSIGHTFACE_SIZE:
         raise UserError(
             f"--for insightface needs images of 112x112, and this run has {options.size[0]}x{options.size[1]}: "
@@ -118,7 +129,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.out.suffix == ".onnx":
         content, exported = as_onnx(shipped, options, args.opset or DEFAULT_OPSET)
     else:
-        content, exported = as_state_dict(shipped, options)
+        content, exported = as_state_dict(shipped, options, stored_history(Path(args.checkpoint))[1])
     difference = largest_difference(backbone, exported, shipped.normalize, options.size)
     if not difference <= TOLERANCE:
         way_out = "try another --opset" if args.opset else "export a .pt instead"

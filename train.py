@@ -49,6 +49,7 @@ from utils.training.forgotten import (
 from utils.training.growing import keep_centers
 from utils.training.guards import MemoryGuard, SkipGuard
 from utils.training.logger import Logger
+from utils.training.network import check_network
 from utils.training.plan import print_plan
 from utils.training.saving import Checkpoints
 from utils.training.schedule import Schedule
@@ -81,7 +82,7 @@ class Trainer:
     def _start(self) -> None:
         """Checks the machine, and runs `build` with all that must come before and after it."""
         options, devices, cluster = self.options, self.devices, self.cluster
-        cluster.require_agreement(options, self.datasets.fingerprint(), len(devices))
+        cluster.require_agreement(options, self.datasets.fingerprint, len(devices))
         print_plan(options, self.datasets, devices, cluster.count)
         check_links(devices)
 
@@ -89,6 +90,7 @@ class Trainer:
         seed_python(options.seed, self.step)
         self.build()
         self.components.prepare()
+        check_network(self.replicas, options)
         self.ema = self.add("ema", MovingAverage(self.replicas, options.ema)) if options.ema else None
         with self.autocast:
             build.finish(self.components, options, cluster.count)
@@ -105,7 +107,7 @@ class Trainer:
         build.load_pretrained(self.replicas, options)
         self.head = self.add("head", build.head(options, self.datasets.num_classes, self.devices, self.cluster.nodes))
         if options.keep_centers and not options.resume:
-            keep_centers(self.head, self.replicas, self.datasets.train, options, self.workers)
+            keep_centers(self.head, self.replicas, self.datasets, options, self.workers)
         self.loss_scale = self.add("loss_scale", LossScale(enabled=options.precision == "fp16"))
 
     def build_optimizer(self, module: nn.Module, lr: float) -> torch.optim.Optimizer:
@@ -219,7 +221,7 @@ class Trainer:
         """Returns the last validation's scores."""
         options = self.options
         with claim_folder(options, self.cluster) as folder:
-            self.checkpoints = Checkpoints(folder, self.components, options, self.datasets, self.cluster)
+            self.checkpoints = Checkpoints(folder, self.components, options, self.datasets, self.cluster, type(self))
             self.step, self.scores = self.checkpoints.resume(self.skips, self.schedule) if options.resume else (0, {})
             self.components.set_lr_factor(self.schedule.lr_factor(self.step + 1))
             steps = range(self.step + 1, self.schedule.last_step + 1)

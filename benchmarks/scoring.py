@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import data
-from utils.evaluation.reranking import Reranked
+from utils.evaluation.reranking import Reranked, Reranking
 from utils.evaluation.retrieval import Embedded, retrieve
 from utils.evaluation.verification import template_scores
 
@@ -27,7 +27,7 @@ def reranking(feature_dim: int) -> dict:
     identities = [torch.randint(3060, (count,)) for count in (11_659, 82_161)]
     queries, gallery = (Embedded(around(centers, each), each, torch.randint(15, each.shape)) for each in identities)
     forget_peak()
-    took = seconds(lambda: retrieve(queries, gallery, CPU, Reranked(queries, gallery, CPU)))
+    took = seconds(lambda: retrieve(queries, gallery, CPU, Reranked(queries, gallery, CPU, Reranking())))
     return {"re-ranking": "11,659 x 82,161", "s": took, "peak of the process, GB": peak_mib(CPU) * 2**20 / 1e9}
 
 

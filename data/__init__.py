@@ -1,14 +1,26 @@
 """Finding, reading, augmenting and batching images. It knows nothing of the models or the head."""
 
 from .builtin import builtin_training_set, builtin_validation_set
-from .checks import describe_labels, identity_warnings, label_warnings, overlap_warnings
+from .checks import describe_labels, identity_warnings, label_warnings, overlap_warnings, seen_warnings
 from .formats.folders import find_images
 from .formats.index_cache import rebuilding_indices
 from .formats.recognize import has_query_and_gallery, open_training_set, open_validation_set
+from .holding_out import Split, hold_out
+from .identities import Comparison, Identities
 from .loader import Batch, DamagedImages, plain_batches, training_batches
 from .sampler import BatchSampler
-from .sets import DataError, Images, Labelled, Pairs, QueryGallery, Templates, ValidationSet, image_keys
-from .shaping import hold_out, join_sets, with_flipped_classes, without_small_classes
+from .sets import (
+    DataError,
+    Images,
+    Labelled,
+    Pairs,
+    QueryGallery,
+    Templates,
+    ValidationSet,
+    image_checksums,
+    image_keys,
+)
+from .shaping import join_sets, with_flipped_classes, without_small_classes
 from .transforms import Augmentation
 from .workers import STOP_SIGNALS, Workers
 
@@ -17,12 +29,15 @@ __all__ = [
     "Augmentation",
     "Batch",
     "BatchSampler",
+    "Comparison",
     "DamagedImages",
     "DataError",
+    "Identities",
     "Images",
     "Labelled",
     "Pairs",
     "QueryGallery",
+    "Split",
     "Templates",
     "ValidationSet",
     "Workers",
@@ -33,6 +48,7 @@ __all__ = [
     "has_query_and_gallery",
     "hold_out",
     "identity_warnings",
+    "image_checksums",
     "image_keys",
     "join_sets",
     "label_warnings",
@@ -41,6 +57,7 @@ __all__ = [
     "overlap_warnings",
     "plain_batches",
     "rebuilding_indices",
+    "seen_warnings",
     "training_batches",
     "with_flipped_classes",
     "without_small_classes",

@@ -28,6 +28,11 @@ class DrawnImages:
     def name(self, index: int) -> str:
         return f"view {index % self.images_each} of built-in identity {self.identities[index // self.images_each]}"
 
+    def checksums(self) -> np.ndarray:
+        """An image is drawn from its two numbers, so they stand for its content. The factor spreads them."""
+        identities = np.arange(self.identities.start, self.identities.stop, dtype=np.int64)
+        return ((identities[:, None] << 24) + np.arange(1, self.images_each + 1)).ravel() * 0x1E3779B97F4A7C15
+
     def load(self, index: int) -> Image.Image:
         identity = random.Random(f"identity {self.identities[index // self.images_each]}")
         view = random.Random(self.name(index))

@@ -2,11 +2,12 @@
 
 import filecmp
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from .sets import Images, Labelled, Pairs, Templates, ValidationSet, image_keys
+from .identities import Comparison, Identities
+from .sets import Images, Labelled, Pairs, QueryGallery, Templates, ValidationSet, image_keys
 
 _MOST_COMPARED = 100_000  # files
 
@@ -55,6 +56,18 @@ def identity_warnings(trained: Iterable[object], name: str, validation: Validati
             f"training and the validation set {name} share the names of {len(shared):,} identities, such as "
             f"{shared[0]!r}; if they are the same individuals, its scores will be too high"
         )
+
+
+def seen_warnings(trained: Sequence[Identities], name: str, validation: ValidationSet) -> Iterator[str]:
+    """By the images' content. Pairs and templates have no identities to count."""
+    if isinstance(validation, QueryGallery):
+        identities = validation.identities + 1  # junk is class 0
+        validation = Labelled(validation.images, identities, range(int(identities.max()) + 1))
+    if not isinstance(validation, Labelled):
+        return
+    if seen := np.count_nonzero(np.any([Comparison(validation, each).sharing for each in trained], axis=0)):
+        cause = f"the weights were trained on images of {seen:,} identities of the validation set {name}"
+        yield f"{cause}, so its scores will be too high"
 
 
 def _shared_images(train: Images, validation: Images) -> list[str]:

@@ -7,12 +7,14 @@ import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, pairwise
+from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from .checksums import file_checksums
 from .sets import DataError, Names
 
 MAX_BYTES = 64 * 2**20
@@ -92,6 +94,8 @@ def _as_it_looks(image: Image.Image) -> Image.Image:
 class ImageFiles:
     root: str
     paths: Names  # relative to root, or absolute
+    cache: Path | None = None  # where their checksums may be kept
+    _checksums: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -103,6 +107,11 @@ class ImageFiles:
         text = self.paths.text.tobytes()
         parts = (text[start:stop].rpartition(b"/")[::2] for start, stop in pairwise(self.paths.starts.data))
         return np.fromiter(map(zlib.crc32, chain.from_iterable(parts)), np.uint32).reshape(-1, 2)
+
+    def checksums(self) -> np.ndarray:
+        if self._checksums is None:
+            self._checksums = file_checksums(self.name, len(self), self.cache)
+        return self._checksums
 
     def load(self, index: int) -> Image.Image:
         return decode(self.read(index), self.name(index))

@@ -8,6 +8,7 @@ import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -89,6 +90,10 @@ class Names:
     starts: np.ndarray  # [N + 1]
 
     @classmethod
+    def of(cls, names: "Iterable[object] | Names") -> "Names":
+        return names if isinstance(names, Names) else cls.pack(map(str, names))
+
+    @classmethod
     def pack(cls, names: Iterable[str]) -> "Names":
         text, starts = bytearray(), array("q", [0])
         for name in names:
@@ -103,7 +108,16 @@ class Names:
         return os.fsdecode(self.text[self.starts[index] : self.starts[index + 1]].tobytes())
 
     def __iter__(self) -> Iterator[str]:
-        return (self[index] for index in range(len(self)))
+        text = self.text.tobytes()
+        if text.isascii():  # then one decoding serves all
+            decoded = text.decode()
+            return (decoded[start:stop] for start, stop in pairwise(self.starts.data))
+        return (os.fsdecode(text[start:stop]) for start, stop in pairwise(self.starts.data))
+
+    def chosen(self, wanted: np.ndarray) -> "Names":
+        """`wanted` [N] says which stay."""
+        lengths = np.diff(self.starts)
+        return Names(self.text[wanted.repeat(lengths)], np.concatenate([[0], lengths[wanted].cumsum()]))
 
 
 class Column:
@@ -157,3 +171,8 @@ def number_cameras(names: Iterable[str | None]) -> np.ndarray | None:
 def image_keys(images: Images) -> np.ndarray:
     """uint32 [N, 2] that tell images apart wherever the set lies: for files, checksums of the folder and the name."""
     return images.keys() if hasattr(images, "keys") else np.zeros((len(images), 2), np.uint32)
+
+
+def image_checksums(images: Images) -> np.ndarray:
+    """int64 [N] of each image's content, and 0 where that is unknown."""
+    return images.checksums() if hasattr(images, "checksums") else np.zeros(len(images), np.int64)

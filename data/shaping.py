@@ -1,10 +1,8 @@
 """Joining sets, leaving out classes and adding flipped ones. No image is copied."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from hashlib import blake2b
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,7 +13,7 @@ from utils.errors import UserError
 from utils.messages import note
 
 from .images import as_png
-from .sets import Images, Labelled, Names, QueryGallery, ValidationSet, image_keys
+from .sets import Images, Labelled, Names, QueryGallery, ValidationSet, image_checksums, image_keys
 
 _Set = TypeVar("_Set", Labelled, ValidationSet)
 
@@ -41,6 +39,9 @@ class ChosenImages:
     def keys(self) -> np.ndarray:
         return image_keys(self.images)[self.indices]
 
+    def checksums(self) -> np.ndarray:
+        return image_checksums(self.images)[self.indices]
+
     def load(self, index: int) -> Image.Image:
         return self.images.load(int(self.indices[index]))
 
@@ -58,6 +59,9 @@ class JoinedImages:
 
     def keys(self) -> np.ndarray:
         return np.concatenate([image_keys(part) for part in self.parts])
+
+    def checksums(self) -> np.ndarray:
+        return np.concatenate([image_checksums(part) for part in self.parts])
 
     def load(self, index: int) -> Image.Image:
         part, index = self.find(index)
@@ -88,7 +92,7 @@ def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
     """Their identities and their cameras stay apart. A class is then called SET/NAME."""
     if len(sets) == 1:
         return sets[0]
-    prefixes = _distinct_names(paths)
+    prefixes = distinct_names(paths)
     labels, cameras, classes, num_cameras = [], [], 0, 0
     for each in sets:
         labels.append(each.labels + classes)
@@ -114,7 +118,7 @@ def with_classes(data: Labelled, wanted: np.ndarray) -> Labelled:
         data,
         images=ChosenImages(data.images, indices),
         labels=(np.cumsum(wanted, dtype=np.int32) - 1)[data.labels[indices]],
-        class_names=Names.pack(str(name) for name, stays in zip(data.class_names, wanted, strict=True) if stays),
+        class_names=Names.of(data.class_names).chosen(wanted),
         cameras=None if data.cameras is None else data.cameras[indices],
     )
 
@@ -148,26 +152,7 @@ def without_small_classes(data: Labelled, min_images: int) -> Labelled:
     return with_classes(data, ~small)
 
 
-def hold_out(data: Labelled, count: int) -> tuple[Labelled, Labelled]:
-    """The rest, and `count` identities to validate on. Their names choose them, so all seeds share them."""
-    counts = np.bincount(data.labels, minlength=len(data.class_names))
-    usable = np.flatnonzero(counts > 1)
-    most = min(len(usable), len(counts) - 2)
-    if not 2 <= count <= most:
-        cause = (
-            f"the data has {len(counts):,} identities, {len(usable):,} with two images or more, and training needs two"
-        )
-        raise UserError(f"--hold_out {count}: {cause}; " + (f"choose from 2 to {most:,}" if most > 1 else "drop it"))
-    # Without its set's name, so that adding a set never moves a class from training into validation.
-    prefix = re.compile("|".join(f"^{re.escape(name)}/" for name in data.set_names) or "^")
-    names = (prefix.sub("", str(data.class_names[i])) for i in usable.tolist())
-    order = [blake2b(os.fsencode(name), digest_size=8).digest() for name in names]
-    held = np.zeros(len(counts), bool)
-    held[usable[np.argsort(order, kind="stable")[:count]]] = True
-    return with_classes(data, ~held), replace(with_classes(data, held), across_cameras=True)
-
-
-def _distinct_names(paths: Sequence[Path]) -> list[str]:
+def distinct_names(paths: Sequence[Path]) -> list[str]:
     """Each path's last part, with as many folders before it as tell them all apart."""
     resolved = [path.resolve() for path in paths]
     for path in resolved:

@@ -4,6 +4,7 @@ from .backbone import Backbone
 from .backbones import iresnet, mobilefacenet, resnet, tiny  # noqa: F401  (they fill the registry)
 from .ema import MovingAverage
 from .pretrained import Loaded, load_weights, read_tensors, read_weights
+from .probe import Probe
 from .registry import BACKBONES, build_backbone, register
 from .replicas import Replicas
 from .weight_file import read_file
@@ -13,6 +14,7 @@ __all__ = [
     "Backbone",
     "Loaded",
     "MovingAverage",
+    "Probe",
     "Replicas",
     "build_backbone",
     "load_weights",

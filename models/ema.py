@@ -14,7 +14,10 @@ from .replicas import Replicas
 
 
 class MovingAverage(nn.Module):
-    """It follows the first replica, on that replica's GPU. Its state dict has the backbone's keys."""
+    """It follows the first replica, on that replica's GPU. Its state dict has the backbone's keys.
+
+    It is corrected for its start, as Adam's moments are: the weights from before the first step have no share in it.
+    """
 
     def __init__(self, replicas: Replicas, decay: float) -> None:
         super().__init__()
@@ -24,16 +27,20 @@ class MovingAverage(nn.Module):
         self._average, views = flat_with_views(list(self._floats.values()))
         self._views = dict(zip(self._floats, views, strict=True))
         self._latest = torch.empty_like(self._average)
+        self.mass = self._average.new_zeros(())  # 1 - decay^steps, the sum of the steps' shares
         self.restart()
 
     def restart(self) -> None:
-        """Make the average equal to the present weights."""
+        """The average equals the present weights, until the next step replaces them."""
+        self.mass.zero_()
         flatten_into(self._average, list(self._floats.values()))
 
     def update(self, found_inf: Tensor) -> None:
-        """average = decay * average + (1 - decay) * weights, unless the step was skipped."""
+        """The new weights get the share 1 - decay, and all earlier shares decay, unless the step was skipped."""
         flatten_into(self._latest, list(self._floats.values()))
-        self._average.lerp_(self._latest, (1 - found_inf) * (1 - self.decay))
+        share = (1 - found_inf) * (1 - self.decay)
+        self.mass.addcmul_(1 - self.mass, share)
+        self._average.lerp_(self._latest, (share / self.mass).nan_to_num_())  # 0 / 0 if step 1 is skipped
 
     @contextmanager
     def applied(self, average: dict[str, Tensor]) -> Iterator[None]:

@@ -32,8 +32,8 @@ def build_backbone(name: str, feature_dim: int, image_size: tuple[int, int]) -> 
         return from_timm(name.removeprefix("timm:"), feature_dim, image_size)
     if name not in BACKBONES:
         raise UserError(
-            f"--backbone {name} is unknown: if it is your own, put its factory into models/backbones/, or import "
-            f"its file first; otherwise choose from: {', '.join(sorted(BACKBONES))}, timm:NAME"
+            f"--backbone {name} is unknown: if it is your own, name the file that registers it with --code FILE; "
+            f"otherwise choose from: {', '.join(sorted(BACKBONES))}, timm:NAME"
         )
     return BACKBONES[name](feature_dim, image_size)
 

@@ -230,6 +230,10 @@ class Replicas:
         for backbone in self.backbones:
             backbone.load_state_dict(state)
 
+    def set_pixel_statistics(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        for backbone in self.backbones:
+            backbone.set_pixel_statistics(mean, std)
+
     def _follow_requires_grad(self) -> None:
         """Lay out the flat gradients anew when parameters have been frozen or unfrozen."""
         trainable = [[p for p in parameters if p.requires_grad] for parameters in self._parameters]

@@ -9,10 +9,10 @@ from helpers import ROOT
 LAYERS = [
     ["heads", "utils.errors", "utils.messages"],
     ["utils.files", "data", "models"],
-    ["utils.graphs", "utils.options"],
+    ["utils.graphs", "utils.options", "utils.outputs", "utils.user_code"],
     ["utils.devices", "utils.cluster"],
-    ["utils.datasets", "utils.checkpoint"],
-    ["utils.evaluation"],
+    ["utils.checkpoint"],
+    ["utils.datasets", "utils.evaluation"],
     ["utils.training"],
     ["train", "evaluate", "embed", "export", "tools", "utils.command"],
 ]

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from data import Labelled
-from data.formats.description import describe
 from tools.auditing import pass_list, report
 from tools.auditing.features import TrainedRun, compute_features, read_run
 from tools.auditing.report import Findings
@@ -21,6 +20,7 @@ from utils.evaluation.loading import embedding_parser, load_model
 from utils.files import write_output
 from utils.messages import note
 from utils.options import COSINE, POSITIVE
+from utils.outputs import record_in, require_output_folder
 
 RECORD = "audit.json"  # it marks a folder whose results may be replaced
 PASS_LISTS = (pass_list.TABLE, pass_list.FOLDER)
@@ -69,19 +69,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def claim_folder(args: argparse.Namespace, run: TrainedRun) -> None:
-    """It replaces an earlier audit's files, and nobody else's."""
+    """It replaces an earlier audit's tables and page, but never a list of images, on which a run may be training."""
     out, sources = args.out, list(map(os.path.abspath, args.data_path or run.options.data_paths))
-    results = report.IMAGES, report.CLASSES, report.NOT_AUDITED, report.PAGE, *PASS_LISTS
-    if out.exists() and not out.is_dir():
-        raise UserError(f"--out {out} is a file: name a folder")
-    taken = [name for name in results if (out / name).exists()]
-    if taken and not (out / RECORD).exists():
-        raise UserError(f"--out {out} holds {taken[0]}, which no audit wrote: name another folder")
-    for source in sources:
-        path = describe(Path(source)).path
-        places = path.resolve(), path.parent.resolve()  # the second for passed/train.rec, which may be a link
-        if any(out.resolve() / name in places for name in results):
-            raise UserError(f"--out {out} holds {source}, which is being audited: name another folder")
+    results = RECORD, report.IMAGES, report.CLASSES, report.NOT_AUDITED, report.PAGE, *PASS_LISTS
+    is_an_audit = record_in(out / RECORD).keys() == {"checkpoint", "data_path"}
+    require_output_folder("--out", out, [run.folder, *sources], results, is_ours=is_an_audit)
+    for name in PASS_LISTS:
+        if args.threshold is not None and os.path.lexists(out / name):
+            cause = f"{out / name} is from an earlier audit, and a run may be training on it"
+            raise UserError(f"{cause}: name another folder by --out, or delete that list")
     out.mkdir(parents=True, exist_ok=True)
     write_output(out / RECORD, json.dumps({"checkpoint": os.path.abspath(run.folder), "data_path": sources}).encode())
 
@@ -91,6 +87,8 @@ def audit(
 ) -> Findings:
     model = load_model(
         run.folder,
+        code=args.code,
+        backbone=args.backbone,
         gpus=args.gpus,
         batch_size=args.batch_size,
         num_workers=args.num_workers,

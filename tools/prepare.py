@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     workers = loader_workers(args.num_workers, [torch.device("cpu")])
     try:
-        require_empty(args.out)
+        require_empty(args.out, [*args.data_path, args.landmarks])
         reading = Reading(args.class_depth, args.image_column, args.label_column, workers.count)
         sources = open_sources(args.data_path, reading)
         landmarks = Landmarks(args.landmarks) if args.landmarks else None

@@ -21,7 +21,9 @@ from utils.errors import UserError
 from utils.options import Options
 
 _Value = TypeVar("_Value")
-_MAY_DIFFER = ("data_path", "val_path", "pretrained", "recipe", "recipe_values", "gpus", "num_workers", "worker_start")
+_MAY_DIFFER = (
+    "data_path", "val_path", "pretrained", "recipe", "recipe_values", "gpus", "num_workers", "worker_start", "flags",
+)  # fmt: skip
 _PATIENCE = timedelta(minutes=30)  # for a node that is still scanning its data or writing a checkpoint
 
 
@@ -97,11 +99,11 @@ class Cluster:
             for branch in branches:
                 branch.engine.generator = None
 
-    def require_agreement(self, options: Options, data: dict[str, object], num_devices: int) -> None:
+    def require_agreement(self, options: Options, data: Callable[[], dict[str, object]], num_devices: int) -> None:
         if self.count == 1:
             return
         flags = {f"--{name}": value for name, value in asdict(options).items() if name not in _MAY_DIFFER}
-        first, *others = self.exchange(data | flags | {"the number of --gpus": num_devices})
+        first, *others = self.exchange(data() | flags | {"the number of --gpus": num_devices})
         for rank, theirs in enumerate(others, 1):
             for name, value in first.items():
                 if theirs.get(name) != value:

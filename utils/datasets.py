@@ -6,11 +6,15 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 
 import data
+from utils.checkpoint.history import History, history_of, trained_identities
+from utils.checkpoint.trained import RunOptions
 from utils.cluster import Cluster
 from utils.errors import UserError
+from utils.messages import note
 from utils.options import DEFAULTS, Options
 
 HELD_OUT = "hold_out"  # the name of that validation set
@@ -26,6 +30,13 @@ class Datasets:
     val_paths: list[str]
     max_damaged: float
     warnings: list[str]  # for the plan
+    unflipped: data.Labelled  # `train`, without the classes that --flipped_classes adds
+    earlier: History  # whom the weights had seen before this start, and who is held out
+
+    @cached_property
+    def history(self) -> History:
+        """As a checkpoint stores it."""
+        return self.earlier.after(self.unflipped)
 
     def batches(
         self, augmentation: data.Augmentation, steps: range, workers: data.Workers, cluster: Cluster
@@ -57,15 +68,22 @@ def open_datasets(options: Options) -> Datasets:
         sets = open_training_sets(paths, options.class_depth)
     warnings = [text for each in sets for named in validation.items() for text in data.overlap_warnings(each, *named)]
     if sets:
-        train, held_out = shape_training_set(sets, paths, options.min_images, options.hold_out)
-        warnings += data.label_warnings(train)
-        if held_out:
-            validation = {HELD_OUT: held_out} | validation
-        if options.flipped_classes:
-            train = data.with_flipped_classes(train)
+        unflipped = join_training_sets(sets, paths, options.min_images)
     else:
-        train = data.builtin_training_set(options.num_classes)
+        unflipped = data.builtin_training_set(options.num_classes)
         validation = validation or {"builtin": data.builtin_validation_set()}
+    data.image_checksums(unflipped.images)  # read now, and not at the first save
+
+    earlier, split = _resumed(options, unflipped) if options.resume else _begun(options, unflipped, sets)
+    if earlier.trained and sets and not options.resume:
+        warnings += [text for named in validation.items() for text in data.seen_warnings(earlier.trained, *named)]
+    if split:
+        unflipped = split.train
+    if split and options.hold_out and len(split.held_out.class_names) > 1:
+        validation = {HELD_OUT: split.held_out} | validation
+    if sets:
+        warnings += data.label_warnings(unflipped)
+    train = data.with_flipped_classes(unflipped) if options.flipped_classes else unflipped
     strengths = {each.name: getattr(options, each.name) for each in fields(data.Augmentation) if each.name in DEFAULTS}
     return Datasets(
         train,
@@ -76,17 +94,49 @@ def open_datasets(options: Options) -> Datasets:
         val_paths,
         options.max_damaged,
         warnings,
+        unflipped,
+        earlier,
     )
+
+
+def _begun(options: Options, everything: data.Labelled, sets: list[data.Labelled]) -> tuple[History, data.Split | None]:
+    """A new run holds out only identities that the weights of --pretrained have not seen."""
+    source, trained = options.pretrained or "none", None
+    if source not in ("none", "imagenet"):
+        trained = trained_identities(source)
+        if trained is None and options.keep_centers and sets:  # InsightFace's centres are those of the first set
+            trained = [data.Identities.of(sets[0])]
+        if trained is None and options.hold_out:
+            note(f"--pretrained {source} does not say whom it was trained on, so --hold_out can't avoid them")
+    if not options.hold_out:
+        return History(trained or []), None
+    split = data.hold_out(everything, options.hold_out, trained or [])
+    return History(trained or [], data.Identities.of(split.held_out), split.set_aside), split
+
+
+def _resumed(options: Options, everything: data.Labelled) -> tuple[History, data.Split | None]:
+    run = Path(options.resume or "")
+    history = history_of(run, everything)
+    if options.hold_out and history.held_out is None:
+        raise UserError(f"--hold_out: {run} began without it, and has trained on all: drop it, or use --val_path")
+    return history, history.split(everything, run, to_train=True) if history.held_out else None
+
+
+def held_out_set(source: Path, run: RunOptions, paths: Sequence[str]) -> data.Labelled:
+    """The identities that a run, or one of its checkpoints, holds out. Its data now lies at `paths`."""
+    everything = join_training_sets(open_training_sets(paths, run.class_depth), paths, run.min_images)
+    held_out = history_of(source, everything).split(everything, source, to_train=False).held_out
+    if len(held_out.class_names) < 2:
+        cause = f"has fewer than two of the identities that {source} holds out and was never trained on"
+        raise UserError(f"{' and '.join(paths)} {cause}: name their place with --data_path, or a set with --val_path")
+    return held_out
 
 
 def open_training_sets(paths: Sequence[str], class_depth: int) -> list[data.Labelled]:
     return [data.open_training_set(Path(path), class_depth) for path in paths]
 
 
-def shape_training_set(
-    sets: list[data.Labelled], paths: Sequence[str], min_images: int, hold_out: int
-) -> tuple[data.Labelled, data.Labelled | None]:
-    """From the sets of --data_path: what is trained on, and what --hold_out keeps for validation."""
+def join_training_sets(sets: list[data.Labelled], paths: Sequence[str], min_images: int) -> data.Labelled:
     train = data.join_sets(sets, [Path(path) for path in paths])
     if len(train.class_names) < 2:
         names = f", {str(train.class_names[0])!r}" if len(train.class_names) else " at most"
@@ -94,8 +144,7 @@ def shape_training_set(
             f"{' and '.join(paths)}: all its {len(train.images):,} images are of one class{names}, "
             "which can teach nothing: check the labels, and for folders --class_depth"
         )
-    train = data.without_small_classes(train, min_images)
-    return data.hold_out(train, hold_out) if hold_out else (train, None)
+    return data.without_small_classes(train, min_images)
 
 
 def open_validation_sets(paths: list[str], class_depth: int) -> dict[str, data.ValidationSet]:

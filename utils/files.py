@@ -36,12 +36,6 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def require_writable(path: Path) -> None:
-    """Before the work whose result goes there."""
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise UserError(f"{path} can't be written: name a file in a folder that exists and is writable")
-
-
 @contextmanager
 def output_file(path: Path) -> Iterator[BinaryIO]:
     """A script's result, which appears when the block ends."""

@@ -178,6 +178,7 @@ class Options:
     compile: bool = flag(DEVICES, False, "torch.compile the backbone and the head's elementwise work")
 
     recipe_values: dict[str, Any] | None = field(default=None)  # no flag: what the recipe held when it was last read
+    flags: list[str] = field(default_factory=list)  # no flag: those that these options were parsed from
 
     def __post_init__(self) -> None:
         for option in FLAGS:
@@ -185,7 +186,8 @@ class Options:
             if limit:
                 limit.require(option.name, value)
             if value is not None and choices and value not in choices:
-                raise UserError(f"--{option.name} {value}: choose from {', '.join(choices)}")
+                own = "; for one of your own, run its script, or add --code FILE" if choices is MARGINS else ""
+                raise UserError(f"--{option.name} {value}: choose from {', '.join(choices)}{own}")
         if self.warmup_steps and self.warmup_epochs:
             raise UserError("--warmup_steps and --warmup_epochs both set the length of the warm-up: give only one")
         if (self.schedule == "multistep") != bool(self.lr_drops):

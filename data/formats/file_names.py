@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -41,6 +41,11 @@ def list_folder(folder: str | Path) -> Iterator[os.DirEntry[str]]:
 def is_folder(entry: os.DirEntry[str]) -> bool:
     """Or a link to one. `entry.is_dir` would raise for a link that leads in a circle."""
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+
+
+def is_a_run(names: Container[str]) -> bool:
+    """Whether a folder with those entries is a run's, whose pictures for TensorBoard are nobody's images."""
+    return "run.json" in names and "classes.jsonl" in names
 
 
 def look_into(folder: Path, most: int | None = None) -> tuple[list[str], list[str]]:

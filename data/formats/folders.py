@@ -11,7 +11,7 @@ from utils.messages import note, progress
 from ..images import ImageFiles, is_image_name
 from ..sets import Labelled, Names, number_cameras, number_classes
 from .description import Description
-from .file_names import disagreement, is_folder, is_hidden, list_folder, look_into, parse_name
+from .file_names import disagreement, is_a_run, is_folder, is_hidden, list_folder, look_into, parse_name
 from .index_cache import Index, cached_index
 
 
@@ -37,7 +37,8 @@ class FolderWalk:
     def _walk(self, folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[str]:
         entries, status = sorted(list_folder(folder), key=lambda entry: entry.name), os.stat(folder)
         identity = status.st_dev, status.st_ino
-        if identity in ancestors:  # a link that leads back up
+        leads_back_up = identity in ancestors
+        if leads_back_up or (prefix and is_a_run([entry.name for entry in entries])):
             self.pass_over(prefix)
             return
         self.watched[folder] = None
@@ -72,7 +73,7 @@ def find_images(root: Path) -> ImageFiles:
 def read_folder(root: Path, class_depth: int, pattern: str | None = None) -> Labelled:
     """An image's class is the first `class_depth` folders of its path, unless `pattern` takes it from its name."""
     index = cached_index(root, ("folder", class_depth, pattern), lambda: _scan(root, class_depth, pattern))
-    return index.labelled(ImageFiles(str(root), Names(index.text, index.places)))
+    return index.labelled_files(str(root))
 
 
 def _scan(root: Path, class_depth: int, pattern: str | None) -> Index:
@@ -125,4 +126,4 @@ def _scan(root: Path, class_depth: int, pattern: str | None) -> Index:
 def _is_flat_and_named(root: Path) -> bool:
     """As a part of Market-1501 is."""
     folders, files = look_into(root)
-    return not folders and any(parse_name(name)[0] for name in files)
+    return set(folders) <= {"runs"} and any(parse_name(name)[0] for name in files)

@@ -7,16 +7,17 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from utils.messages import note
 
-from ..sets import Images, Labelled, Names
+from ..images import ImageFiles
+from ..sets import Labelled, Names
 
-VERSION = 2
+VERSION = 3
 WORTH_CACHING = 100_000  # images
 _REBUILDING = ContextVar("rebuilding", default=False)
 
@@ -32,8 +33,11 @@ class Index:
     cameras: np.ndarray | None = None  # [N]
     root: str = ""  # from which the paths count, if the scan had to find that
     source: str = ""  # of the labels
+    checksums: np.ndarray | None = None  # [N], if the scan read the images anyway
+    checksum_cache: Path | None = None  # for the others, which are read only when a run needs them
 
-    def labelled(self, images: Images) -> Labelled:
+    def labelled_files(self, root: str) -> Labelled:
+        images = ImageFiles(root, Names(self.text, self.places), self.checksum_cache)
         return Labelled(images, self.labels, self.class_names, self.cameras, self.source)
 
 
@@ -80,7 +84,8 @@ def _load(file: Path) -> Index | None:
             names = [Names(saved[f"text{i}"], saved[f"starts{i}"]) for i in range(3)]
             if np.array_equal(_stamps(names[1]), saved["stamps"]):
                 arrays, cameras = (saved[name] for name in ("places", "text", "labels")), saved.get("cameras")
-                return Index(*arrays, *names, cameras, *saved["facts"].tolist())  # type: ignore[call-arg, arg-type]
+                index = Index(*arrays, *names, cameras, *saved["facts"].tolist())  # type: ignore[call-arg, arg-type]
+                return replace(index, checksums=saved.get("checksums"), checksum_cache=file.with_suffix(".int64"))
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         pass  # absent or damaged: the scan makes it anew
     return None
@@ -95,16 +100,18 @@ def _save(index: Index, file: Path, scan_started: int) -> None:
     if changed.max() > scan_started:  # the scan may have missed that change
         return
     arrays = {"places": index.places, "text": index.text, "labels": index.labels, "stamps": stamps}
-    arrays |= {"facts": np.array([index.root, index.source])} | (
-        {} if index.cameras is None else {"cameras": index.cameras}
-    )
+    arrays |= {"facts": np.array([index.root, index.source])}
+    optional = {"cameras": index.cameras, "checksums": index.checksums}
+    arrays |= {name: array for name, array in optional.items() if array is not None}
     for i, names in enumerate((index.class_names, index.watched, index.notes)):
         arrays |= {f"text{i}": names.text, f"starts{i}": names.starts}
     partial = file.with_suffix(f".{os.getpid()}.npz")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         np.savez(partial, **arrays)  # type: ignore[arg-type]
+        file.with_suffix(".int64").unlink(missing_ok=True)
         partial.replace(file)
+        index.checksum_cache = file.with_suffix(".int64")
     except OSError as error:
         note(f"the index can't be cached in {file.parent} ({error.strerror}); set XDG_CACHE_HOME to another folder")
         if os.path.exists(partial):

@@ -1,4 +1,4 @@
-"""MXNet RecordIO, in which InsightFace's sets come, and the names and cameras that tools/prepare.py keeps beside it.
+"""MXNet RecordIO, in which InsightFace's sets come, and the files that tools/prepare.py keeps beside it.
 
 docs/data.md and docs/prepare.md describe the formats.
 """
@@ -18,8 +18,9 @@ from PIL import Image
 from utils.errors import UserError
 from utils.messages import progress
 
+from ..checksums import checksum
 from ..images import MAX_BYTES, decode
-from ..sets import DataError, Labelled, Names
+from ..sets import DataError, Labelled, Names, image_checksums
 from .index_cache import Index, cached_index
 from .text_files import numbered_lines
 
@@ -37,6 +38,7 @@ FORMAT = 1
 class Records:
     path: str
     offsets: np.ndarray  # [N] of the records that hold an image
+    content: np.ndarray  # [N] checksums; in a set that we packed, of the images as they were before
 
     def __len__(self) -> int:
         return len(self.offsets)
@@ -48,6 +50,9 @@ class Records:
         """A record has no name, so its length stands for one."""
         lengths = np.diff(self.offsets, append=os.path.getsize(self.path)).astype(np.uint32)
         return np.column_stack([np.zeros_like(lengths), lengths])
+
+    def checksums(self) -> np.ndarray:
+        return self.content
 
     def load(self, index: int) -> Image.Image:
         return decode(self.read(index), self.name(index))
@@ -64,7 +69,9 @@ class Records:
 
 def read_recordio(path: Path) -> Labelled:
     index = cached_index(path, ("recordio", path.with_suffix(".idx").resolve()), lambda: _scan(path))
-    return Labelled(Records(str(path), index.places), index.labels, index.class_names, index.cameras, "the records")
+    assert index.checksums is not None
+    images = Records(str(path), index.places, index.checksums)
+    return Labelled(images, index.labels, index.class_names, index.cameras, "the records")
 
 
 def image_record(key: int, label: int, encoded: bytes) -> bytes:
@@ -130,7 +137,7 @@ def _scan(path: Path) -> Index:
     """Read every record. InsightFace's header, which counts the images, is float32 and so wrong above 2^24."""
     idx, size, notes = path.with_suffix(".idx"), path.stat().st_size, []
     keys, listed = _read_idx(idx) if idx.exists() else np.zeros((2, 0), np.int64)
-    starts, labels = array("q"), array("q")  # the label is -1 where a record holds no image
+    starts, labels, content = array("q"), array("q"), array("q")  # the label is -1 where a record holds no image
     bar = progress(desc=f"scanning {path}", total=size, unit="B", unit_scale=True)
     with open(path, "rb", buffering=2**20) as file, bar:
         while (offset := file.tell()) < size:
@@ -145,6 +152,7 @@ def _scan(path: Path) -> Index:
                 raise UserError(f"{path}, record {key} at byte {offset}: {error}; copy the file again") from None
             starts.append(offset)
             labels.append(int(label) if has_image else -1)
+            content.append(checksum(payload[image_start:]))
             if len(starts) % 4096 == 0:
                 bar.update(offset - bar.n)
 
@@ -163,30 +171,34 @@ def _scan(path: Path) -> Index:
         images = "images that its .idx lists" if idx.exists() else "images"
         raise UserError(f"{path} holds no {images}: check the path")
     classes, numbers = np.unique(raw_labels[wanted], return_inverse=True)
-    known_names, cameras = read_side_files(path, raw_labels[raw_labels >= 0]) or (None, None)
+    known_names, cameras, originals = read_side_files(path, raw_labels[raw_labels >= 0]) or (None, None, None)
     names = Names.pack(known_names[label] if known_names else str(label) for label in classes.tolist())
     cameras = None if cameras is None else cameras[wanted[raw_labels >= 0]]
+    checksums = np.frombuffer(content, np.int64)[wanted] if originals is None else originals[wanted[raw_labels >= 0]]
     watched, told = Names.pack(map(os.path.abspath, [path, idx, *side_files(path)])), Names.pack(notes)
-    return Index(offsets[wanted], np.zeros(0, np.uint8), numbers.astype(np.int32), names, watched, told, cameras)
+    labels_now, no_text = numbers.astype(np.int32), np.zeros(0, np.uint8)
+    return Index(offsets[wanted], no_text, labels_now, names, watched, told, cameras, checksums=checksums)
 
 
 def side_files(rec: Path) -> list[Path]:
-    """The manifest, the class names and the cameras."""
-    return [rec.with_suffix(suffix) for suffix in (".shardhead.json", ".classes.jsonl", ".cameras.int32")]
+    """The manifest, the class names, the cameras and the checksums of the images as they were before packing."""
+    suffixes = ".shardhead.json", ".classes.jsonl", ".cameras.int32", ".checksums.int64"
+    return [rec.with_suffix(suffix) for suffix in suffixes]
 
 
 def side_file_contents(rec: Path, data: Labelled, rec_bytes: int) -> Iterator[tuple[Path, Iterator[bytes]]]:
-    manifest, classes, cameras = side_files(rec)
+    manifest, classes, cameras, checksums = side_files(rec)
     facts = {"format": FORMAT, "bytes": rec_bytes, "classes": len(data.class_names), "cameras": data.num_cameras}
-    yield manifest, iter([json.dumps(facts).encode() + b"\n"])
+    yield manifest, iter([json.dumps(facts | {"checksums": True}).encode() + b"\n"])
+    yield checksums, iter([image_checksums(data.images).astype("<i8").tobytes()])
     yield classes, (json.dumps(name).encode() + b"\n" for name in data.class_names)
     if data.cameras is not None:
         yield cameras, iter([data.cameras.astype("<i4").tobytes()])
 
 
-def read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names, np.ndarray | None] | None:
-    """Each label's name, and each image's camera. `labels` are those of all the images in `rec`."""
-    manifest, classes, cameras = side_files(rec)
+def read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names, np.ndarray | None, np.ndarray | None] | None:
+    """Each label's name, and each image's camera and checksum. `labels` are those of all the images in `rec`."""
+    manifest, classes, cameras, checksums = side_files(rec)
     if not manifest.exists() and not classes.exists():
         return None
     try:
@@ -199,11 +211,13 @@ def read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names, np.ndarray | 
         with open(classes, "rb") as lines:
             names = Names.pack(map(json.loads, lines))
         numbers = np.frombuffer(cameras.read_bytes(), "<i4") if facts["cameras"] else None
-        if not labels.max() < len(names) == facts["classes"] or (numbers is not None and len(numbers) != len(labels)):
+        originals = np.frombuffer(checksums.read_bytes(), "<i8") if facts.get("checksums") else None
+        lengths = {len(each) for each in (labels, numbers, originals) if each is not None}
+        if not labels.max() < len(names) == facts["classes"] or len(lengths) > 1:
             raise ValueError("they have too few or too many entries")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{manifest} and {classes.name} don't fit {rec.name} ({error}): copy the whole folder again, "
             "or delete those two to train without the class names"
         ) from None
-    return names, numbers
+    return names, numbers, originals

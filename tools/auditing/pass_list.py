@@ -2,7 +2,6 @@
 
 import io
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import redirect_stderr
 from dataclasses import replace
@@ -25,10 +24,7 @@ TABLE, FOLDER = "passed.csv", "passed"
 
 
 def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], out: Path) -> Path:
-    """`indices` are ascending. It replaces an earlier list, and gives the path to train on."""
-    (out / TABLE).unlink(missing_ok=True)
-    if (out / FOLDER).exists():
-        shutil.rmtree(out / FOLDER)
+    """`indices` are ascending. It gives the path to train on."""
     cameras = None if data.cameras is None else data.cameras[indices]
     passed = replace(data, images=ChosenImages(data.images, indices), labels=data.labels[indices], cameras=cameras)
     passed = with_classes(passed, np.bincount(passed.labels, minlength=len(data.class_names)) > 0)

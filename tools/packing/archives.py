@@ -32,6 +32,7 @@ class Sample:
     encoded: bytes
     label: str
     camera: str | None = None
+    checksum: int = 0  # if its source knows it by other content than `encoded`
 
 
 @dataclass

@@ -14,15 +14,13 @@ from data.formats.recordio import MOST_CLASSES, image_record, side_file_contents
 from utils.errors import UserError
 from utils.files import sync_folder, write_durably
 from utils.messages import progress
+from utils.outputs import Inputs, require_output_folder
 
 _RECORDS = "records.partial"
 
 
-def require_empty(out: Path) -> None:
-    if out.exists() and not out.is_dir():
-        raise UserError(f"--out {out} is a file: name a new or an empty folder")
-    if out.exists() and (found := sorted(set(os.listdir(out)) - {UNFINISHED, "lost+found"})):
-        raise UserError(f"--out {out} already holds {found[0]}: name a new or an empty folder")
+def require_empty(out: Path, inputs: Inputs = ()) -> None:
+    require_output_folder("--out", out, inputs, writes=["*"], is_ours=False, spares=[UNFINISHED, "lost+found"])
 
 
 @contextmanager

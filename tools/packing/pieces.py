@@ -15,7 +15,8 @@ from torch.utils.data import Dataset
 
 from data import DamagedImages, DataError, Labelled
 from data.alignment import align
-from data.formats.recordio import MAX_IMAGE_BYTES
+from data.checksums import checksum
+from data.formats.recordio import MAX_IMAGE_BYTES, Records
 from data.images import ImageFiles, as_png, decode
 from data.sets import Column, Names, number_cameras
 from data.shaping import encoded_image, innermost
@@ -38,6 +39,7 @@ class Piece:
     cameras: Column = field(default_factory=Column)
     sizes: Counter[tuple[int, int]] = field(default_factory=Counter)  # height and width
     left_out: list[str] = field(default_factory=list)
+    checksums: array = field(default_factory=lambda: array("q"))  # of the images as their source has them
     strays: int = 0
     a_stray: str = ""
     encoded_anew: int = 0
@@ -86,7 +88,8 @@ class PieceMaker(Dataset):
             return LeftOut(str(error))
         name = images.name(inner)
         path = os.path.abspath(name) if isinstance(images, ImageFiles) else ""
-        return Sample(name, path, encoded, str(self.data.labels[index]), None if camera < 0 else str(camera))
+        known = int(images.content[inner]) if isinstance(images, Records) else 0  # a packed set may be packed again
+        return Sample(name, path, encoded, str(self.data.labels[index]), None if camera < 0 else str(camera), known)
 
     def _add(self, sample: Sample, piece: Piece) -> bytes:
         """The bytes for its record."""
@@ -99,6 +102,7 @@ class PieceMaker(Dataset):
             raise DataError(f"{sample.name} is too large for a record")
         piece.labels.extend([sample.label])
         piece.cameras.extend([sample.camera])
+        piece.checksums.append(sample.checksum or checksum(sample.encoded))
         piece.sizes[image.height, image.width] += 1
         piece.encoded_anew += encoded is not sample.encoded
         return encoded
@@ -128,7 +132,7 @@ class Tally:
 
     def __init__(self, source: Source, max_damaged: float, log: TextIO) -> None:
         self._source, self._log = source, log
-        self._labels, self._cameras = Column(), Column()
+        self._labels, self._cameras, self._checksums = Column(), Column(), array("q")
         self._strays, self._a_stray = 0, ""
         self.sizes: Counter[tuple[int, int]] = Counter()
         self.left_out = DamagedImages("packed", max_damaged, _MOST_NAMED)
@@ -141,6 +145,7 @@ class Tally:
     def add(self, piece: Piece) -> None:
         self._labels.extend(piece.labels)
         self._cameras.extend(piece.cameras)
+        self._checksums.extend(piece.checksums)
         self.sizes.update(piece.sizes)
         self.encoded_anew += piece.encoded_anew
         self._strays, self._a_stray = self._strays + piece.strays, self._a_stray or piece.a_stray
@@ -153,7 +158,7 @@ class Tally:
             self.left_out.require_few(self.seen, round_up=False)
 
     def finish(self) -> Labelled:
-        """The labels, names and cameras of the images in the pieces. Its `images` is empty."""
+        """The labels, names and cameras of the images in the pieces. Its `images` has only their checksums."""
         path, known = self._source.path, self._source.class_names
         if self._strays:
             note(f"{path}: passed over {self._strays:,} hidden, stray or non-image files, such as {self._a_stray}")
@@ -167,4 +172,5 @@ class Tally:
             if len(absent):
                 note(f"{path}: {len(absent):,} classes have no image and are dropped, such as {known[absent[0]]!r}")
             names = Names.pack(str(known[index]) for index in present)
-        return Labelled(ImageFiles("", Names.pack([])), labels, names, number_cameras(self._cameras), str(path))
+        images = Records("", np.zeros(0, np.int64), np.frombuffer(self._checksums, np.int64))
+        return Labelled(images, labels, names, number_cameras(self._cameras), str(path))

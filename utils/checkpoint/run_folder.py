@@ -23,8 +23,9 @@ from utils.errors import UserError
 from utils.files import write_durably
 from utils.messages import note
 from utils.options import Options
+from utils.outputs import record_in
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _LONGEST_LINE = 2**16
 
@@ -38,9 +39,16 @@ def checkpoint_steps(run: Path) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
-def has_results(run: Path) -> bool:
-    metrics = run / "metrics.jsonl"
-    return bool(checkpoint_steps(run)) or (metrics.is_file() and metrics.stat().st_size > 0)
+def require_nothing_to_lose(run: Path, may_restart: bool) -> None:
+    """Before a new run starts there. With --resume auto, one that ended before its first checkpoint starts again."""
+    record, metrics = record_in(run / "run.json"), run / "metrics.jsonl"
+    has_logged = "format_version" in record and metrics.is_file() and metrics.stat().st_size > 0
+    has_saved = record.get("has_saved", has_logged)  # formats 1 and 2 don't say
+    if checkpoint_steps(run) or (has_logged and not has_saved and not may_restart):
+        raise UserError(f"--out_dir {run} holds a run: choose another, or continue with --resume auto")
+    if has_saved:
+        cause = "holds a run whose checkpoints are not there, and a new start would wipe its logs"
+        raise UserError(f"--out_dir {run} {cause}: put checkpoints/ back, or choose another")
 
 
 def new_run_folder() -> Path:
@@ -66,8 +74,8 @@ def claim_folder(options: Options, cluster: Cluster) -> Iterator[Path]:
         if re.search("[\ud800-\udfff]", str(run)):
             raise UserError(f"the run's folder {run} has a name that is not UTF-8, which TensorBoard needs: rename it")
         stack.enter_context(locked(run))
-        if not options.resume and checkpoint_steps(run):  # another run came and went since the flags were read
-            raise UserError(f"--out_dir {run} holds a run: choose another, or continue with --resume auto")
+        if not options.resume:  # another run may have come and gone since the flags were read
+            require_nothing_to_lose(run, may_restart=True)
         return run
 
     with ExitStack() as stack:
@@ -79,7 +87,7 @@ def locked(run: Path) -> Iterator[None]:
     """The lock ends with this process however it dies, and forked loader workers don't inherit it."""
     try:
         run.mkdir(parents=True, exist_ok=True)
-        lock = open(run / ".lock", "w")  # noqa: SIM115
+        lock = open(run / ".lock", "a")  # noqa: SIM115
     except OSError as error:
         raise UserError(f"--out_dir {run} can't be written ({error.strerror}): choose another") from None
     with lock:
@@ -113,16 +121,18 @@ def read_options(run: Path) -> dict[str, Any]:
 
 
 def options_record(options: Options) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, **asdict(options)}
+    record = {"format_version": FORMAT_VERSION, **asdict(options)}
+    del record["flags"]  # they are in `starts`
+    return record
 
 
 def write_options(run: Path, record: dict[str, Any]) -> None:
     write_durably(run / "run.json", [json.dumps(record, indent=2).encode(), b"\n"])
 
 
-def write_class_names(run: Path, names: Iterable[object]) -> None:
+def write_names(path: Path, names: Iterable[object]) -> None:
     """Line i is the name of class i, as a JSON string."""
-    write_durably(run / "classes.jsonl", (json.dumps(str(name)).encode() + b"\n" for name in names))
+    write_durably(path, (json.dumps(str(name)).encode() + b"\n" for name in names))
 
 
 def read_class_names(run: Path) -> list[str]:

@@ -14,11 +14,12 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
 from heads import MARGINS
+from models import Probe
 from utils.cluster import Cluster
 from utils.errors import UserError
 from utils.files import sync_folder, write_durably
@@ -55,6 +56,11 @@ class Checkpoint:
         except OSError as error:
             raise UserError(f"{path} can't be read ({error.strerror}): check its permissions and its disk") from None
 
+    @property
+    def run(self) -> Path:
+        """Its run's folder, unless it has been taken out of that."""
+        return self.folder.resolve().parent.parent
+
     def pieces(self, head: str) -> dict[str, range]:
         """The files of that head, with the rows that each holds."""
         found = {}
@@ -69,7 +75,22 @@ class Checkpoint:
         saved = self.read("training.pt")
         if self.manifest["format_version"] == 1:
             return _training_state_of_format_1(saved, self.manifest["options"]["loss"])
+        if self.manifest["format_version"] == 2 and "ema" in saved:  # with no mass, the next step replaces the average
+            saved["ema"]["mass"] = torch.tensor(float(self.has_useful_average()))
         return saved
+
+    def initial_share(self) -> float:
+        """Of the weights from before the first step, in the moving average. Format 2 did not correct it for them."""
+        facts = self.manifest
+        is_uncorrected = facts["format_version"] == 2 and "ema.pt" in facts["files"]
+        return facts["options"]["ema"] ** (facts["step"] - facts["skipped"][0]) if is_uncorrected else 0.0
+
+    def has_useful_average(self) -> bool:
+        return "ema.pt" in self.manifest["files"] and self.initial_share() <= 0.5
+
+    def probe(self, weights: str) -> Probe | None:
+        """What the network computed with the weights of that file. Formats 1 and 2 don't say."""
+        return Probe(**self.read("probe.pt")[weights]) if "probe.pt" in self.manifest["files"] else None
 
     def read(self, name: str) -> Any:
         """On the host, whichever device it was saved from."""
@@ -188,31 +209,37 @@ def _checksum_of(manifest: dict[str, Any]) -> int:
 
 
 def is_best(run: Path, score: float, scored_on: str, val_path: list[str]) -> bool:
-    rivals = [m for m in _scored(run).values() if _same_set(m, {"scored_on": scored_on, "val_path": val_path})]
-    return all(score > rival["score"] for rival in rivals)
+    scored = _scored(_folders(run))
+    return all(score > rival.score for rival in scored if rival.set in (scored_on, tuple(val_path)))
+
+
+def best_checkpoint(run: Path) -> Path:
+    """By the scores, because `scp -r` and `zip -r` turn the link `best` into a folder, which then goes stale."""
+    copy = run / "checkpoints" / "best"
+    winners = _winners([*_folders(run), copy])
+    return winners[-1] if winners else copy
 
 
 def prune_checkpoints(run: Path, keep: int) -> None:
     """The link `best` points at the best on the set that was used last. What can't be deleted is only a warning."""
-    scored = _scored(run)
-    best = {}  # for each step, the best step on the same set
-    for step, facts in scored.items():
-        rivals = [other for other in scored if _same_set(scored[other], facts)]
-        best[step] = max(rivals, key=lambda rival: scored[rival]["score"])
-    folder = run / "checkpoints"
+    folder, link = run / "checkpoints", run / "checkpoints" / "best"
+    try:
+        if link.is_dir() and not link.is_symlink():
+            _dissolve(link)
+    except (OSError, DamagedCheckpoint) as error:
+        warn(f"{link} is a folder, and can't be turned into a link ({error.args[-1]}): move it away")
+    best = _winners(_folders(run))
     if best:
-        name = checkpoint_path(run, best[max(best)]).name
         try:
             (folder / ".best").unlink(missing_ok=True)
-            (folder / ".best").symlink_to(name)
-            (folder / ".best").replace(folder / "best")
+            (folder / ".best").symlink_to(best[-1].name)
+            (folder / ".best").replace(link)
         except OSError as error:
-            note(f"{folder / 'best'} can't be made ({error.strerror}); the best is {name}")
+            note(f"{link} can't be made ({error.strerror}); the best is {best[-1].name}")
     for leftover in folder.glob(".deleting-*"):
         shutil.rmtree(leftover, ignore_errors=True)  # it has had its warning
-    for step in checkpoint_steps(run)[:-keep]:
-        if step not in best.values():
-            path = checkpoint_path(run, step)
+    for path in _folders(run)[:-keep]:
+        if path not in best:
             try:  # renamed first, so that it is never seen half deleted
                 shutil.rmtree(path.rename(folder / f".deleting-{uuid.uuid4().hex}"))
             except OSError as error:
@@ -229,28 +256,50 @@ def last_sound_checkpoint(run: Path, last_good_step: int) -> str:
     return f"the last sound checkpoint is {checkpoint_path(run, sound[-1])}: {first}resume"
 
 
-def _scored(run: Path) -> dict[int, dict[str, Any]]:
-    found = {}
-    for step in checkpoint_steps(run):
+def _dissolve(copy: Path) -> None:
+    """A copy of a checkpoint goes, unless it is the only one of its step."""
+    original = checkpoint_path(copy.parent.parent, Checkpoint(copy).manifest["step"])
+    copy.rename(copy.with_name(f".deleting-{uuid.uuid4().hex}") if original.exists() else original)
+
+
+def _folders(run: Path) -> list[Path]:
+    return [checkpoint_path(run, step) for step in checkpoint_steps(run)]
+
+
+class _Scored(NamedTuple):
+    step: int
+    folder: Path
+    score: float
+    set: str | tuple[str, ...]  # a checksum of the validation set; format 1 has none, and gives its path
+    path: tuple[str, ...]
+
+
+def _scored(folders: list[Path]) -> list[_Scored]:
+    found = []
+    for folder in folders:
         with suppress(DamagedCheckpoint):  # it is named if it is ever needed
-            manifest = Checkpoint(checkpoint_path(run, step)).manifest
-            if manifest["score"] is not None:
-                found[step] = manifest | {"val_path": manifest["options"]["val_path"][:1]}
-    return found
+            facts = Checkpoint(folder).manifest
+            if facts["score"] is not None:
+                path = tuple(facts["options"]["val_path"][:1])
+                scored_on = path if facts["format_version"] == 1 else facts["scored_on"]
+                found.append(_Scored(facts["step"], folder, facts["score"], scored_on, path))
+    return sorted(found, key=lambda each: each.step)
 
 
-def _same_set(rival: dict[str, Any], facts: dict[str, Any]) -> bool:
-    """`scored_on` is a checksum of the set. Format 1 has a list of names there, so its sets go by their paths.
+def _winners(folders: list[Path]) -> list[Path]:
+    """The best on each validation set, with that of the set which was used last at the end. The earlier wins a tie.
 
     A newer checkpoint is no rival to one of format 1, whose best therefore always stays.
     """
-    if isinstance(rival["scored_on"], list):
-        return rival["val_path"] == facts["val_path"]
-    return rival["scored_on"] == facts["scored_on"]
+    leaders: dict[object, _Scored] = {}
+    for each in _scored(folders):
+        rivals = [leaders.get(each.path), leaders.pop(each.set, None), each]
+        leaders[each.set] = max(filter(None, rivals), key=lambda rival: rival.score)
+    return [leader.folder for leader in leaders.values()]
 
 
 def _training_state_of_format_1(saved: dict[str, Any], loss: str) -> dict[str, Any]:
-    """Only training.pt differs from format 2. It has four flat dicts, with optimiser state under "parameter/state"."""
+    """It has four flat dicts, with optimiser state under "parameter/state"."""
     by_parameter: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, tensor in saved["backbone optimiser"].items():
         parameter, name = key.rsplit("/", 1)

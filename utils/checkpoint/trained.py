@@ -1,21 +1,24 @@
 """What later work takes from a run: its backbone, its centres, and the few options that go with them."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
-from models import Backbone, build_backbone, load_weights, read_file
+from models import Backbone, Probe, build_backbone, load_weights, read_file
 from utils.errors import UserError
 from utils.messages import warn
 from utils.options import DEFAULTS, list_of_paths, parse_size
 
 from .run_folder import checkpoint_path, checkpoint_steps, read_class_names
-from .storage import Checkpoint, DamagedCheckpoint
+from .storage import Checkpoint, DamagedCheckpoint, best_checkpoint
 
+_Content = TypeVar("_Content")
 _INSIGHTFACE_SHARDS = (r"checkpoint_gpu_(\d+)\.pt", r"rank[_:](\d+)_softmax_weight\.pt")  # today's, and the older
 
 
@@ -52,40 +55,120 @@ class RunOptions:
         return list_of_paths(self.data_path)
 
 
+class Trained(NamedTuple):
+    options: RunOptions
+    weights: dict[str, Tensor]  # the backbone's
+    probe: Probe | None
+    trainer: str | None  # its class
+
+
 def load_backbone(
-    path: str | Path, averaged: bool = True, size: tuple[int, int] | None = None
+    path: str | Path,
+    averaged: bool = True,
+    size: tuple[int, int] | None = None,
+    name: str | None = None,
+    device: torch.device | str = "cpu",
 ) -> tuple[Backbone, RunOptions]:
-    """The one way from a run to its network, which is on the CPU, in evaluation mode. `size` overrides the run's."""
-    options, weights = read_trained(path, averaged)
-    backbone = build_backbone(options.backbone, options.feature_dim, size or options.size)
-    load_weights(backbone, weights, str(path))
-    return backbone.eval(), options
+    """The one way from a run to its network, which is on the CPU, in evaluation mode.
+
+    It is checked on `device` to compute what it did in the run. `size` and `name` override the run's.
+    """
+    options, weights, probe, trainer = read_trained(path, averaged)
+    if name and name != options.backbone and probe is None:
+        raise UserError(f"--backbone {name}: {path} is too old to check another network against; drop that flag")
+    options = replace(options, backbone=name or options.backbone)
+
+    def built(size: tuple[int, int]) -> Backbone:
+        backbone = build_backbone(options.backbone, options.feature_dim, size)
+        load_weights(backbone, weights, str(path))
+        if probe:
+            backbone.set_pixel_statistics(probe.mean, probe.std)
+        return backbone.eval()
+
+    backbone = built(options.size)
+    if probe and not probe.fits(backbone.to(device)):
+        raise another_network(path, options.backbone, trainer)
+    return built(size) if size and size != options.size else backbone.cpu(), options
 
 
-def read_trained(path: str | Path, averaged: bool = True) -> tuple[RunOptions, dict[str, Tensor]]:
-    """The backbone's weights. If the run had --ema, it gives the average, unless `averaged` is False."""
-    checkpoint, weights = _read_latest(Path(path), averaged)
-    return RunOptions.of(checkpoint.manifest["options"]), weights
+def another_network(path: str | Path, name: str, trainer: str | None = None) -> UserError:
+    cause = "its code has changed since: restore that, as run.json's `starts` records it"
+    if trainer not in (None, "train.Trainer"):
+        cause = (
+            f"{trainer} changed it in build(), or its code has changed since: register a backbone that is as it "
+            "was in training, and pass --code FILE --backbone NAME"
+        )
+    return UserError(f"{path}: the backbone {name} computes other features than it did then, probably because {cause}")
+
+
+def read_trained(path: str | Path, averaged: bool = True) -> Trained:
+    """If the run had --ema, the weights are the average, unless `averaged` is False."""
+
+    def read(checkpoint: Checkpoint) -> Trained:
+        file, record = weights_file(checkpoint, averaged), checkpoint.manifest["options"]
+        return Trained(RunOptions.of(record), checkpoint.read(file), checkpoint.probe(file), record.get("trainer"))
+
+    checkpoint, trained = read_latest(Path(path), read)
+    if averaged and (share := checkpoint.initial_share()) > 0.05:
+        outcome = "so it may score badly" if checkpoint.has_useful_average() else "so its training weights are used"
+        warn(f"{share:.0%} of the moving average in {checkpoint.folder} is the weights that it began with, {outcome}")
+    return trained
+
+
+def weights_file(checkpoint: Checkpoint, averaged: bool) -> str:
+    return "ema.pt" if averaged and checkpoint.has_useful_average() else "backbone.pt"
+
+
+def file_of(source: str) -> Path:
+    """Of a FILE:PART."""
+    return Path(source if os.path.exists(source) else source.rpartition(":")[0] or source)
+
+
+def checkpoint_around(file: Path) -> Path | None:
+    """If the file is a checkpoint's weights."""
+    return file.parent if file.name in ("backbone.pt", "ema.pt") and (file.parent / "manifest.json").exists() else None
+
+
+def exported_facts(file: Path) -> dict[str, Any]:
+    """What export.py has stored beside the weights. It is empty for any other file."""
+    return getattr(read_file(file), "_metadata", {}).get("shardhead", {})
+
+
+def probe_of_file(source: str) -> Probe | None:
+    """Of a checkpoint's weights or of an export. A FILE:PART is not the whole network."""
+    file = Path(source)
+    if not file.is_file():
+        return None
+    if folder := checkpoint_around(file):
+        return Checkpoint(folder).probe(file.name)
+    facts = exported_facts(file)
+    return Probe(**facts["probe"]) if "probe" in facts else None
 
 
 def latest_checkpoint(path: Path) -> Checkpoint:
-    """`path` is one checkpoint, or a run, which stands for its latest one whose backbone is sound."""
-    return _read_latest(path)[0]
+    """Of those whose backbone is sound."""
+    return read_latest(path, lambda checkpoint: checkpoint.read("backbone.pt"))[0]
 
 
-def _read_latest(path: Path, averaged: bool = False) -> tuple[Checkpoint, dict[str, Tensor]]:
+def read_latest(
+    path: Path, read: Callable[[Checkpoint], _Content], quietly: bool = False
+) -> tuple[Checkpoint, _Content]:
+    """`path` is one checkpoint, or a run, which stands for its latest one in which `read` meets no damage."""
+    place = Path(os.path.abspath(path))
+    if place.parts[-2:] == ("checkpoints", "best") and not place.is_symlink():
+        path = best_checkpoint(place.parents[1])
     folders = [path]
     if not (path / "manifest.json").exists():
         folders = [checkpoint_path(path, step) for step in checkpoint_steps(path)]
     for folder in reversed(folders):
         try:
             checkpoint = Checkpoint(folder)
-            has_average = averaged and "ema.pt" in checkpoint.manifest["files"]
-            return checkpoint, checkpoint.read("ema.pt" if has_average else "backbone.pt")
+            return checkpoint, read(checkpoint)
         except DamagedCheckpoint as error:
             if folder == folders[0]:
                 raise
-            warn(f"{error.cause}; using the checkpoint before it")
+            if not quietly:
+                warn(f"{error.cause}; using the checkpoint before it")
     raise UserError(f"{path} holds no checkpoint: name a run's folder, or one of the folders in its checkpoints/")
 
 
@@ -133,7 +216,7 @@ def insightface_backbone(folder: Path) -> Path | None:
 
 def centers_of(checkpoint: Checkpoint) -> SavedCenters:
     options, files = checkpoint.manifest["options"], checkpoint.pieces("head")
-    names, k = read_class_names(checkpoint.folder.resolve().parents[1]), options["sub_centers"]
+    names, k = read_class_names(checkpoint.run), options["sub_centers"]
     rows = sum(map(len, files.values()))
     if rows < len(names) * k:
         cause = f"has {rows // k:,} centres for the {len(names):,} classes of its classes.jsonl"

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,18 +16,21 @@ from torch import Tensor, nn
 
 from data import Workers
 from data.images import GivenImages
-from models import Backbone, Loaded, Replicas, build_backbone, load_weights, read_file, read_tensors
-from utils.checkpoint.trained import RunOptions, load_backbone
+from models import Backbone, Loaded, Replicas, build_backbone, load_weights, read_tensors
+from models.probe import made_up_images
+from utils.checkpoint.trained import RunOptions, another_network, exported_facts, file_of, load_backbone, probe_of_file
 from utils.devices import borrowed, loader_workers, parse_devices, prepare_devices, require_usable
 from utils.errors import UserError, explained
 from utils.messages import note, warn
 from utils.options import POSITIVE, SIZE, Parser, parse_size
+from utils.user_code import Code, add_code_flag, import_code
 
 from .embedding import Embedder
 from .onnx_model import OnnxModel
 
 Size = tuple[int, int]  # height, width
 _FACE_BACKBONES = ("iresnet", "mobilefacenet")  # whose published weights all take 112x112
+_RAW_PIXELS = [0.0] * 3, [1 / 255] * 3  # the mean and deviation that leave pixels from 0 to 255 as they are
 
 
 @dataclass
@@ -40,8 +43,9 @@ class Preprocessing:
 
     def __str__(self) -> str:
         mean, std = (" ".join(f"{value:g}" for value in each) for each in (self.mean, self.std))
+        scaling = "pixels from 0 to 255" if (self.mean, self.std) == _RAW_PIXELS else f"mean {mean}, std {std}"
         return (
-            f"{self.size[0]}x{self.size[1]} (bicubic), {'BGR' if self.bgr else 'RGB'}, mean {mean}, std {std}, "
+            f"{self.size[0]}x{self.size[1]} (bicubic), {'BGR' if self.bgr else 'RGB'}, {scaling}, "
             f"{'with' if self.mirror else 'without'} mirror images"
         )
 
@@ -92,6 +96,7 @@ class Model:
 def load_model(
     checkpoint: str | os.PathLike[str],
     *,
+    code: Code = None,
     gpus: str | int | Sequence[int] | None = None,
     batch_size: int = 256,
     num_workers: int = 8,
@@ -100,6 +105,7 @@ def load_model(
     image_size: str | int | Size | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    raw_pixels: bool = False,
     mirror: bool | None = None,
     bgr: bool = False,
     averaged: bool = True,
@@ -109,28 +115,34 @@ def load_model(
     Without `averaged`, a run with --ema gives its training weights.
     """
     path, size_text = os.fspath(checkpoint), _as_flag(image_size, "x")
-    if not os.path.exists(path) and not os.path.exists(path.rpartition(":")[0]):  # the second is FILE:PART
+    if not file_of(path).exists():
         raise UserError(f"{path} does not exist, so it holds no checkpoint: name a run's folder, or a model's file")
     SIZE.require("image_size", size_text)
     size = parse_size(size_text) if size_text else None
     POSITIVE.require("batch_size", batch_size)
-    _require_pixel_statistics(mean, std)
+    _require_pixel_statistics(mean, std, raw_pixels)
+    if raw_pixels:
+        mean, std = _RAW_PIXELS
+    import_code(code)
     devices = parse_devices(_as_flag(gpus, ","))
     require_usable(devices, "fp32")
     is_run, is_onnx = os.path.isdir(path), path.lower().endswith(".onnx")
-    if (is_run or is_onnx) and (backbone or feature_dim):
-        raise UserError(f"--backbone and --feature_dim are for a file of weights, unlike {path}: drop them")
+    if (is_onnx and backbone) or ((is_run or is_onnx) and feature_dim):
+        flag = "--feature_dim" if feature_dim else "--backbone"
+        raise UserError(f"{flag} is for a file of weights, unlike {path}: drop it")
 
     run, source = None, None
     if is_run:
-        trained, run = load_backbone(path, averaged, size)
+        with borrowed(devices), explained("the backbone"):
+            trained, run = load_backbone(path, averaged, size, backbone, devices[0])
         own = Preprocessing(size or run.size, trained.mean, trained.std, run.mirror)
         source = _Source(run.backbone, run.feature_dim, trained.state_dict())
     elif is_onnx:
         onnx = OnnxModel(path, devices)
         own = _preprocessing_of_onnx(onnx, size, is_given=mean is not None and std is not None)
     else:
-        source, own = _from_weights(path, backbone, feature_dim, size)
+        with borrowed(devices), explained("the backbone"):
+            source, own = _from_weights(path, backbone, feature_dim, size, devices[0])
     used = Preprocessing(
         own.size,
         own.mean if mean is None else list(mean),
@@ -144,6 +156,8 @@ def load_model(
     with borrowed(devices), explained("the backbone"):
         if source is None:
             network, factory = onnx, None
+            if not (raw_pixels or onnx.preprocessing()):
+                _warn_if_scaled_twice(onnx, used.size, *statistics)
             onnx.set_pixel_statistics(*statistics)
         else:
             factory = partial(source.build, used.size, *statistics)
@@ -157,6 +171,8 @@ def embedding_parser(description: str | None, checkpoint: str) -> Parser:
     """With the flags of every script that embeds images. `checkpoint` is that flag's help."""
     parser = Parser(description)
     parser.add_argument("--checkpoint", required=True, metavar="RUN", help=checkpoint)
+    add_code_flag(parser)
+    parser.add_argument("--backbone", metavar="NAME", help="the network of a file of weights, or in place of a run's")
     parser.add_argument("--gpus", help="such as 0,1,2,3 or cpu (default: all GPUs, else the CPU)")
     parser.add_argument("--batch_size", type=int, default=256, metavar="N", help="over all GPUs (default: 256)")
     parser.add_argument("--num_workers", type=int, default=8, metavar="N", help="at most one a core (default: 8)")
@@ -167,11 +183,11 @@ def model_parser(description: str | None) -> Parser:
     """With the flags that `model_from_flags` passes to `load_model`, under the same names."""
     parser = embedding_parser(description, "a run, one of its checkpoints, an ONNX file, or a file of weights")
     group = parser.add_argument_group("for a model from elsewhere, or to override a model's own preprocessing")
-    group.add_argument("--backbone", metavar="NAME", help="the network of a file of weights, as in train.py")
     group.add_argument("--feature_dim", type=int, metavar="N", help="(default: as the weights have it)")
     group.add_argument("--image_size", metavar="HxW", help="if the model leaves it open")
     for name in ("mean", "std"):
         group.add_argument(f"--{name}", type=float, nargs=3, metavar=("R", "G", "B"), help="of pixels from 0 to 1")
+    group.add_argument("--raw_pixels", action="store_true", help="the model scales pixels from 0 to 255 itself")
     group.add_argument("--mirror", action="store_true", default=None, help="add the features of the mirror image")
     group.add_argument("--no_mirror", action="store_false", dest="mirror", help="don't, although the run did")
     group.add_argument("--bgr", action="store_true", help="the model takes blue first; --mean still starts with red")
@@ -211,7 +227,9 @@ def _as_flag(value: str | int | Sequence[int] | None, separator: str) -> str | N
     return separator.join(map(str, value)) if isinstance(value, Sequence) else str(value)
 
 
-def _require_pixel_statistics(mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
+def _require_pixel_statistics(mean: Sequence[float] | None, std: Sequence[float] | None, raw_pixels: bool) -> None:
+    if raw_pixels and (mean is not None or std is not None):
+        raise UserError("--raw_pixels is for a model that scales its own pixels: drop it, or drop --mean and --std")
     if any(each is not None and np.shape(each) != (3,) for each in (mean, std)):
         raise UserError("--mean and --std each take three numbers: give those of red, green and blue")
     if std is not None and not all(0 < value < math.inf for value in std):
@@ -230,18 +248,31 @@ def _preprocessing_of_onnx(model: OnnxModel, size: Size | None, is_given: bool) 
     if stored := model.preprocessing():
         return Preprocessing(size, stored["mean"], stored["std"], stored["add_mirror"])
     if not is_given:
-        cause = f"{model.path} does not say how its pixels are scaled, so InsightFace's 0.5 is assumed"
-        warn(f"{cause}; to be sure, pass --mean and --std")
-    return Preprocessing(size, [0.5] * 3, [0.5] * 3)
+        raise UserError(
+            f"{model.path} does not say how its pixels are scaled: pass --raw_pixels if it takes 0 to 255 and scales "
+            "them itself, as fast-reid's exports do; or else --mean R G B and --std R G B, all 0.5 for InsightFace's"
+        )
+    return Preprocessing(size, [], [])
+
+
+def _warn_if_scaled_twice(model: OnnxModel, size: Size, mean: Sequence[float], std: Sequence[float]) -> None:
+    """Scaled twice, all images are nearly the same dark one."""
+
+    def spread(mean: Sequence[float], std: Sequence[float]) -> Tensor:
+        model.set_pixel_statistics(mean, std)
+        features = nn.functional.normalize(model.embed(made_up_images(size), mirror=False))
+        return (features - features.mean(0)).norm(dim=1).mean()
+
+    if (as_told := spread(mean, std)) < 0.05 and spread(*_RAW_PIXELS) > 10 * as_told:
+        cause = "gives all images nearly the same features with that --mean and --std, unlike with unscaled pixels"
+        warn(f"{model.path} {cause}; if it scales its own pixels, pass --raw_pixels in their place")
 
 
 def _from_weights(
-    path: str, name: str | None, feature_dim: int | None, size: Size | None
+    path: str, name: str | None, feature_dim: int | None, size: Size | None, device: torch.device
 ) -> tuple[_Source, Preprocessing]:
     weights = read_tensors(path, f"--checkpoint {path}")
-    stored: dict[str, Any] = {}  # by export.py
-    if os.path.exists(path):
-        stored = getattr(read_file(path), "_metadata", {}).get("shardhead", {})
+    stored = exported_facts(Path(path)) if os.path.exists(path) else {}
     name = name or stored.get("backbone")
     if not name:
         raise UserError(f"{path} is a file of weights: name their network with --backbone")
@@ -265,8 +296,13 @@ def _from_weights(
     only_the_trunk = any(key.startswith("body.projection.") for key in loaded.untrained)
     if only_the_trunk:
         note("the file has no embedding layer, so the features are the pooled output of its trunk")
-    preprocessing = Preprocessing(size, backbone.mean, backbone.std, stored.get("add_mirror", False))
-    return _Source(name, width, backbone.state_dict(), only_the_trunk), preprocessing
+    source, probe = _Source(name, width, backbone.state_dict(), only_the_trunk), probe_of_file(path)
+    if probe and not probe.fits(source.build(probe.size, probe.mean, probe.std).to(device)):
+        raise another_network(path, name)
+    mean, std = (
+        (probe.mean, probe.std) if probe else (stored.get("mean", backbone.mean), stored.get("std", backbone.std))
+    )
+    return source, Preprocessing(size, mean, std, stored.get("add_mirror", False))
 
 
 def _best_fit(

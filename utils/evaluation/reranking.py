@@ -15,9 +15,17 @@ from utils.messages import progress
 
 from .retrieval import Embedded
 
-K1, K2, LAMBDA = 20, 6, 0.3
+MOST_NEIGHBOURS = 200  # an image's work grows with the cube of k1
 _BLOCK = 2**24  # distances held at a time
-_ROWS = 1024  # of V, at a time
+_ENTRIES = 2**19  # of V, gathered at a time
+
+
+class Reranking(NamedTuple):
+    """The paper's k1, k2 and lambda."""
+
+    k1: int = 20  # neighbours among which the reciprocal ones are found
+    k2: int = 6  # neighbours over which an encoding is averaged
+    weight: float = 0.3  # of the original distance
 
 
 class Sparse(NamedTuple):
@@ -26,6 +34,9 @@ class Sparse(NamedTuple):
     rows: Tensor
     columns: Tensor
     values: Tensor
+
+    def lengths(self, wanted: Tensor) -> Tensor:
+        return torch.searchsorted(self.rows, wanted, right=True) - torch.searchsorted(self.rows, wanted)
 
     def gather(self, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The entries of those rows: the place in `wanted` that each is for, its column and its value."""
@@ -38,14 +49,17 @@ class Sparse(NamedTuple):
 class Reranked:
     """Called with the indices of some queries, it gives their distances [q, G] to the whole gallery."""
 
-    def __init__(self, queries: Embedded, gallery: Embedded, devices: Sequence[torch.device]) -> None:
+    def __init__(
+        self, queries: Embedded, gallery: Embedded, devices: Sequence[torch.device], settings: Reranking
+    ) -> None:
+        k1, k2, self._weight = settings
         parts = [queries] if queries is gallery else [queries, gallery]
         is_kept = torch.cat([part.identities >= 0 for part in parts])  # junk is dropped before anything else
         pool = torch.cat([part.features for part in parts])
         pool = pool if is_kept.all() else pool[is_kept]
         self._queries, self._gallery, self._place_in_pool = queries, gallery, is_kept.cumsum(0) - 1
-        nearest, self._largest = _neighbours(pool, devices)
-        self._encoding = encoding = _averaged(_encode(pool, nearest, self._largest), nearest[:, :K2])
+        nearest, self._largest = _neighbours(pool, max(k1 + 1, k2), devices)
+        self._encoding = encoding = _averaged(_encode(pool, nearest, self._largest, k1), nearest[:, :k2])
 
         in_gallery = is_kept.nonzero()[:, 0] - (len(is_kept) - len(gallery.features))  # negative for a query
         entries = (in_gallery[encoding.rows] >= 0).nonzero()[:, 0]
@@ -55,41 +69,48 @@ class Reranked:
     def __call__(self, indices: Tensor) -> Tensor:
         places, size = self._place_in_pool[indices], len(self._gallery.features)
         query, neighbour, weight = self._encoding.gather(places)
-        entry, image, other_weight = self._inverted.gather(neighbour)
-        overlap = torch.zeros(len(indices) * size).index_add_(
-            0, query[entry] * size + image, weight[entry].minimum(other_weight)
-        )
+        overlap = torch.zeros(len(indices) * size)
+        # Identical images all have the same neighbours, so one neighbour can lead to most of the gallery.
+        for part in _in_parts(self._inverted.lengths(neighbour)):
+            entry, image, other_weight = self._inverted.gather(neighbour[part])
+            overlap.index_add_(0, query[part][entry] * size + image, weight[part][entry].minimum(other_weight))
         jaccard = 1 - overlap / (2 - overlap)
         original = (2 - 2 * self._queries.features[indices] @ self._gallery.features.T) / self._largest[places, None]
-        return jaccard.view_as(original).lerp_(original, LAMBDA)
+        return jaccard.view_as(original).lerp_(original, self._weight)
 
 
-def _neighbours(pool: Tensor, devices: Sequence[torch.device]) -> tuple[Tensor, Tensor]:
-    """Each image's K1 + 1 nearest [N, K1 + 1], of which it is itself the first; and its largest distance [N]."""
+def _in_parts(costs: Tensor) -> tuple[Tensor, ...]:
+    """The indices of `costs`, cut into runs that each cost about _ENTRIES."""
+    _, lengths = (costs.cumsum(0) // _ENTRIES).unique_consecutive(return_counts=True)
+    return torch.arange(len(costs)).split(lengths.tolist())
+
+
+def _neighbours(pool: Tensor, count: int, devices: Sequence[torch.device]) -> tuple[Tensor, Tensor]:
+    """Each image's nearest [N, count], of which it is itself the first; and its largest distance [N]."""
     copies, step = {device: move(pool, device) for device in devices}, max(1, _BLOCK // len(pool))
     nearest, least = [], []
     for start, device in zip(progress(range(0, len(pool), step), desc="re-ranking"), cycle(devices)):
         cosines = copies[device][start : start + step] @ copies[device].T
         least.append(cosines.amin(1))
         cosines.diagonal(start).fill_(2)
-        nearest.append(cosines.topk(min(K1 + 1, len(pool))).indices)
+        nearest.append(cosines.topk(min(count, len(pool))).indices)
     joined = (torch.cat([move(part, pool.device) for part in parts]) for parts in (nearest, least))
     return next(joined), (2 - 2 * next(joined)).clamp(min=1e-12)
 
 
 def _reciprocal(nearest: Tensor, k: int) -> Tensor:
     """R(i, k) as rows [N, k + 1], with -1 in the places of neighbours that don't return the favour."""
-    nearest, images = nearest[:, : k + 1], torch.arange(len(nearest))
-    mutual = [(nearest[nearest[rows]] == rows[:, None, None]).any(2) for rows in images.split(_ROWS)]
+    nearest, parts = nearest[:, : k + 1], _in_parts(torch.full([len(nearest)], (k + 1) ** 2))
+    mutual = [(nearest[nearest[rows]] == rows[:, None, None]).any(2) for rows in parts]
     return nearest.masked_fill(~torch.cat(mutual), -1)
 
 
-def _encode(pool: Tensor, nearest: Tensor, largest: Tensor) -> Sparse:
+def _encode(pool: Tensor, nearest: Tensor, largest: Tensor, k1: int) -> Sparse:
     """V: weights on each image's expanded reciprocal set, which sum to 1."""
-    wide, narrow, parts = _reciprocal(nearest, K1), _reciprocal(nearest, K1 // 2), []
-    for rows in torch.arange(len(pool)).split(_ROWS):
-        own = wide[rows]  # [n, K1 + 1]
-        theirs = narrow[own].masked_fill(own[:, :, None] < 0, -1)  # [n, K1 + 1, K1 / 2 + 1]
+    wide, narrow, parts = _reciprocal(nearest, k1), _reciprocal(nearest, round(k1 / 2)), []
+    for rows in _in_parts(torch.full([len(pool)], wide.shape[1] ** 2)):
+        own = wide[rows]  # [n, k1 + 1]
+        theirs = narrow[own].masked_fill(own[:, :, None] < 0, -1)  # [n, k1 + 1, k1 / 2 + 1]
         shared = ((theirs[..., None] == own[:, None, None]).any(3) & (theirs >= 0)).sum(2)
         joins = 3 * shared > 2 * (theirs >= 0).sum(2)
         members = torch.cat([own, theirs.masked_fill(~joins[:, :, None], -1).flatten(1)], 1)
@@ -102,9 +123,9 @@ def _encode(pool: Tensor, nearest: Tensor, largest: Tensor) -> Sparse:
 
 
 def _averaged(encoding: Sparse, nearest: Tensor) -> Sparse:
-    """Each row becomes the mean of the rows of its nearest [N, K2]."""
+    """Each row becomes the mean of the rows of its nearest [N, k2]."""
     (size, k), parts = nearest.shape, []
-    for rows in torch.arange(size).split(_ROWS):
+    for rows in _in_parts(encoding.lengths(torch.arange(size))[nearest].sum(1)):
         owner, columns, values = encoding.gather(nearest[rows].flatten())
         keys, place = (rows[owner // k] * size + columns).unique(return_inverse=True)
         parts.append((keys // size, keys % size, torch.zeros(len(keys)).index_add_(0, place, values / k)))

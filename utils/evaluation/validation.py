@@ -19,7 +19,7 @@ from utils.messages import say
 from utils.options import Options
 
 from .embedding import Embedder, FeaturesOverflow
-from .reranking import Reranked
+from .reranking import Reranked, Reranking
 from .retrieval import Curve, Embedded, retrieve
 from .verification import ALL_POWERS, roc_of_all_pairs, template_scores, verify
 
@@ -59,7 +59,7 @@ def _text(value: float | None) -> str:
     return f"{value:.4f}" if isinstance(value, float) else str(value)
 
 
-def validate(embedder: Embedder, sets: dict[str, ValidationSet], rerank: bool = False) -> list[Result]:
+def validate(embedder: Embedder, sets: dict[str, ValidationSet], rerank: Reranking | None = None) -> list[Result]:
     """The model must be in evaluation mode."""
     results, overflow = [], None
     for name, data in sets.items():
@@ -113,7 +113,7 @@ def _checksum(data: ValidationSet, pixels: int) -> str:
 
 
 def score(
-    data: ValidationSet, features: Tensor, devices: Sequence[torch.device], rerank: bool = False
+    data: ValidationSet, features: Tensor, devices: Sequence[torch.device], rerank: Reranking | None = None
 ) -> tuple[str, dict[str, Any], dict[str, Curve]]:
     """The protocol's name, its scores and its curves."""
     if isinstance(data, Pairs):
@@ -129,10 +129,15 @@ def score(
         protocol = "query against gallery, " + ("across cameras" if data.uses_cameras else "cameras ignored")
     queries, gallery = queries_and_gallery(data, features)
     with tf32(False):  # its three digits would reorder near neighbours
-        ranks, cmc = retrieve(queries, gallery, devices, Reranked(queries, gallery, devices) if rerank else None)
+        distances = Reranked(queries, gallery, devices, rerank) if rerank else None
+        ranks, cmc = retrieve(queries, gallery, devices, distances)
         roc = roc_of_all_pairs(queries, gallery, devices)
     scores = {**ranks, **roc.at_false_accept_rates(ALL_POWERS), **roc.at_best_accuracy()}
-    return f"{protocol}, re-ranked" if rerank else protocol, scores, roc.curves() | {"cmc": cmc}
+    if rerank:
+        protocol += ", re-ranked"
+    if rerank and rerank != Reranking():
+        protocol += f" with k1 {rerank.k1}, k2 {rerank.k2} and lambda {rerank.weight:g}"
+    return protocol, scores, roc.curves() | {"cmc": cmc}
 
 
 def queries_and_gallery(data: Labelled | QueryGallery, features: Tensor) -> tuple[Embedded, Embedded]:

@@ -12,7 +12,7 @@ from heads import HeadAdamW, HeadSGD, Margin, Nodes, ShardedHead, make_margin
 from heads.optimizers import HeadAdam
 from heads.tiled.fused import allow_compilations
 from models import Backbone, Replicas, load_weights, read_weights
-from utils.checkpoint.trained import insightface_backbone, read_trained
+from utils.checkpoint.trained import insightface_backbone, probe_of_file, read_trained
 from utils.errors import UserError, explained
 from utils.messages import note
 from utils.options import DTYPES, Options
@@ -41,12 +41,15 @@ def load_pretrained(replicas: Replicas, options: Options) -> None:
     weights: Mapping[str, Tensor]
     if is_folder and insightface_file is None:
         # Kept centres belong to the training weights, and not to their moving average.
-        _, weights = read_trained(source, averaged=not options.keep_centers)
+        _, weights, probe, _ = read_trained(source, averaged=not options.keep_centers)
     else:
         source = str(insightface_file or source)
         weights = read_weights(source, first)
+        probe = probe_of_file(source)
     print(load_weights(first, weights, f"--pretrained {source}"))
     replicas.load_state_dict(replicas.state_dict())
+    if probe:
+        replicas.set_pixel_statistics(probe.mean, probe.std)
 
 
 def head(options: Options, num_classes: int, devices: list[torch.device], nodes: Nodes) -> ShardedHead:

@@ -278,6 +278,13 @@ class AverageComponent(Component):
     def after_step(self, verdict: Verdict) -> None:
         self.module.update(verdict.found_inf)
 
+    def save(self) -> dict[str, Any]:
+        return super().save() | {"mass": self.module.mass}
+
+    def load(self, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
+        super().load(checkpoint, saved)
+        self.module.mass.copy_(saved["mass"])
+
     def start_afresh(self) -> None:
         super().start_afresh()
         self.module.restart()

@@ -6,16 +6,30 @@ A recipe is a TOML file of `flag = value` lines.
 import argparse
 import difflib
 import os
+import sys
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from utils.checkpoint.run_folder import checkpoint_steps, has_results, read_options
+from utils.checkpoint.run_folder import checkpoint_steps, read_options, require_nothing_to_lose
 from utils.errors import UserError
 from utils.messages import note
-from utils.options import DEFAULTS, FLAGS, GROUPS, LastOneWins, Options, Parser, item_type, list_of_paths, plain_type
+from utils.options import (
+    BACKBONE,
+    DEFAULTS,
+    FLAGS,
+    GROUPS,
+    LastOneWins,
+    Options,
+    Parser,
+    item_type,
+    list_of_paths,
+    plain_type,
+)
+from utils.outputs import RUN_FILES, record_in, require_output_folder
+from utils.user_code import add_code_flag, import_code
 
 _FOR_ONE_START = ("profile", "rebuild_index")  # a resumed run does not repeat them
 _SHORTHANDS = {"loss": "am", "precision": "fp16"}
@@ -30,6 +44,7 @@ RECIPES = Path(__file__).resolve().parents[2] / "recipes"
 def parse_options(argv: Sequence[str] | None = None) -> Options:
     """In the result `resume` is None for a new run, and equals `out_dir` for one that continues."""
     flags = vars(_parser().parse(argv))
+    import_code(flags.pop("code", None))
     if len(flags.get("data_path", ())) == 1:  # it is a list only for several sets
         flags["data_path"] = flags["data_path"][0]
     run = _run_to_continue(flags)
@@ -56,18 +71,28 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     values["resume"] = str(run) if run else None
     if run:
         values["out_dir"] = str(run)
-    elif values.get("out_dir") and flags.get("resume") != "auto" and has_results(Path(values["out_dir"])):
-        raise UserError(f"--out_dir {values['out_dir']} holds a run: choose another, or continue with --resume auto")
+    elif values.get("out_dir"):
+        _require_free(Path(values["out_dir"]), values, may_restart=flags.get("resume") == "auto")
     if values.get("data_path"):  # a resume may start in another folder
         paths = [os.path.abspath(path) for path in list_of_paths(values["data_path"])]
         values["data_path"] = paths if len(paths) > 1 else paths[0]
     values["val_path"] = [os.path.abspath(path) for path in values.get("val_path", [])]
-    options = Options(**values)
+    options = Options(**values, flags=list(map(str, sys.argv[1:] if argv is None else argv)))
+    if run and saved.get("hold_out") and options.hold_out not in (0, saved["hold_out"]):
+        cause = f"a resumed run keeps the {saved['hold_out']:,} identities that it holds out"
+        raise UserError(f"--hold_out {options.hold_out}: {cause}; drop the flag, or start anew with --pretrained {run}")
     if run:
         _print_changes(read_options(run), options)
     if run and "recipe" not in flags:
         _note_an_edited_recipe(saved)
     return options
+
+
+def _require_free(run: Path, values: Mapping[str, Any], may_restart: bool) -> None:
+    require_nothing_to_lose(run, may_restart)
+    inputs = [*list_of_paths(values.get("data_path")), *values.get("val_path", []), values.get("pretrained")]
+    is_a_run = {"format_version", "num_images"} <= record_in(run / "run.json").keys()
+    require_output_folder("--out_dir", run, inputs, RUN_FILES, is_ours=is_a_run)
 
 
 def _note_an_edited_recipe(saved: Mapping[str, Any]) -> None:
@@ -134,6 +159,7 @@ def _parser() -> Parser:
             group.add_argument(
                 f"--{value}", dest=name, action="store_const", const=value, help=f"short for --{name} {value}"
             )
+    add_code_flag(groups[BACKBONE])  # it is no option, because a resumed run must not import what its run.json names
     return parser
 
 

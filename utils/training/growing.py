@@ -1,4 +1,4 @@
-"""--keep_centers: a new run starts from the centres of an earlier one, which are matched to its classes by name."""
+"""--keep_centers: a new run starts from the centres of an earlier one, for the identities that it knows."""
 
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from heads import ShardedHead
 from heads.links import move
 from models import Replicas
 from utils.checkpoint.trained import SavedCenters, read_centers
+from utils.datasets import Datasets
 from utils.errors import UserError
 from utils.evaluation.embedding import Embedder, to_unit_length
 from utils.messages import warn
@@ -20,21 +21,21 @@ from utils.options import Options
 
 @torch.no_grad()
 def keep_centers(
-    head: ShardedHead, replicas: Replicas, train: data.Labelled, options: Options, workers: data.Workers
+    head: ShardedHead, replicas: Replicas, datasets: Datasets, options: Options, workers: data.Workers
 ) -> None:
-    source = Path(options.pretrained or "")
+    source, train = Path(options.pretrained or ""), datasets.train
     saved = read_centers(source)
     for name in ("feature_dim", "sub_centers"):
         if getattr(saved, name) != getattr(options, name):
             raise UserError(f"--keep_centers: {source} has --{name} {getattr(saved, name)}: pass that too")
-    old_class = _match(saved, list(map(str, train.class_names)), options)  # [C], and -1 for a new class
+    old_class = _match(saved, datasets, options)  # [C], and -1 for a new class
     kept, is_new = np.flatnonzero(old_class >= 0), old_class < 0
     dropped = len(saved.names) - len(np.unique(old_class[kept]))
     print(f"centres:    {len(kept):,} kept from {source}, {is_new.sum():,} new and {dropped:,} dropped", flush=True)
 
     if not len(kept):
         sides = f"its first class is {saved.names[0]!r}, and the data's {str(train.class_names[0])!r}"
-        warn(f"--keep_centers knows no class of {source}: {sides}")
+        warn(f"--keep_centers knows no class of {source}, by its images or by a name without a number: {sides}")
 
     k, kept = head.sub_centers, kept[np.argsort(old_class[kept])]
     new_rows, old_rows = ((classes[:, None] * k + np.arange(k)).ravel() for classes in (kept, old_class[kept]))
@@ -59,8 +60,20 @@ def keep_centers(
     _set_rows(head, (classes[:, None] * k + np.arange(k)).ravel(), means * (total_norm / count))
 
 
-def _match(saved: SavedCenters, names: list[str], options: Options) -> np.ndarray:
-    """A class of one set is called NAME, and among several SET/NAME. Either spelling finds the other."""
+def _match(saved: SavedCenters, datasets: Datasets, options: Options) -> np.ndarray:
+    """[C] each class's number in the earlier run, or -1."""
+    known = None if saved.is_insightface else datasets.earlier.trained[-1]
+    comparison = known and data.Comparison(datasets.unflipped, known)
+    if not (known and comparison and comparison.has_content):
+        return _match_names(saved, list(map(str, datasets.train.class_names)), options)
+    same = comparison.same
+    copies = np.arange(len(datasets.train.class_names) // len(same))[:, None]  # four with --flipped_classes
+    old_class = same + copies * len(known.names)
+    return np.where((same >= 0) & (old_class < len(saved.names)), old_class, -1).ravel()
+
+
+def _match_names(saved: SavedCenters, names: list[str], options: Options) -> np.ndarray:
+    """Where the images are unknown. A class of one set is called NAME, and among several SET/NAME."""
     number, sets = {name: i for i, name in enumerate(saved.names)}, [Path(path).name for path in options.data_paths]
     if saved.is_insightface:  # its classes are the numbers of the first set
         prefix = names[0].rpartition("/")[0] + "/" if len(sets) > 1 else ""

@@ -1,6 +1,7 @@
 """A run's series of checkpoints: saving the next, keeping the best, and resuming from the latest sound one."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from models import Probe, Replicas
 from models.replay import random_states, set_random_states
+from utils.checkpoint import history
 from utils.checkpoint.run_folder import (
     checkpoint_path,
     checkpoint_steps,
     describe_changes,
     options_record,
     require_same_classes,
-    write_class_names,
     write_image_index,
+    write_names,
     write_options,
 )
 from utils.checkpoint.storage import (
@@ -30,16 +33,20 @@ from utils.checkpoint.storage import (
     set_aside,
     write_checkpoint,
 )
+from utils.checkpoint.trained import another_network
 from utils.cluster import Cluster
 from utils.datasets import Datasets
 from utils.devices import default_gpus, seed_devices
-from utils.errors import UserError
+from utils.errors import UserError, may_be_out_of_memory
 from utils.evaluation.validation import Result
+from utils.files import write_durably
 from utils.messages import note, warn
 from utils.options import Options
+from utils.outputs import record_in
 
 from .components import Components
 from .guards import SkipGuard
+from .origin import class_name, describe_start
 from .schedule import Schedule
 
 Scores = dict[str, float | None]
@@ -50,9 +57,12 @@ OWN_FILES = {"backbone": "backbone.pt", "ema": "ema.pt"}  # so that evaluating a
 
 
 class Checkpoints:
-    def __init__(self, run: Path, components: Components, options: Options, data: Datasets, cluster: Cluster) -> None:
+    def __init__(
+        self, run: Path, components: Components, options: Options, data: Datasets, cluster: Cluster, trainer: type
+    ) -> None:
         self._run, self._components, self._cluster = run, components, cluster
-        self._options, self._data = options, data
+        self._options, self._data, self._trainer = options, data, trainer
+        self._starts: list[dict[str, Any]] = record_in(run / "run.json").get("starts", []) if options.resume else []
         self._saved_step: int | None = None
         self._scored: dict[int, dict[str, Any]] = {}  # the latest validation, by its step
         self.save_is_overdue = False
@@ -77,16 +87,23 @@ class Checkpoints:
         return step, manifest.get("scores", {})
 
     def describe_run(self, steps: range) -> dict[str, Any]:
-        """Writes run.json, classes.jsonl and images.npy, and returns what run.json holds."""
-        record = self._record()
+        """Writes the files beside the checkpoints, and returns the options as run.json has them."""
+        record, run, data = self._record(), self._run, self._data
 
         def write() -> None:
             try:
-                if not self._options.resume:
-                    write_class_names(self._run, self._data.train.class_names)
                 if steps or not self._options.resume:
-                    write_options(self._run, record)
-                    write_image_index(self._run, self._data.train)
+                    start, changes = describe_start(self._trainer, self._options.flags, steps.start - 1)
+                    self._starts.append(start)
+                    self._write_record(record)  # first, because it marks the folder as a run's
+                    for name, patch in changes.items():
+                        write_durably(run / name, [patch])
+                    write_image_index(run, data.train)
+                if not self._options.resume:
+                    write_names(run / "classes.jsonl", data.train.class_names)
+                    (run / "held_out.jsonl").unlink(missing_ok=True)  # of a start that saved nothing
+                if data.earlier.held_out:
+                    write_names(run / "held_out.jsonl", data.earlier.held_out.names)
             except OSError as error:
                 raise UserError(f"--out_dir {self._run} can't be written ({error.strerror}): make room") from None
 
@@ -102,14 +119,15 @@ class Checkpoints:
             return
         record = self._record()
         facts = {"step": step, "skipped": counts[:2], "layout": layout(components, cluster), "options": record}
-        files = chain(shared_files(components, cluster).items(), own_files(components, cluster))
+        shared = shared_files(components, cluster) | self._facts_of_the_model()
+        files = chain(shared.items(), own_files(components, cluster))
         facts |= self._scored.get(step, _UNSCORED)
         write_checkpoint(self._run, facts, files, cluster)
         self._saved_step = step
 
         def tidy() -> None:
             try:
-                write_options(self._run, record)
+                self._write_record(record)
             except OSError as error:
                 cause = f"{self._run} can't be written ({error.strerror})"
                 raise UserError(f"{cause}: step {step} is saved; make room, and resume") from None
@@ -159,6 +177,32 @@ class Checkpoints:
         if at_the_end and counts.hopeless:
             warn(f"step {step}, the last, gave NaN or inf, and was skipped")
 
+    def _facts_of_the_model(self) -> dict[str, object]:
+        """What the weights compute, and whom they have seen. All processes must call this."""
+        replicas, ema = self._components.replicas()[0], self._components.by_name.get("ema")
+
+        def probe() -> dict[str, Any]:
+            try:
+                return asdict(Probe.of(replicas.backbones[0], self._options.size))
+            except RuntimeError as error:
+                if not may_be_out_of_memory(error):
+                    raise
+            self._components.drop_graphs()
+            return asdict(Probe.of(replicas.backbones[0], self._options.size))
+
+        def files() -> dict[str, object]:
+            probes = {"backbone.pt": probe()}
+            if ema:
+                with ema.module.applied(ema.module.state_dict()):
+                    probes["ema.pt"] = probe()
+            return {"probe.pt": probes, history.FILE: self._data.history.state()}
+
+        with replicas.averaged():
+            return self._cluster.in_unison(files if self._cluster.is_main else dict)
+
+    def _write_record(self, record: dict[str, Any]) -> None:
+        write_options(self._run, record | {"has_saved": self._saved_step is not None, "starts": self._starts})
+
     def _record(self) -> dict[str, Any]:
         """The options, with what the run has learnt in place of those that were left open."""
         options, replicas = self._options, self._components.replicas()[0]
@@ -174,6 +218,7 @@ class Checkpoints:
             "pretrained": options.pretrained or replicas.backbones[0].default_weights,
             "micro_batches": replicas.micro_batches,  # a resumed run starts with what fits
             "num_images": len(self._data.train.images),
+            "trainer": class_name(self._trainer),
         }
 
     def _load_latest(self) -> dict[str, Any]:
@@ -194,6 +239,12 @@ class Checkpoints:
 
     def _load(self, folder: Path) -> dict[str, Any]:
         checkpoint, present = Checkpoint(folder), self._record()
+        trainer = checkpoint.manifest["options"].get("trainer", present["trainer"])  # formats 1 and 2 don't say
+        if trainer != present["trainer"]:
+            raise UserError(
+                f"{self._run} was trained by the class {trainer}, and this is {present['trainer']}: resume with the "
+                f"script that made the run, or start a new run with --pretrained {self._run}"
+            )
         for name in ("backbone", "feature_dim", "num_classes", "sub_centers", "optimizer"):
             saved = checkpoint.manifest["options"][name]
             if saved != present[name]:
@@ -201,7 +252,7 @@ class Checkpoints:
                     f"{folder} has --{name} {saved}, but this run has {present[name]}: "
                     f"resume with the same, or start a new run from its backbone with --pretrained {folder}"
                 )
-        load_checkpoint(checkpoint, self._components, self._options.seed, self._cluster)
+        load_checkpoint(checkpoint, self._components, self._options, self._cluster)
         return checkpoint.manifest
 
 
@@ -240,7 +291,7 @@ def layout(components: Components, cluster: Cluster) -> list[object]:
 
 
 @torch.no_grad()
-def load_checkpoint(checkpoint: Checkpoint, components: Components, seed: int, cluster: Cluster) -> None:
+def load_checkpoint(checkpoint: Checkpoint, components: Components, options: Options, cluster: Cluster) -> None:
     saved = checkpoint.training_state()
     for name in sorted(saved.keys() - components.by_name.keys()):
         if name != "ema":
@@ -259,6 +310,8 @@ def load_checkpoint(checkpoint: Checkpoint, components: Components, seed: int, c
             state["module"] = checkpoint.read(OWN_FILES[component.name])
         component.load(checkpoint, state)
         statistics += chain.from_iterable(component.statistics())
+    if probe := checkpoint.probe("backbone.pt"):  # now, while every replica has the statistics of that file
+        _require_same_network(checkpoint, components.replicas()[0], probe, options)
 
     if checkpoint.manifest["layout"] == layout(components, cluster):
         process = checkpoint.read(f"process-{cluster.rank}.pt")
@@ -266,7 +319,16 @@ def load_checkpoint(checkpoint: Checkpoint, components: Components, seed: int, c
             flat.copy_(values)
         set_random_states(components.devices, process["random"])
     else:
-        seed_devices(components.devices, seed + checkpoint.manifest["step"], cluster.nodes)
+        seed_devices(components.devices, options.seed + checkpoint.manifest["step"], cluster.nodes)
+
+
+def _require_same_network(checkpoint: Checkpoint, replicas: Replicas, probe: Probe, options: Options) -> None:
+    first = replicas.backbones[0]
+    if (list(first.mean), list(first.std)) != (probe.mean, probe.std):
+        note(f"the pixels keep the run's mean {probe.mean} and deviation {probe.std}")
+        replicas.set_pixel_statistics(probe.mean, probe.std)
+    if probe.size == options.size and not probe.fits(first):
+        raise another_network(checkpoint.folder, options.backbone)
 
 
 def on_host(state: Any, name: str) -> Any:

@@ -11,7 +11,6 @@ import numpy as np
 from utils.errors import UserError
 from utils.messages import note
 
-from ...images import ImageFiles
 from ...sets import Column, Labelled, Names, ValidationSet
 from ..description import Description
 from ..file_names import GALLERY, QUERY, parse_name
@@ -105,7 +104,7 @@ def _cached(description: Description, purpose: object, scan: Callable[[], Index]
 
 
 def _labelled(index: Index) -> Labelled:
-    return index.labelled(ImageFiles(index.root, Names(index.text, index.places)))
+    return index.labelled_files(index.root)
 
 
 def _scan(

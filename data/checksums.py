@@ -1,0 +1,70 @@
+"""Checksums of images' content, by which a run knows them under any name, and inside a packed set."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import Path
+
+import numpy as np
+
+from utils.messages import note, progress
+
+_WINDOW = 2**16  # of a larger image, only the length and this many bytes from its middle count
+_CHUNK, _THREADS = 1024, 8  # threads hide the waits of a network's disks
+
+
+def checksum(encoded: bytes) -> int:
+    start = _start(len(encoded))
+    return _digest(len(encoded), encoded[start : start + _WINDOW])
+
+
+def file_checksums(path_of: Callable[[int], str], count: int, cache: Path | None) -> np.ndarray:
+    """int64 [count], with 0 for a file that can't be read."""
+    if cache is None:
+        return _read_all(path_of, count)
+    with suppress(OSError):
+        if cache.stat().st_size == 8 * count:
+            return np.fromfile(cache, "<i8")
+    checksums, partial = _read_all(path_of, count), cache.with_suffix(f".{os.getpid()}")
+    try:
+        checksums.astype("<i8").tofile(partial)
+        partial.replace(cache)
+    except OSError as error:
+        note(f"the checksums can't be cached in {cache.parent} ({error}); set XDG_CACHE_HOME to another folder")
+        with suppress(OSError):
+            partial.unlink()
+    return checksums
+
+
+def _read_all(path_of: Callable[[int], str], count: int) -> np.ndarray:
+    checksums = np.zeros(count, np.int64)
+
+    def fill(start: int) -> int:
+        indices = range(start, min(start + _CHUNK, count))
+        checksums[start : indices.stop] = [_of_file(path_of(index)) for index in indices]
+        return len(indices)
+
+    with ThreadPoolExecutor(_THREADS) as pool, progress(desc="reading checksums", total=count, unit=" images") as bar:
+        for done in pool.map(fill, range(0, count, _CHUNK)):
+            bar.update(done)
+    return checksums
+
+
+def _of_file(path: str) -> int:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            length = os.fstat(file.fileno()).st_size
+            return _digest(length, os.pread(file.fileno(), _WINDOW, _start(length)))
+    except (OSError, ValueError):  # training names it
+        return 0
+
+
+def _start(length: int) -> int:
+    return max(0, length - _WINDOW) // 2
+
+
+def _digest(length: int, window: bytes) -> int:
+    digest = blake2b(window, digest_size=8, salt=length.to_bytes(8, "little")).digest()
+    return int.from_bytes(digest, "little", signed=True) if length else 0

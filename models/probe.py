@@ -1,0 +1,85 @@
+"""What a network computes for a few made-up images. Weights fit many networks, and this tells theirs from the rest."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from heads.links import move
+
+from .backbone import Backbone
+from .replay import Rewind
+
+IMAGES = 4
+TOLERANCE = 0.03  # of how far the images' features lie apart, which is all that a network tells of them
+ROUNDING = {"cpu": 1e-4, "cuda": 1e-2}  # of the features' length; GPUs multiply in TF32, and a backbone may use half
+
+
+@dataclass(frozen=True)
+class Probe:
+    mean: list[float]
+    std: list[float]
+    size: tuple[int, int]
+    features: Tensor  # [IMAGES, D]
+    device: str  # "cpu" or "cuda"
+
+    @classmethod
+    def of(cls, backbone: Backbone, size: tuple[int, int]) -> "Probe":
+        with _undisturbed(backbone):
+            features = _features(backbone, size)
+        mean, std = ([float(value) for value in each] for each in (backbone.mean, backbone.std))
+        return cls(mean, std, size, features, backbone.gain.device.type)
+
+    def fits(self, backbone: Backbone) -> bool:
+        """Whether it computes the same, as far as other hardware and precisions can."""
+        usable = self.features.abs().amax(1) < 1e30  # an untrained network may overflow
+        expected = self.features[usable].double()
+        rounding = max(ROUNDING[self.device], ROUNDING[backbone.gain.device.type])
+        allowed = TOLERANCE * (expected - expected.mean(0)).norm() + rounding * expected.norm()
+        with _undisturbed(backbone):
+            found = _features(backbone, self.size)
+            if found.shape != self.features.shape:
+                return False
+            difference = (found[usable] - expected).norm()
+            if difference > allowed:  # a network that draws random numbers differs even from itself
+                allowed += 2 * (found - _features(backbone, self.size))[usable].norm()
+        return bool(difference <= allowed)
+
+
+def made_up_images(size: tuple[int, int]) -> Tensor:
+    """uint8 [IMAGES, H, W, 3]: coarse waves under finer ones. Whole numbers make them the same on every machine."""
+    height, width = size
+    image, y, x, channel = torch.meshgrid(*map(torch.arange, (IMAGES, height, width, 3)), indexing="ij")
+    y, x = y * 512 // height, x * 512 // width
+
+    def wave(phase: Tensor) -> Tensor:
+        return (phase % 510 - 255).abs()
+
+    coarse = wave((image - 1) * x + (2 - image) * y + 60 * channel * image)
+    fine = wave((3 + 2 * image) * x + 90 * channel) * wave((9 - 2 * image) * y + x * y // 128) // 255
+    return ((coarse + fine) * (5 - image % 2 * 2) // 10 + 100 * (image == 3)).to(torch.uint8)
+
+
+def _features(backbone: Backbone, size: tuple[int, int]) -> Tensor:
+    return backbone(backbone.normalize(move(made_up_images(size), backbone.gain.device))).float().cpu()
+
+
+@contextmanager
+def _undisturbed(backbone: Backbone) -> Iterator[None]:
+    """Evaluation mode, in float32, with no compiling and no search for kernels. Training goes on as if nothing ran."""
+    device, modes = backbone.gain.device, [(layer, layer.training) for layer in backbone.modules()]
+    rewind, benchmark = Rewind([device]), torch.backends.cudnn.benchmark
+    eagerly = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    try:
+        with eagerly, torch.no_grad(), torch.autocast(device.type, enabled=False):
+            torch.backends.cudnn.benchmark = False
+            backbone.eval()
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+        rewind()
+        for layer, mode in modes:
+            layer.training = mode

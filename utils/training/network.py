@@ -1,0 +1,62 @@
+"""When `build` is over: is the backbone the one that --pretrained trained, and can other scripts load it?"""
+
+import os
+from pathlib import Path
+
+from models import Backbone, Probe, Replicas, build_backbone
+from models.replay import Rewind
+from utils.checkpoint.trained import exported_facts, insightface_backbone, probe_of_file, read_latest, weights_file
+from utils.errors import UserError, first_sentence
+from utils.evaluation.loading import load_model
+from utils.messages import warn
+from utils.options import Options
+
+
+def check_network(replicas: Replicas, options: Options) -> None:
+    if options.resume:  # it is compared with its checkpoint instead
+        return
+    rewind, backbone = Rewind(replicas.devices), replicas.backbones[0]  # building a network draws its weights
+    difference = _difference_from_registered(backbone, options)
+    _require_pretrained_network(backbone, options)
+    rewind()
+    if difference:
+        warn(
+            f"this run's backbone is not --backbone {options.backbone} as it is registered ({difference}), so "
+            "evaluate.py and export.py will refuse the run: register a backbone of your own, as in "
+            "examples/new_backbone.py, and name it with --backbone, now or when you load the run"
+        )
+
+
+def _difference_from_registered(backbone: Backbone, options: Options) -> str:
+    """It does what `load_backbone` will do. The result is empty if that gives the same network."""
+    try:
+        probe = Probe.of(backbone, options.size)
+        registered = build_backbone(options.backbone, options.feature_dim, options.size)
+        registered.load_state_dict(backbone.state_dict())
+        registered.set_pixel_statistics(probe.mean, probe.std)
+        return "" if probe.fits(registered.to(backbone.gain.device)) else "it computes other features"
+    except UserError:
+        return "none has that name"
+    except RuntimeError as error:
+        return "it has other layers" if "state_dict" in str(error) else first_sentence(error)
+
+
+def _require_pretrained_network(backbone: Backbone, options: Options) -> None:
+    """Another --backbone or size is taken to be meant. So is this trainer's change to a network that loads rightly."""
+    source = options.pretrained or "none"
+    if source in ("none", "imagenet") or not os.path.exists(source):
+        return
+    if os.path.isdir(source):
+        if insightface_backbone(Path(source)):
+            return
+        averaged = not options.keep_centers
+        checkpoint, probe = read_latest(Path(source), lambda it: it.probe(weights_file(it, averaged)), quietly=True)
+        name, file = checkpoint.manifest["options"]["backbone"], str(checkpoint.folder / "backbone.pt")
+    else:
+        name, file, probe = exported_facts(Path(source)).get("backbone"), "", probe_of_file(source)
+    if probe and name == options.backbone and probe.size == options.size and not probe.fits(backbone):
+        try:
+            load_model(source, gpus=str(backbone.gain.device).removeprefix("cuda:"), averaged=not options.keep_centers)
+        except UserError as error:
+            way_out = f"; to take only its weights, pass --pretrained {file}" if file else ""
+            raise UserError(f"--pretrained {error}{way_out}") from None

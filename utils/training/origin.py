@@ -1,0 +1,81 @@
+"""What a run records of the program that started it, so that its results can be explained and repeated."""
+
+import os
+import platform
+import subprocess
+import sys
+import time
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from utils.user_code import imported_files
+
+_ROOT = Path(__file__).resolve().parents[2]
+_PACKAGES = ("shardhead", "torch", "torchvision", "numpy", "pillow", "timm")
+
+
+def class_name(trainer: type) -> str:
+    """FILE.CLASS, whether the file runs as a script or is imported, and wherever it lies."""
+    file = _file_of(trainer)
+    return f"{file.stem if file else trainer.__module__}.{trainer.__qualname__}"
+
+
+def describe_start(trainer: type, flags: Sequence[str], step: int) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """An entry for run.json's `starts`, and the files of uncommitted changes that it names."""
+    start = {
+        "after_step": step,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "command": sys.orig_argv,
+        "flags": list(flags),  # which differ from the command's where a program calls `main`
+        "working_folder": os.getcwd(),
+        "versions": _versions(),
+    }
+    checkouts, files, script = [], {}, _file_of(trainer)
+    folders = [_ROOT, *([script.parent] if script else [])]
+    tops = [os.fsdecode(_git(folder, "rev-parse", "--show-toplevel")).rstrip("\n") for folder in folders]
+    for top in map(Path, dict.fromkeys(filter(None, tops))):
+        commit = _git(top, "rev-parse", "--verify", "--quiet", "HEAD").decode().strip()
+        changes = _uncommitted(top)
+        name = f"changes-{zlib.crc32(changes):08x}.diff"
+        checkouts.append({"folder": str(top), "commit": commit or None, "changes": name if changes else None})
+        if changes:
+            files[name] = changes
+    return start | {"checkouts": checkouts}, files
+
+
+def _versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def _uncommitted(top: Path) -> bytes:
+    """A patch for `git apply`. Of the files that git does not know, it has those that this program has imported."""
+    as_a_patch = "diff", "--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/"
+    own = (os.path.realpath(file) for file in imported_files() if "-packages/" not in file)
+    imported = sorted(file for file in own if file.startswith(f"{top}/"))
+    new = _git(top, "ls-files", "-z", "--others", "--exclude-standard", "--", *imported) if imported else b""
+    added = (_git(top, *as_a_patch, "--no-index", os.devnull, os.fsdecode(file)) for file in new.split(b"\0")[:-1])
+    return _git(top, *as_a_patch, "HEAD") + b"".join(added)
+
+
+def _git(folder: Path, *arguments: str) -> bytes:
+    """Empty where there is no git, or no checkout."""
+    try:
+        command = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", str(folder), *arguments]
+        return subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return b""
+
+
+def _file_of(trainer: type) -> Path | None:
+    file = getattr(sys.modules.get(trainer.__module__), "__file__", None)
+    return Path(file).resolve() if file else None
