@@ -18,6 +18,7 @@ from .sets import DataError, Labelled, Names, image_checksums
 MOST_CLASSES = 10  # an image in more classes is a placeholder, such as "not found", and shows nobody
 _THUMBNAILS, _SIDE = 16, 16
 _ALIKE = 0.99  # the correlation of two thumbnails of one picture
+_Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]  # a class, a known identity, and how many images they share
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Comparison:
         self._data, self._known = data, known
         checksums = image_checksums(data.images)
         self.has_content = len(known.checksums) > 0 and bool(checksums.any())  # otherwise only the names are left
-        self._ours, self._theirs, self._counts = _pairs(checksums, data.labels, known)
+        self._ours, self._theirs, self._counts = _overlaps(checksums, data, known)
 
     @property
     def sharing(self) -> np.ndarray:
@@ -172,9 +173,25 @@ def _endings(name: str) -> list[str]:
     return ["/".join(parts[start:]) for start in range(1, len(parts))]
 
 
-def _pairs(checksums: np.ndarray, labels: np.ndarray, known: Identities) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each pair of a class and a known identity that share images, and how many."""
-    if len(known.checksums) < len(checksums) // 4:
+def _overlaps(checksums: np.ndarray, data: Labelled, known: Identities) -> _Pairs:
+    """As `_pairs`, but a class whose first and last images are one identity's is taken to be wholly that identity."""
+    labels, count = data.labels, len(data.class_names)
+    if len(known.checksums) < len(checksums) // 4:  # then it saves no time
+        return _pairs(checksums, labels, known)
+    ends = np.zeros((2, count), np.int64)
+    ends[0][labels[::-1]], ends[1][labels] = checksums[::-1], checksums
+    ours, theirs, shared = _pairs(ends.ravel(), np.tile(np.arange(count), 2), known)
+    is_clear = (shared == 2) & (np.bincount(ours)[ours] == 1) & (np.bincount(theirs)[theirs] == 1)
+    ours, theirs, is_open = ours[is_clear], theirs[is_clear], np.ones(count, bool)
+    is_open[ours] = False
+    rows = is_open[labels]
+    more_ours, more_theirs, shared = _pairs(checksums[rows], labels[rows], known)
+    sizes = np.bincount(labels, minlength=count)[ours]
+    return np.append(ours, more_ours), np.append(theirs, more_theirs), np.append(sizes, shared)
+
+
+def _pairs(checksums: np.ndarray, labels: np.ndarray, known: Identities) -> _Pairs:
+    if len(known.checksums) < 4 * len(checksums):
         rows = _probably_among(checksums, known.checksums)
         checksums, labels = checksums[rows], labels[rows]
     checksums, labels = _telling(checksums, labels)
@@ -192,7 +209,7 @@ def _probably_among(checksums: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """The places of all the wanted ones, and of a few others. Unlike np.isin, it sorts nothing."""
     if not len(wanted):
         return np.zeros(0, np.int64)
-    table = np.zeros(2**22, bool)
+    table = np.zeros(2 ** max(20, len(wanted).bit_length() + 2), bool)
     table[wanted & (len(table) - 1)] = True
     return np.flatnonzero(table[checksums & (len(table) - 1)])
 

@@ -27,20 +27,25 @@ class MovingAverage(nn.Module):
         self._average, views = flat_with_views(list(self._floats.values()))
         self._views = dict(zip(self._floats, views, strict=True))
         self._latest = torch.empty_like(self._average)
-        self.mass = self._average.new_zeros(())  # 1 - decay^steps, the sum of the steps' shares
+        self._mass = self._average.new_zeros(())
         self.restart()
+
+    @property
+    def mass(self) -> Tensor:
+        """1 - decay^steps, the sum of the steps' shares. A checkpoint keeps it apart from the state dict."""
+        return self._mass
 
     def restart(self) -> None:
         """The average equals the present weights, until the next step replaces them."""
-        self.mass.zero_()
+        self._mass.zero_()
         flatten_into(self._average, list(self._floats.values()))
 
     def update(self, found_inf: Tensor) -> None:
         """The new weights get the share 1 - decay, and all earlier shares decay, unless the step was skipped."""
         flatten_into(self._latest, list(self._floats.values()))
         share = (1 - found_inf) * (1 - self.decay)
-        self.mass.addcmul_(1 - self.mass, share)
-        self._average.lerp_(self._latest, (share / self.mass).nan_to_num_())  # 0 / 0 if step 1 is skipped
+        self._mass.addcmul_(1 - self._mass, share)
+        self._average.lerp_(self._latest, (share / self._mass).nan_to_num_())  # 0 / 0 if step 1 is skipped
 
     @contextmanager
     def applied(self, average: dict[str, Tensor]) -> Iterator[None]:

@@ -10,6 +10,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from functools import partialmethod
@@ -18,11 +19,13 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch import nn
 
+import evaluate
 import train
 from data.builtin import DrawnImages
 from heads import MARGINS, LossScale
-from models import BACKBONES
+from models import BACKBONES, Backbone
 from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps
 from utils.checkpoint.storage import Checkpoint
 from utils.errors import UserError, run_script
@@ -41,6 +44,22 @@ def write_identities(root, identities, images_each):
         images.load(index).save(folder / f"{index % images_each}.png")
 
 
+def write_specks(root):
+    """The data of the stored runs that have some. These bytes depend on no library."""
+    for identity in range(9):
+        (root / f"person{identity}").mkdir(parents=True)
+        for view in range(4):
+            pixels = bytes((i * i * (identity + 3) + 17 * identity) % 191 + i * (view + 1) % 64 for i in range(192))
+            (root / f"person{identity}/{view}.ppm").write_bytes(b"P6 8 8 255\n" + pixels)
+    return root
+
+
+def speck(feature_dim, image_size):
+    """The stored runs' backbone, small enough to commit."""
+    body = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, feature_dim))
+    return Backbone(body, nn.BatchNorm1d(feature_dim))
+
+
 def small_run(faces, out_dir):
     return [
         *("--data_path", faces / "train", "--out_dir", out_dir, "--gpus", "cpu,cpu", "--num_workers", 0),
@@ -56,6 +75,13 @@ def call(script, *flags):
 
 def run_train(*flags, trainer=train.Trainer):
     return train.main(flags, trainer=trainer)
+
+
+def scores_of(model, *flags):
+    """As evaluate.py writes them."""
+    with tempfile.TemporaryDirectory() as folder:
+        call(evaluate, "--checkpoint", model, "--num_workers", 0, "--json", f"{folder}/scores.json", *flags)
+        return json.loads(Path(folder, "scores.json").read_text())
 
 
 def run_example(name, *flags):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import data
 from utils.checkpoint.history import History, history_of, trained_identities
+from utils.checkpoint.storage import DamagedCheckpoint, all_damaged
 from utils.checkpoint.trained import RunOptions
 from utils.cluster import Cluster
 from utils.errors import UserError
@@ -116,7 +117,10 @@ def _begun(options: Options, everything: data.Labelled, sets: list[data.Labelled
 
 def _resumed(options: Options, everything: data.Labelled) -> tuple[History, data.Split | None]:
     run = Path(options.resume or "")
-    history = history_of(run, everything)
+    try:
+        history = history_of(run, everything)
+    except DamagedCheckpoint:
+        raise all_damaged(run) from None
     if options.hold_out and history.held_out is None:
         raise UserError(f"--hold_out: {run} began without it, and has trained on all: drop it, or use --val_path")
     return history, history.split(everything, run, to_train=True) if history.held_out else None

@@ -85,7 +85,8 @@ def test_joining_dropping_and_holding_out_keep_each_image_with_its_class(tmp_pat
     assert joined.num_cameras == 6
     large = without_small_classes(joined, 3)
     assert contents(large) == expected[:-2]
-    rest, held = hold_out(large, 2)
+    split = hold_out(large, 2)
+    rest, held = split.train, split.held_out
     assert sorted(contents(rest) + contents(held)) == expected[:-2]
     assert len(held.images) == 6
     assert not set(rest.class_names) & set(held.class_names)
@@ -137,9 +138,11 @@ def test_the_plan_warns_of_misreadings(flags, faces, tmp_path, capsys):
     assert "names of 1 identities" in said
 
 
-def test_adding_a_set_holds_out_no_identity_that_was_trained_on(faces, market):
-    paths = [faces / "train", market]
-    alone, joined = (hold_out(join_sets(list(map(open_training_set, each)), each), 6)[1] for each in (paths[:1], paths))
+def test_adding_a_set_holds_out_no_identity_that_was_trained_on(faces, tmp_path):
+    write_identities(tmp_path, range(12, 24), 2)
+    paths = [faces / "train", tmp_path]
+    sets = (join_sets(list(map(open_training_set, each)), each) for each in (paths[:1], paths))
+    alone, joined = (hold_out(each, 6).held_out for each in sets)
     again = {name.removeprefix("train/") for name in joined.class_names if name.startswith("train/")}
     assert again
     assert again <= set(alone.class_names)

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from utils.evaluation.retrieval import Embedded
 
@@ -26,3 +27,14 @@ def literal_retrieval(queries, gallery):
 def random_set(count, centers):
     identities = torch.randint(-1, len(centers), (count,))
     return Embedded(F.normalize(centers[identities] + torch.randn(count, 8)), identities, torch.randint(3, (count,)))
+
+
+class Largest(TorchDispatchMode):
+    """The number of elements in the largest tensor that the block made."""
+
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result

@@ -73,9 +73,29 @@ def test_an_onnx_file_from_elsewhere(faces, tmp_path, capsys, batch, channels_la
     ours = embedded(faces, tmp_path, "--checkpoint", path, "--mean", *MEAN, "--std", *STD, "--bgr", "--mirror")
     torch.testing.assert_close(ours, F.normalize(theirs(bgr) + theirs(bgr.flip(3))), atol=1e-5, rtol=0)
     assert "warning" not in capsys.readouterr().err
-    expected = F.normalize(theirs(inputs(faces, (12, 8), [0.5] * 3, [0.5] * 3)))
-    torch.testing.assert_close(embedded(faces, tmp_path, "--checkpoint", path), expected, atol=1e-5, rtol=0)
-    assert "0.5 is assumed" in capsys.readouterr().err
+    for more in ([], ["--mean", *MEAN]):
+        with refused("does not say how its pixels are scaled: pass --raw_pixels .* or else --mean .* and --std"):
+            embedded(faces, tmp_path, "--checkpoint", path, *more)
+
+
+def test_an_onnx_file_that_scales_its_own_pixels(faces, tmp_path, capsys):
+    onnx = pytest.importorskip("onnx")
+    make, path = onnx.helper, tmp_path / "m.onnx"
+    constants = {"mean": 255 * np.float32(MEAN), "std": 255 * np.float32(STD)}
+    tensors = [onnx.numpy_helper.from_array(value.reshape(1, 3, 1, 1), name) for name, value in constants.items()]
+    steps = [("Sub", ["x", "mean"], ["a"]), ("Div", ["a", "std"], ["b"]), ("Flatten", ["b"], ["y"])]
+    shapes = {"x": ["batch", 3, 12, 8], "y": ["batch", 288]}
+    x, y = (make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name, shape in shapes.items())
+    graph = make.make_graph([make.make_node(*step) for step in steps], "theirs", [x], [y], tensors)
+    onnx.save(make.make_model(graph, ir_version=7, opset_imports=[make.make_opsetid("", 11)]), path)
+
+    embedded(faces, tmp_path, "--checkpoint", path, "--mean", *MEAN, "--std", *STD)
+    assert "if it scales its own pixels, pass --raw_pixels" in capsys.readouterr().err
+    ours = embedded(faces, tmp_path, "--checkpoint", path, "--raw_pixels")
+    torch.testing.assert_close(ours, F.normalize(inputs(faces, (12, 8)).flatten(1)), atol=1e-5, rtol=0)
+    assert "pixels from 0 to 255" in capsys.readouterr().out
+    with refused("drop it, or drop --mean and --std"):
+        embedded(faces, tmp_path, "--checkpoint", path, "--raw_pixels", "--mean", *MEAN)
 
 
 @torch.no_grad()

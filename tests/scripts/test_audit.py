@@ -10,14 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, call, part, refused, run_train, saved, small_run
+from helpers import ROOT, call, part, refused, run_train, saved, small_run, speck
 from PIL import Image
-from torch import nn
+from scoring_helpers import Largest
 from torch.nn.functional import normalize
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from data import open_training_set
-from models import BACKBONES, Backbone, build_backbone
+from models import BACKBONES, build_backbone
 from tools import audit, prepare
 from tools.auditing import features, scores
 
@@ -96,8 +95,8 @@ def test_classes_are_matched_by_name_and_nothing_is_passed_over_in_silence(run, 
     assert "1 damaged images" in output.out
     assert "person03/2.png is not an image" in output.err
     assert len(table(tmp_path / "out/passed.csv")) == 87
-    run_audit(run, tmp_path / "out", "--data_path", root, "--threshold", -1, "--keep_unknown", "--num_workers", 1)
-    assert len(table(tmp_path / "out/passed.csv")) == 91
+    run_audit(run, tmp_path / "all", "--data_path", root, "--threshold", -1, "--keep_unknown", "--num_workers", 1)
+    assert len(table(tmp_path / "all/passed.csv")) == 91
 
 
 def test_a_run_with_every_flag_that_changes_its_centers(flags, faces, tmp_path):
@@ -120,10 +119,6 @@ def test_plain_softmax(flags, tmp_path):
 
 
 def test_format_1(faces, tmp_path, monkeypatch):
-    def speck(feature_dim, image_size):
-        body = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, feature_dim))
-        return Backbone(body, nn.BatchNorm1d(feature_dim))
-
     monkeypatch.setitem(BACKBONES, "speck", speck)
     for number in (2, 7):
         shutil.copytree(faces / f"train/person{number:02}", tmp_path / f"data/{number}")
@@ -165,14 +160,6 @@ def test_split_and_mixed_classes_are_found_and_stray_images_are_neither():
 
 
 def test_no_tensor_grows_with_images_times_classes(monkeypatch):
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
     monkeypatch.setattr(scores, "TILE_ROWS", 300)
     monkeypatch.setattr(scores, "TILE_CLASSES", 300)
     monkeypatch.setattr(features, "BLOCK_ROWS", 1500)
@@ -207,7 +194,7 @@ def test_what_passes_trains_from_another_folder(kind, result, flags, faces, tmp_
     assert contents(open_training_set(tmp_path / "out" / result)) == sorted(expected)
     assert (tmp_path / "out/passed/train.rec").is_symlink() == (kind == "records")
     run_train(*flags, "--data_path", tmp_path / "out" / result, "--out_dir", tmp_path / "clean", "--max_steps", 1)
-    with refused("which is being audited"):
+    with refused("which is being read"):
         run_audit(tmp_path / "clean", tmp_path / "out")
 
 
@@ -255,7 +242,7 @@ def test_names_stay_text(odd, result, flags, faces, tmp_path):
 
 def test_refusals(run, faces, tmp_path):
     (tmp_path / "images.csv").write_text("mine")
-    with refused("holds images.csv, which no audit wrote"):
+    with refused("already holds images.csv"):
         run_audit(run, tmp_path)
     with refused("is a file"):
         run_audit(run, tmp_path / "images.csv")

@@ -248,8 +248,10 @@ def test_side_files_follow_the_idx_and_are_checked(market, tmp_path):
 
 def test_nothing_is_overwritten_rounded_or_left_by_a_full_disk(tmp_path, monkeypatch):
     write_files(tmp_path / "own", FILES)
-    with refused("--out own already holds"):
+    with refused("--out own is also an input"):
         pack("own", out="own")
+    with refused(r"--out \. already holds own"):
+        pack("own", out=".")
     fill_the_disk_under(monkeypatch, "property")
     with refused("No space left"):
         pack("own")

@@ -8,13 +8,15 @@ import torch
 import torch.nn.functional as F
 from helpers import call, refused, run_train, series
 from PIL import Image
-from scoring_helpers import CPUS, literal_retrieval, random_set
+from scoring_helpers import CPUS, Largest, literal_retrieval, random_set
 
+import embed
 import evaluate
+from data import Labelled
 from data.alignment import TEMPLATE
 from data.builtin import DrawnImages
 from utils.checkpoint.trained import load_backbone
-from utils.evaluation import reranking, verification
+from utils.evaluation import reranking, validation, verification
 from utils.evaluation.retrieval import Embedded, retrieve
 from utils.evaluation.verification import ALL_POWERS, Roc, verification_scores
 
@@ -135,7 +137,7 @@ def test_ijb(flags, tmp_path, monkeypatch, capsys):
         call(evaluate, "--checkpoint", tmp_path / "run")
 
 
-def dense_reranking(features):
+def dense_reranking(features, k1, k2, weight):
     d = torch.cdist(features.double(), features.double()).square().numpy()
     d /= d.max(1, keepdims=True)
     order, v = d.argsort(1), np.zeros_like(d)
@@ -144,18 +146,19 @@ def dense_reranking(features):
         return {j for j in order[i, : k + 1] if i in order[j, : k + 1]}
 
     for i in range(len(d)):
-        own = reciprocal(i, 20)
-        theirs = [each for each in (reciprocal(c, 10) for c in own) if len(each & own) > 2 / 3 * len(each)]
+        own = reciprocal(i, k1)
+        theirs = [each for each in (reciprocal(c, k1 // 2) for c in own) if len(each & own) > 2 / 3 * len(each)]
         members = sorted(own.union(*theirs))
         v[i, members] = np.exp(-d[i, members]) / np.exp(-d[i, members]).sum()
-    v = v[order[:, :6]].mean(1)
+    v = v[order[:, :k2]].mean(1)
     m = np.minimum(v[:, None], v[None]).sum(2)
-    return torch.from_numpy(0.7 * (1 - m / (2 - m)) + 0.3 * d)
+    return torch.from_numpy((1 - weight) * (1 - m / (2 - m)) + weight * d)
 
 
+@pytest.mark.parametrize("settings", [(20, 6, 0.3), (8, 11, 0.6), (2, 1, 0.1)])
 @pytest.mark.parametrize(("count", "has_gallery"), [(50, True), (120, False), (12, False)])
-def test_reranking(count, has_gallery, monkeypatch):
-    monkeypatch.setattr(reranking, "_ROWS", 37)
+def test_reranking(count, has_gallery, settings, monkeypatch):
+    monkeypatch.setattr(reranking, "_ENTRIES", 3000)
     monkeypatch.setattr(reranking, "_BLOCK", 2000)
     torch.manual_seed(0)
     centers = 1.5 * torch.randn(count // 4, 8)
@@ -163,11 +166,44 @@ def test_reranking(count, has_gallery, monkeypatch):
     gallery = random_set(130, centers) if has_gallery else queries
     real_queries, real_gallery = (each.rows(each.identities >= 0, CPUS[0]) for each in (queries, gallery))
     pool = torch.cat([real_queries.features, real_gallery.features]) if has_gallery else real_queries.features
-    expected = dense_reranking(pool)[: len(real_queries.features), -len(real_gallery.features) :]
+    expected = dense_reranking(pool, *settings)[: len(real_queries.features), -len(real_gallery.features) :]
 
-    reranked = reranking.Reranked(queries, gallery, CPUS)
+    reranked = reranking.Reranked(queries, gallery, CPUS, reranking.Reranking(*settings))
     actual = reranked((queries.identities >= 0).nonzero()[:, 0])[:, gallery.identities >= 0]
     torch.testing.assert_close(actual.double(), expected, atol=1e-5, rtol=0)
     one_hot = torch.eye(len(real_gallery.features), dtype=torch.float64)  # so that a product is minus the distance
     literal = literal_retrieval(Embedded(-expected, *real_queries[1:]), Embedded(one_hot, *real_gallery[1:]))
     assert list(retrieve(queries, gallery, CPUS, reranked)[0].values())[:7] == pytest.approx(literal[:7])
+
+
+def test_reranking_takes_no_more_memory_for_identical_images(monkeypatch):
+    monkeypatch.setattr(reranking, "_ENTRIES", 2**14, raising=False)
+    torch.manual_seed(0)
+    features, largest = F.normalize(torch.randn(600, 32)), []
+    for identical in (0, 300):
+        features[:identical] = features[0].clone()
+        with Largest() as tensors:
+            validation.score(Labelled(None, np.arange(600) // 4, range(150)), features, CPUS, reranking.Reranking())
+        largest.append(tensors.size)
+    assert largest[1] <= largest[0]
+
+
+def test_the_flags_of_reranking(flags, smooth, faces, tmp_path):
+    run_train(*flags, *smooth, "--max_steps", 4)
+    model = ["--checkpoint", tmp_path / "run", "--num_workers", 0]
+    call(embed, *model, "--data_path", faces / "val", "--out", tmp_path / "e.npz")
+    model += ["--val_path", faces / "val", "--json", tmp_path / "scores.json"]
+    call(evaluate, *model, "--rerank", "--rerank_k1", 4, "--rerank_k2", 2, "--rerank_lambda", 0.5)
+    distances = dense_reranking(torch.from_numpy(np.load(tmp_path / "e.npz")["embeddings"]), 4, 2, 0.5)
+    labels = torch.arange(20) // 4, torch.arange(20)
+    literal = literal_retrieval(Embedded(-distances, *labels), Embedded(torch.eye(20).double(), *labels))
+    scores = json.loads((tmp_path / "scores.json").read_text())
+    assert scores["map"] == pytest.approx(literal[3], abs=1e-6)
+    assert "k1 4, k2 2 and lambda 0.5" in scores["protocol"]
+    for more, message in [
+        (["--rerank_k1", 4], "settings of --rerank: add that flag"),
+        (["--rerank", "--rerank_k2", 0], "--rerank_k2 0.*from 1 to 200"),
+        (["--rerank", "--rerank_lambda", 2], "--rerank_lambda 2"),
+    ]:
+        with refused(message):
+            call(evaluate, *model, *more)

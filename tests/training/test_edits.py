@@ -202,7 +202,7 @@ def test_what_is_added_to_a_branch_or_the_head_resumes_on_any_shards(
 
     monkeypatch.undo()
     with refused("holds gain, margins, seen"):
-        run_train("--resume", tmp_path / "broken")
+        run_train("--resume", tmp_path / "broken", trainer=trainer)
 
 
 def test_what_is_added_to_a_branch_later_starts_afresh(flags, tmp_path, request, capsys):

@@ -67,7 +67,7 @@ def test_its_run_and_its_exports_get_the_scores_of_its_training(name, example, t
     example("--log_every", 99)
     with patch.dict(BACKBONES):
         if name in ("new_backbone", "part_heads"):
-            with refused("backbone .* is unknown: .*import its file first"):
+            with refused("backbone .* is unknown: .*--code FILE"):
                 call(evaluate, "--checkpoint", run)
             runpy.run_path(str(ROOT / f"examples/{name}.py"))  # as importing it does
         for model in (run, tmp_path / "model.pt", tmp_path / "model.onnx"):

@@ -48,7 +48,7 @@ NEW_FLAGS = {
 @pytest.mark.parametrize("case", NEW_FLAGS)
 def test_a_flag_equals_plain_pytorch(case, flags, smooth, tmp_path):
     net, centers, batches = recorded([*flags, *smooth, "--lr", 1e-3, "--weight_decay", 2, *NEW_FLAGS[case]])
-    start, average = ({key: v.clone() for key, v in net.state_dict().items()} for _ in range(2))
+    start, states = copy.deepcopy(net.state_dict()), []
     start["centers"], groups = centers.detach().clone(), [{"params": [centers]}]
     for name, parameter in net.named_parameters():
         groups.append({"params": [parameter], "lr": 3e-4 if case == "body_lr" and "body" in name else 1e-3})
@@ -68,11 +68,14 @@ def test_a_flag_equals_plain_pytorch(case, flags, smooth, tmp_path):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        average = {k: 0.7 * average[k] + 0.3 * v if v.is_floating_point() else v for k, v in net.state_dict().items()}
+        states.append(copy.deepcopy(net.state_dict()))
     ours = saved(tmp_path / "run")
     expected = dict(net.state_dict(), centers=centers.detach())
     assert_same_change(part(ours, "backbone/") | {"centers": ours["head/weight"]}, expected, start, 1e-3)
-    if case == "ema":
+    if case == "ema":  # each step's share is 0.7 of the next one's, and the untrained weights have none
+        first, second, average = states
+        for key in (key for key in average if average[key].is_floating_point()):
+            average[key] = (0.49 * first[key] + 0.7 * second[key] + average[key]) / 2.19
         assert_same_change(part(ours, "ema/"), average, start, 1e-3)
 
 
@@ -301,9 +304,9 @@ def test_what_cannot_work_is_refused(flags, build, loss, message):
 
 
 def test_a_resume_that_would_lose_a_module_is_refused_and_options_are_frozen(flags, tmp_path):
-    run_train(*flags, "--max_steps", 1, trainer=CenterLoss)
+    run_train(*flags, "--max_steps", 1, trainer=modified(lambda self: self.add("centers", nn.Linear(2, 2))))
     with refused('holds "centers", which this trainer never adds'):
-        run_train("--resume", tmp_path / "run")
+        run_train("--resume", tmp_path / "run", trainer=modified())
     with pytest.raises(dataclasses.FrozenInstanceError):
         run_train(*flags, "--out_dir", tmp_path / "b", trainer=modified(lambda self: setattr(self.options, "lr", 1)))
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import after_each_step, assert_identical, call, part, refused, run_train, saved, write_identities
+from trainer_helpers import Untrained
 
 import embed
-from train import Trainer
 from utils.checkpoint import head_state
 
 IMAGES = torch.randint(256, (12, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -21,11 +21,6 @@ def loss_of(trainer, names):
     labels = torch.tensor([list(trainer.datasets.train.class_names).index(name) for name in names])
     with trainer.replicas.averaged():
         return float(trainer.head.eval()(trainer.replicas.embed(IMAGES, mirror=False), labels).loss)
-
-
-class Untrained(Trainer):
-    def train(self):
-        return self
 
 
 def test_the_same_classes_in_another_order_give_the_same_loss(flags, faces, market, tmp_path, monkeypatch, capsys):

@@ -1,7 +1,6 @@
 """Stopping, being killed, a full disk, damage: the run goes on as if nothing had happened."""
 
 import errno
-import json
 import os
 import random
 import shutil
@@ -11,10 +10,8 @@ import time
 import pytest
 import torch
 from helpers import (
-    ROOT,
     after_each_step,
     assert_identical,
-    call,
     children_of,
     is_running,
     metrics,
@@ -25,12 +22,8 @@ from helpers import (
     wait_for,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch import nn
 
-import evaluate
-import export
 from heads import MARGINS, Margin
-from models import BACKBONES, Backbone
 from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps
 from utils.evaluation.validation import Result
 from utils.training import saving
@@ -204,30 +197,3 @@ def test_a_long_series_of_skips_stops_the_run(flags, tmp_path, monkeypatch, caps
     assert checkpoint_steps(run) == [3, 4]
     assert all(tensor.isfinite().all() for tensor in saved(run).values())
     assert "were skipped" in capsys.readouterr().err
-
-
-def speck(feature_dim, image_size):
-    """The stored run's backbone, small enough to commit."""
-    body = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, feature_dim))
-    return Backbone(body, nn.BatchNorm1d(feature_dim))
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_run_opens_whole(tmp_path, monkeypatch, version):
-    """Never make these folders anew: a later format gets a folder of its own beside them."""
-    monkeypatch.setitem(BACKBONES, "speck", speck)
-    run = shutil.copytree(ROOT / f"tests/stored/format-{version}", tmp_path / "run", symlinks=True)
-    stored = metrics(run)
-    call(evaluate, "--checkpoint", run, "--gpus", "cpu", "--num_workers", 0, "--json", tmp_path / "scores.json")
-    call(export, "--checkpoint", run, "--out", tmp_path / "model.pt")
-    exported = torch.load(checkpoint_path(run, 4) / ("ema.pt" if version == 2 else "backbone.pt"))
-    assert_identical(torch.load(tmp_path / "model.pt"), exported)
-    shutil.rmtree(checkpoint_path(run, 4))
-    run_train("--resume", run, "--max_steps", 4)
-    assert json.loads((tmp_path / "scores.json").read_text())["map"] == pytest.approx(stored[-1]["val/map"], abs=2e-3)
-    assert series(run) == pytest.approx([line["train/loss"] for line in stored], rel=1e-3)
-
-    record = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(json.dumps(record | {"format_version": 3}))
-    with refused("has format 3, newer than 2: update shardhead"):
-        run_train("--resume", run)

@@ -10,6 +10,13 @@ from helpers import assert_identical, run_train, saved, series
 from train import Trainer
 
 
+class Untrained(Trainer):
+    """With it, `run_train` gives the trainer as it is before the first step."""
+
+    def train(self):
+        return self
+
+
 def modified(build=None, loss=None, **methods):
     """A trainer whose `build` goes on with build(self), and whose loss has the term loss(self, features, batch)."""
 

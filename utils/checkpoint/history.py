@@ -26,7 +26,7 @@ from utils.errors import UserError
 from utils.messages import warn
 
 from .run_folder import read_class_names
-from .storage import Checkpoint
+from .storage import Checkpoint, DamagedCheckpoint
 from .trained import RunOptions, checkpoint_around, exported_facts, file_of, insightface_backbone, read_latest
 
 FILE = "identities.pt"
@@ -96,11 +96,15 @@ def stored_history(path: Path) -> tuple[Checkpoint, History | None]:
     def read(checkpoint: Checkpoint) -> History | None:
         if FILE not in checkpoint.manifest["files"]:
             return None
-        saved = checkpoint.read(FILE)
+        try:
+            saved = checkpoint.read(FILE)
+        except DamagedCheckpoint as error:
+            warn(f"{error.cause}; looking for its identities in the checkpoint before it")
+            raise
         held_out = saved["held_out"] and _identities(saved["held_out"])
         return History(list(map(_identities, saved["trained"])), held_out, saved["set_aside"])
 
-    return read_latest(path, read, quietly=True)  # whoever reads the weights names a damaged checkpoint
+    return read_latest(path, read, quietly=True)  # whoever reads the weights names any other damage
 
 
 def history_of(path: Path, data: Labelled) -> History:

@@ -41,6 +41,10 @@ class DamagedCheckpoint(UserError):
         return f"{self.cause}: restore it, or name another checkpoint"
 
 
+def all_damaged(run: Path) -> UserError:
+    return UserError(f"every checkpoint of {run} is damaged: restore one, or start anew in another --out_dir")
+
+
 class Checkpoint:
     """Reads one. Every file is held against the manifest's checksum before it is opened."""
 

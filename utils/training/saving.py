@@ -26,6 +26,7 @@ from utils.checkpoint.run_folder import (
 from utils.checkpoint.storage import (
     Checkpoint,
     DamagedCheckpoint,
+    all_damaged,
     amend_manifest,
     is_best,
     last_sound_checkpoint,
@@ -235,7 +236,7 @@ class Checkpoints:
                 for folder in damaged:
                     set_aside(folder)
             return manifest
-        raise UserError(f"every checkpoint of {self._run} is damaged: restore one, or start anew in another --out_dir")
+        raise all_damaged(self._run)
 
     def _load(self, folder: Path) -> dict[str, Any]:
         checkpoint, present = Checkpoint(folder), self._record()

@@ -1,0 +1,67 @@
+"""How long train.py takes to reach its first step on a large set whose index is cached, beside an earlier checkout."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from data.formats.recordio import image_record
+
+from .measure import hardware, markdown
+
+ROOT = Path(__file__).resolve().parents[1]
+UNTIL_THE_FIRST_STEP = "import os, train; train.Trainer.train_step = lambda *_: os._exit(0); train.main()"
+SMALL = "--gpus", "cpu", "--backbone", "tiny", "--image_size", "16", "--feature_dim", "128", "--num_workers", "0"
+CASES = "", "--hold_out 50", "--resume RUN", "--pretrained RUN --hold_out 50", "--pretrained RUN --keep_centers"
+
+
+def write_set(rec: Path, count: int) -> None:
+    """Each image is one pixel of its own colour, and each identity has 50."""
+    with open(rec, "wb") as file:
+        for index in range(count):
+            file.write(image_record(index, index // 50, b"P6 1 1 255\n" + index.to_bytes(3, "big")))
+    time.sleep(2)  # an index is not cached while its files may still be changing
+
+
+def seconds(checkout: Path, *arguments: object) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, arguments)], cwd=checkout, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--against", type=Path, required=True, help="the folder of the earlier checkout")
+    parser.add_argument("--images", type=int, default=10_000_000, help="at most 16 million")
+    parser.add_argument("--repeats", type=int, default=3, help="of which the median counts")
+    args = parser.parse_args()
+    checkouts, rows = {"earlier": args.against, "this": ROOT}, []
+    with tempfile.TemporaryDirectory() as name:
+        folder, os.environ["XDG_CACHE_HOME"] = Path(name), name
+        write_set(folder / "train.rec", args.images)
+        common = "--data_path", folder / "train.rec", *SMALL
+        for side, checkout in checkouts.items():  # it fills the cache, and saves a run to start from
+            seconds(checkout, "train.py", *common, "--hold_out", 50, "--max_steps", 0, "--out_dir", folder / side)
+
+        def start_up(side: str, flags: str) -> float:
+            shutil.rmtree(folder / "new", ignore_errors=True)
+            given = [folder / side if flag == "RUN" else flag for flag in flags.split()]
+            place = ["--max_steps", 1] if "--resume" in flags else ["--out_dir", folder / "new"]
+            return seconds(checkouts[side], "-c", UNTIL_THE_FIRST_STEP, *common, *given, *place)
+
+        for flags in CASES:
+            times = [[start_up(side, flags) for side in checkouts] for _ in range(args.repeats)]
+            earlier, this = map(median, zip(*times, strict=True))
+            rows.append({"flags": flags, "earlier s": earlier, "this s": this, "change, %": 100 * (this / earlier - 1)})
+    print(hardware([torch.device("cpu")]), markdown(rows), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Runs that earlier releases stored. Never make these folders anew: a later format gets a folder of its own."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    assert_identical,
+    call,
+    metrics,
+    refused,
+    run_train,
+    saved,
+    scores_of,
+    series,
+    speck,
+    write_identities,
+    write_specks,
+)
+from trainer_helpers import Untrained
+
+import export
+from embed import load_model
+from models import BACKBONES
+from utils.checkpoint.run_folder import checkpoint_path
+from utils.checkpoint.storage import amend_manifest
+
+HELD_OUT = ["person3", "person5", "person7"]  # by the runs that had --hold_out, which came after format 1
+
+
+@pytest.fixture
+def run(name, tmp_path, monkeypatch):
+    monkeypatch.setitem(BACKBONES, "speck", speck)
+    return shutil.copytree(ROOT / "tests/stored" / name, tmp_path / "run", symlinks=True)
+
+
+@pytest.fixture
+def people(tmp_path):
+    return write_specks(tmp_path / "people")
+
+
+def held_out(*flags):
+    return list(run_train(*flags, trainer=Untrained).datasets.validation["hold_out"].class_names)
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-held-out", "format-3"])
+def test_it_opens_whole(name, run, people, tmp_path):
+    stored, data = metrics(run), [] if name in ("format-1", "format-2") else ["--data_path", people]
+    assert scores_of(run, *data)["map"] == pytest.approx(stored[-1]["val/map"], abs=2e-3)
+    call(export, "--checkpoint", run, "--out", tmp_path / "model.pt")
+    exported = torch.load(checkpoint_path(run, 4) / ("backbone.pt" if name == "format-1" else "ema.pt"))
+    assert_identical(torch.load(tmp_path / "model.pt"), exported)
+    shutil.rmtree(checkpoint_path(run, 4))
+    run_train("--resume", run, "--max_steps", 4, *data)
+    assert series(run) == pytest.approx([line["train/loss"] for line in stored], rel=1e-3)
+    assert scores_of(run)["map"] == pytest.approx(stored[-1]["val/map"], abs=2e-3)
+    if name != "format-1":
+        ema = {key: saved(run)[f"ema/{key}"] for key in exported}
+        torch.testing.assert_close(ema, exported, atol=1e-4, rtol=1e-3)
+
+    record = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(record | {"format_version": 4}))
+    with refused("has format 4, newer than 3: update shardhead"):
+        run_train("--resume", run)
+
+
+@pytest.mark.parametrize("name", ["format-2-held-out", "format-3"])
+def test_its_held_out_identities_are_never_trained_ones(run, people, tmp_path):
+    assert held_out("--resume", run, "--data_path", people) == HELD_OUT
+    new = ["--data_path", people, "--pretrained", run, "--backbone", "speck", "--image_size", 8, "--feature_dim", 4]
+    new += ["--batch_size", 8, "--gpus", "cpu", "--out_dir", tmp_path / "new"]
+    with refused("have seen 6 of these identities.* leaves 3"):
+        held_out(*new, "--hold_out", 4)
+    write_identities(people, range(20), 2)
+    assert not {f"person{number}" for number in (0, 1, 2, 4, 6, 8)} & set(held_out(*new, "--hold_out", 23))
+
+    for number in range(20):
+        shutil.rmtree(people / f"person{number:02}")
+    shutil.rmtree(people / "person5")
+    assert scores_of(run, "--data_path", people)["queries"] == 8
+    assert held_out("--resume", run, "--data_path", people) == ["person3", "person7"]
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_one_without_a_hold_out_gets_none_of_its_own_classes(run, tmp_path):
+    new = ["--pretrained", run, "--backbone", "speck", "--image_size", 8, "--feature_dim", 4, "--gpus", "cpu"]
+    assert held_out(*new, "--num_classes", 12, "--hold_out", 3) == ["9", "10", "11"]
+    with refused("began without it, and has trained on all"):
+        held_out("--resume", run, "--hold_out", 3)
+
+
+@pytest.mark.parametrize("name", ["format-2"])
+def test_an_average_that_is_mostly_the_initial_weights_is_not_used(run, capsys):
+    folder = checkpoint_path(run, 4)
+    options = json.loads((folder / "manifest.json").read_text())["options"]
+    amend_manifest(folder, {"options": options | {"ema": 0.999}})
+    assert_identical(dict(load_model(run).backbone().state_dict()), dict(torch.load(folder / "backbone.pt")))
+    assert "100% of the moving average" in capsys.readouterr().err
