@@ -12,11 +12,14 @@ from heads.snapshot import Snapshot
 from .flat import flat_with_views, flatten_into
 from .replicas import Replicas
 
+_GROWTH = 1 / 8  # of the window, in each step
+
 
 class MovingAverage(nn.Module):
     """It follows the first replica, on that replica's GPU. Its state dict has the backbone's keys.
 
-    It is corrected for its start, as Adam's moments are: the weights from before the first step have no share in it.
+    Each step's weights get the share 1 / window. The window is 1 in the first step, so that nothing of the initial
+    weights stays, and grows to 1 / (1 - decay). Until then the average is mostly of the run's last eighth.
     """
 
     def __init__(self, replicas: Replicas, decay: float) -> None:
@@ -27,25 +30,25 @@ class MovingAverage(nn.Module):
         self._average, views = flat_with_views(list(self._floats.values()))
         self._views = dict(zip(self._floats, views, strict=True))
         self._latest = torch.empty_like(self._average)
-        self._mass = self._average.new_zeros(())
+        self._window = self._average.new_zeros(())
         self.restart()
 
     @property
-    def mass(self) -> Tensor:
-        """1 - decay^steps, the sum of the steps' shares. A checkpoint keeps it apart from the state dict."""
-        return self._mass
+    def window(self) -> Tensor:
+        """A checkpoint keeps it apart from the state dict."""
+        return self._window
 
     def restart(self) -> None:
         """The average equals the present weights, until the next step replaces them."""
-        self._mass.zero_()
+        self._window.fill_(1 - _GROWTH)
         flatten_into(self._average, list(self._floats.values()))
 
     def update(self, found_inf: Tensor) -> None:
-        """The new weights get the share 1 - decay, and all earlier shares decay, unless the step was skipped."""
+        """A skipped step changes nothing."""
         flatten_into(self._latest, list(self._floats.values()))
-        share = (1 - found_inf) * (1 - self.decay)
-        self._mass.addcmul_(1 - self._mass, share)
-        self._average.lerp_(self._latest, (share / self._mass).nan_to_num_())  # 0 / 0 if step 1 is skipped
+        taken = 1 - found_inf
+        self._window.add_(taken, alpha=_GROWTH).clamp_(max=1 / (1 - self.decay))
+        self._average.lerp_(self._latest, taken / self._window)
 
     @contextmanager
     def applied(self, average: dict[str, Tensor]) -> Iterator[None]:

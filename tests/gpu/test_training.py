@@ -7,11 +7,12 @@ import pytest
 import torch
 from dense import DenseHead, error, whole
 from head_helpers import check_contract, make_batch, make_head, run, run_dense
-from helpers import after_each_step, assert_identical, call, run_train, saved, series
+from helpers import after_each_step, assert_identical, call, refused, run_train, saved, series
 from torch import nn
 
 import evaluate
 import train
+from embed import load_model
 from heads import MARGINS, HeadSGD
 from models import BACKBONES, Backbone
 from utils.checkpoint import head_state
@@ -135,3 +136,17 @@ def test_a_recipe_s_own_layers_train_in_fp16_as_graphs(recipe, backbone, faces, 
     run_train("--recipe", recipe, "--data_path", faces / "train", *small, *more)
     assert all(map(math.isfinite, series(tmp_path)))
     assert "CUDA graphs" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("trained_on_gpus", [True, False])
+def test_a_network_is_known_on_other_hardware_and_an_edit_is_not(flags, gpus, tmp_path, monkeypatch, trained_on_gpus):
+    run_train(
+        *flags, "--precision", "bf16", "--ema", 0.9, "--max_steps", 4, *[] if trained_on_gpus else ["--gpus", "cpu"]
+    )
+    places = "cpu", gpus[-1].index
+    for place in places:
+        assert load_model(tmp_path / "run", gpus=place).feature_dim == 16
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, x: x.tanh())
+    for place in places:
+        with refused("computes other features"):
+            load_model(tmp_path / "run", gpus=place)

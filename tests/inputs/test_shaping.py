@@ -87,7 +87,10 @@ def test_joining_dropping_and_holding_out_keep_each_image_with_its_class(tmp_pat
     assert contents(large) == expected[:-2]
     split = hold_out(large, 2)
     rest, held = split.train, split.held_out
-    assert sorted(contents(rest) + contents(held)) == expected[:-2]
+    twins = [entry for entry in expected[:-2] if entry[1] in {shade for _, shade in contents(held)}]  # b repeats a
+    assert contents(rest) == [entry for entry in expected[:-2] if entry not in twins]
+    assert sorted({name for name, _ in twins}) == sorted([*held.class_names, *split.set_aside])
+    assert set(contents(held)) < set(twins)
     assert len(held.images) == 6
     assert not set(rest.class_names) & set(held.class_names)
     assert held.labels.tolist() == [0, 0, 0, 1, 1, 1]

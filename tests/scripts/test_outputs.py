@@ -53,7 +53,7 @@ def run_audit(*flags):
         (evaluate, "--checkpoint run --val_path packed --json packed/train.shardhead.json", "would change the set"),
         (evaluate, "--checkpoint run --json a.png --plot a.png", "give each a file of its own"),
         (export, "--checkpoint run --out run/checkpoints/best/backbone.pt", "lies inside the checkpoint"),
-        (audit, "--checkpoint run --out run/checkpoints/best", "belongs to the run"),
+        (audit, "--checkpoint run --out run/checkpoints/audit", "belongs to the run"),
         (prepare, "--data_path val --out run/checkpoints/packed", "belongs to the run"),
     ],
 )

@@ -36,7 +36,7 @@ from train import Trainer
 NEW_FLAGS = {
     "triplet": ["--triplet", 2, "--images_per_identity", 3],
     "soft triplet": ["--triplet", 2, "--triplet_margin", 0, "--images_per_identity", 3],
-    "ema": ["--ema", 0.7],
+    "ema": ["--ema", 0.15],
     "adam": ["--optimizer", "adam"],
     "body_lr": ["--body_lr", 3e-4],
     "freeze": ["--freeze_body_steps", 2],
@@ -72,10 +72,10 @@ def test_a_flag_equals_plain_pytorch(case, flags, smooth, tmp_path):
     ours = saved(tmp_path / "run")
     expected = dict(net.state_dict(), centers=centers.detach())
     assert_same_change(part(ours, "backbone/") | {"centers": ours["head/weight"]}, expected, start, 1e-3)
-    if case == "ema":  # each step's share is 0.7 of the next one's, and the untrained weights have none
+    if case == "ema":  # the steps enter with the shares 1, 8/9 and then 1 - 0.15
         first, second, average = states
         for key in (key for key in average if average[key].is_floating_point()):
-            average[key] = (0.49 * first[key] + 0.7 * second[key] + average[key]) / 2.19
+            average[key] = 0.15 * (first[key] + 8 * second[key]) / 9 + 0.85 * average[key]
         assert_same_change(part(ours, "ema/"), average, start, 1e-3)
 
 

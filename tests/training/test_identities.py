@@ -89,9 +89,12 @@ def test_a_larger_hold_out_takes_only_unseen_identities(first, new, weights):
     assert split_of(*new) == (first[0], {*first[1], 16, 17, 18, 19})
 
 
-@pytest.mark.parametrize("how", [[], ["--image_size", 20]], ids=["as they are", "resized"])
+@pytest.mark.parametrize("how", [[], ["--landmarks", "points.txt"]], ids=["as they are", "aligned"])
 def test_a_packed_set_keeps_its_identities(first, new, how):
     write_people("other", range(30, 34), "x{}")
+    Path("points.txt").write_text(
+        "".join(f"{path} 10 14 21 14 16 20 11 26 20 26\n" for path in Path().glob("*/*/?.png"))
+    )
     pack("once", "data", "other", flags=how)
     for name in ("once", pack("twice", "once")):
         more = ["--data_path", name, "--pretrained", "run", "--hold_out", 8]
@@ -114,6 +117,12 @@ def test_an_identity_is_known_by_its_images_or_its_name(new, kind):
     assert set(held_out.class_names) == set(map(name.format, range(8, 12)))
     with refused("leaves 4 to validate on"):
         run_train(*new, "--hold_out", 5)
+
+
+def test_nodes_agree_on_who_is_held_out(first, new, nodes, tmp_path):
+    flags = [*new, "--data_path", tmp_path / "data", "--pretrained", tmp_path / "run", "--out_dir", tmp_path / "new"]
+    nodes(*[[*flags, "--hold_out", 4, "--keep_centers", "--ema", 0.9]] * 2)
+    assert split_of("--resume", "new") == first
 
 
 def test_what_a_grandparent_saw_is_remembered_without_it(first, new):

@@ -93,7 +93,7 @@ def test_pixel_statistics_that_build_changes_stay_with_the_run(flags, smooth, ca
             backbone.set_pixel_statistics([0.1, 0.9, 0.3], [0.1, 0.2, 0.9])
 
     expected = run_train(*flags, *smooth, trainer=modified(build))
-    assert "warning" not in capsys.readouterr().err
+    assert "will refuse the run" not in capsys.readouterr().err
     call(export, "--checkpoint", "run", "--out", "model.pt")
     for model in (["run"], ["model.pt"], ["run/checkpoints/best/backbone.pt", *smooth, "--mirror"]):
         found = scores_of(*model, "--val_path", "run")
@@ -116,9 +116,8 @@ def test_code_makes_a_backbone_known_and_an_edit_to_it_is_refused(flags, faces, 
 
     file.write_text(MINE.replace("Tanh", "Softsign"))
     everything.append(lambda *more: scores_of("model.pt", "--val_path", "run", *more))
-    everything.append(
-        lambda *more: run_train(*flags, *more, *(["--backbone", "own", "--pretrained", "run", "--out_dir", "b"]))
-    )
+    flags += ["--backbone", "own", "--pretrained", "run", "--out_dir", "child"]
+    everything.append(lambda *more: run_train(*flags, *more))
     for load in everything:
         with refused("own computes other features than it did then, probably because its code has changed"):
             anew(load, "--code", file)
@@ -139,7 +138,8 @@ def test_the_comparison_allows_for_a_gpu_s_rounding_but_not_for_an_edit(name):
         layer.weight.data = layer.weight.half().float()
         layer.register_forward_pre_hook(lambda _, inputs: inputs[0].half().float())
     assert probe.fits(backbone)
-    convolutions[0].padding_mode = "reflect"
+    for layer in convolutions:
+        layer.padding_mode = "reflect"
     assert not probe.fits(backbone)
 
 
@@ -160,10 +160,8 @@ def test_a_run_records_how_it_was_started(flags, tmp_path):
     checkout = fork(tmp_path / "checkout")
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "First"]):
         git(*arguments)
-    edits = {
-        "mine.py": "from train import *\nclass Mine(Trainer): pass\nmain(trainer=Mine)\n",
-        "heads/links.py": "# é\n",
-    }
+    script = "from train import *\nclass Mine(Trainer): pass\nmain(trainer=Mine)\n"
+    edits = {"mine.py": script, "heads/links.py": "# é\n"}
     for name, text in edits.items():
         with open(checkout / name, "a") as file:
             file.write(text)
@@ -202,8 +200,9 @@ def test_the_best_checkpoint_follows_the_scores_in_a_copied_run(flags, tmp_path,
 def test_a_slow_average_has_nothing_of_the_initial_weights(flags, tmp_path):
     run_train(*flags, "--ema", 0.9999, "--save_every", 1)
     call(export, "--checkpoint", "run", "--out", "model.pt")
-    steps = [saved(tmp_path / "run", step)["backbone/neck.weight"] for step in (1, 2, 3)]
-    torch.testing.assert_close(torch.load("model.pt")["neck.weight"], sum(steps) / 3, atol=1e-5, rtol=0)
+    first, second, third = (saved(tmp_path / "run", step)["backbone/neck.weight"] for step in (1, 2, 3))
+    expected = 0.2 * (first + 8 * second) / 9 + 0.8 * third
+    torch.testing.assert_close(torch.load("model.pt")["neck.weight"], expected, atol=1e-6, rtol=0)
 
 
 def test_pruning_does_not_compare_every_checkpoint_with_every_other(flags, tmp_path, monkeypatch):

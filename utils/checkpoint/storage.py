@@ -79,8 +79,8 @@ class Checkpoint:
         saved = self.read("training.pt")
         if self.manifest["format_version"] == 1:
             return _training_state_of_format_1(saved, self.manifest["options"]["loss"])
-        if self.manifest["format_version"] == 2 and "ema" in saved:  # with no mass, the next step replaces the average
-            saved["ema"]["mass"] = torch.tensor(float(self.has_useful_average()))
+        if self.manifest["format_version"] == 2 and "ema" in saved:  # its window was always the widest
+            saved["ema"]["window"] = torch.tensor(torch.inf if self.has_useful_average() else 7 / 8)  # or starts anew
         return saved
 
     def initial_share(self) -> float:

@@ -279,11 +279,11 @@ class AverageComponent(Component):
         self.module.update(verdict.found_inf)
 
     def save(self) -> dict[str, Any]:
-        return super().save() | {"mass": self.module.mass}
+        return super().save() | {"window": self.module.window}
 
     def load(self, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
         super().load(checkpoint, saved)
-        self.module.mass.copy_(saved["mass"])
+        self.module.window.copy_(saved["window"])
 
     def start_afresh(self) -> None:
         super().start_afresh()

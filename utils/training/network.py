@@ -58,5 +58,5 @@ def _require_pretrained_network(backbone: Backbone, options: Options) -> None:
         try:
             load_model(source, gpus=str(backbone.gain.device).removeprefix("cuda:"), averaged=not options.keep_centers)
         except UserError as error:
-            way_out = f"; to take only its weights, pass --pretrained {file}" if file else ""
-            raise UserError(f"--pretrained {error}{way_out}") from None
+            way_out = f"pass --pretrained {file}" if file else "register the present network under another name"
+            raise UserError(f"--pretrained {error}; to take only its weights, {way_out}") from None
