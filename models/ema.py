@@ -12,14 +12,12 @@ from heads.snapshot import Snapshot
 from .flat import flat_with_views, flatten_into
 from .replicas import Replicas
 
-_GROWTH = 1 / 8  # of the window, in each step
-
 
 class MovingAverage(nn.Module):
     """It follows the first replica, on that replica's GPU. Its state dict has the backbone's keys.
 
-    Each step's weights get the share 1 / window. The window is 1 in the first step, so that nothing of the initial
-    weights stays, and grows to 1 / (1 - decay). Until then the average is mostly of the run's last eighth.
+    The decay is 0 in the first step, so that nothing of the initial weights stays, and then rises to `decay`. Until it
+    gets there, the average is mostly of the run's last eighth.
     """
 
     def __init__(self, replicas: Replicas, decay: float) -> None:
@@ -30,25 +28,19 @@ class MovingAverage(nn.Module):
         self._average, views = flat_with_views(list(self._floats.values()))
         self._views = dict(zip(self._floats, views, strict=True))
         self._latest = torch.empty_like(self._average)
-        self._window = self._average.new_zeros(())
         self.restart()
-
-    @property
-    def window(self) -> Tensor:
-        """A checkpoint keeps it apart from the state dict."""
-        return self._window
 
     def restart(self) -> None:
         """The average equals the present weights, until the next step replaces them."""
-        self._window.fill_(1 - _GROWTH)
+        self.steps = 0  # a checkpoint keeps it apart from the state dict
         flatten_into(self._average, list(self._floats.values()))
 
     def update(self, found_inf: Tensor) -> None:
-        """A skipped step changes nothing."""
+        """average = decay * average + (1 - decay) * weights, unless the step was skipped."""
+        decay = min(self.decay, self.steps / (self.steps + 8))
+        self.steps += 1
         flatten_into(self._latest, list(self._floats.values()))
-        taken = 1 - found_inf
-        self._window.add_(taken, alpha=_GROWTH).clamp_(max=1 / (1 - self.decay))
-        self._average.lerp_(self._latest, taken / self._window)
+        self._average.lerp_(self._latest, (1 - found_inf) * (1 - decay))
 
     @contextmanager
     def applied(self, average: dict[str, Tensor]) -> Iterator[None]:

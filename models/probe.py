@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,18 +23,24 @@ class Probe:
     mean: list[float]
     std: list[float]
     size: tuple[int, int]
-    features: Tensor  # [IMAGES, D]
+    features: Tensor | None  # [IMAGES, D]
     device: str  # "cpu" or "cuda"
 
     @classmethod
     def of(cls, backbone: Backbone, size: tuple[int, int]) -> "Probe":
         with _undisturbed(backbone):
-            features = _features(backbone, size)
+            return replace(cls.without_features(backbone, size), features=_features(backbone, size))
+
+    @classmethod
+    def without_features(cls, backbone: Backbone, size: tuple[int, int]) -> "Probe":
+        """For a network that can't run by itself."""
         mean, std = ([float(value) for value in each] for each in (backbone.mean, backbone.std))
-        return cls(mean, std, size, features, backbone.gain.device.type)
+        return cls(mean, std, size, None, backbone.gain.device.type)
 
     def fits(self, backbone: Backbone) -> bool:
         """Whether it computes the same, as far as other hardware and precisions can."""
+        if self.features is None:
+            return True
         usable = self.features.abs().amax(1) < 1e30  # an untrained network may overflow
         expected = self.features[usable].double()
         rounding = max(ROUNDING[self.device], ROUNDING[backbone.gain.device.type])
@@ -64,7 +70,9 @@ def made_up_images(size: tuple[int, int]) -> Tensor:
 
 
 def _features(backbone: Backbone, size: tuple[int, int]) -> Tensor:
-    return backbone(backbone.normalize(move(made_up_images(size), backbone.gain.device))).float().cpu()
+    """Two images at a time, which is the least that training needs room for."""
+    pairs = move(made_up_images(size), backbone.gain.device).split(2)
+    return torch.cat([backbone(backbone.normalize(pair)).float().cpu() for pair in pairs])
 
 
 @contextmanager

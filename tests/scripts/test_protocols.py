@@ -12,11 +12,10 @@ from scoring_helpers import CPUS, Largest, literal_retrieval, random_set
 
 import embed
 import evaluate
-from data import Labelled
 from data.alignment import TEMPLATE
 from data.builtin import DrawnImages
 from utils.checkpoint.trained import load_backbone
-from utils.evaluation import reranking, validation, verification
+from utils.evaluation import reranking, verification
 from utils.evaluation.retrieval import Embedded, retrieve
 from utils.evaluation.verification import ALL_POWERS, Roc, verification_scores
 
@@ -176,14 +175,16 @@ def test_reranking(count, has_gallery, settings, monkeypatch):
     assert list(retrieve(queries, gallery, CPUS, reranked)[0].values())[:7] == pytest.approx(literal[:7])
 
 
-def test_reranking_takes_no_more_memory_for_identical_images(monkeypatch):
-    monkeypatch.setattr(reranking, "_ENTRIES", 2**14, raising=False)
+def test_reranking_takes_no_more_memory_for_identical_images():
     torch.manual_seed(0)
-    features, largest = F.normalize(torch.randn(600, 32)), []
-    for identical in (0, 300):
+    identities, largest = torch.arange(2000) // 25, []
+    features = F.normalize(torch.randn(80, 32)[identities] + 0.1 * torch.randn(2000, 32))
+    for identical in (0, 1000):
         features[:identical] = features[0].clone()
+        images = Embedded(features, identities, torch.arange(2000))
+        reranked = reranking.Reranked(images, images, CPUS, reranking.Reranking())
         with Largest() as tensors:
-            validation.score(Labelled(None, np.arange(600) // 4, range(150)), features, CPUS, reranking.Reranking())
+            reranked(torch.arange(500))
         largest.append(tensors.size)
     assert largest[1] <= largest[0]
 

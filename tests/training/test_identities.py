@@ -130,6 +130,8 @@ def test_what_a_grandparent_saw_is_remembered_without_it(first, new):
     run_train(*new, "--data_path", "other", "--pretrained", "run", "--out_dir", "second")
     shutil.rmtree("run")
     assert split_of(*new, "--data_path", "data", "--pretrained", "second", "--hold_out", 4) == first
+    with refused("leaves 4 to validate on"):
+        run_train(*new, "--data_path", "data", "--pretrained", "second", "--hold_out", 5)
 
 
 def test_evaluating_and_resuming_use_the_run_s_own_identities(first, capsys):

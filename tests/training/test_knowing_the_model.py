@@ -29,6 +29,7 @@ import embed
 import export
 from models import BACKBONES, Backbone, Probe, build_backbone
 from tools import audit
+from train import Trainer
 from utils.checkpoint import storage
 from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps
 from utils.evaluation.validation import Result
@@ -85,6 +86,23 @@ def test_a_stride_that_build_changes_is_said_at_the_start_and_refused_later(flag
             load()
     monkeypatch.setitem(BACKBONES, "finer", lambda *sizes: pooled(*sizes, stride=1))
     assert scores_of("run", "--backbone", "finer")["map"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_backbone_that_needs_its_trainer_is_warned_of_and_still_saved(flags, tmp_path, monkeypatch, capsys):
+    class Conditioned(nn.Linear):
+        def forward(self, images):
+            return super().forward(images.flatten(1)) + self.labels[:, None]
+
+    def train_step(self, batch):
+        self.replicas.backbones[0].body.labels = batch.labels
+        Trainer.train_step(self, batch)
+
+    monkeypatch.setitem(BACKBONES, "conditioned", lambda feature_dim, _: Backbone(Conditioned(768, feature_dim)))
+    flags[flags.index("--val_path") :] = ["--backbone", "conditioned", "--gpus", "cpu"]
+    for step in (1, 2):
+        run_train(*flags, "--max_steps", step, "--resume", "auto", trainer=modified(train_step=train_step))
+    assert "it fails by itself" in capsys.readouterr().err
+    assert checkpoint_steps(tmp_path / "run") == [1, 2]
 
 
 def test_pixel_statistics_that_build_changes_stay_with_the_run(flags, smooth, capsys):

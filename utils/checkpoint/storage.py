@@ -7,6 +7,7 @@ import io
 import json
 import os
 import shutil
+import sys
 import uuid
 import zlib
 from collections import defaultdict
@@ -79,8 +80,8 @@ class Checkpoint:
         saved = self.read("training.pt")
         if self.manifest["format_version"] == 1:
             return _training_state_of_format_1(saved, self.manifest["options"]["loss"])
-        if self.manifest["format_version"] == 2 and "ema" in saved:  # its window was always the widest
-            saved["ema"]["window"] = torch.tensor(torch.inf if self.has_useful_average() else 7 / 8)  # or starts anew
+        if self.manifest["format_version"] == 2 and "ema" in saved:  # it had the full decay from the start
+            saved["ema"]["steps"] = sys.maxsize if self.has_useful_average() else 0
         return saved
 
     def initial_share(self) -> float:

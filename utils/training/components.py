@@ -279,11 +279,11 @@ class AverageComponent(Component):
         self.module.update(verdict.found_inf)
 
     def save(self) -> dict[str, Any]:
-        return super().save() | {"window": self.module.window}
+        return super().save() | {"steps": self.module.steps}
 
     def load(self, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
         super().load(checkpoint, saved)
-        self.module.window.copy_(saved["window"])
+        self.module.steps = saved["steps"]
 
     def start_afresh(self) -> None:
         super().start_afresh()

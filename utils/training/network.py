@@ -6,7 +6,7 @@ from pathlib import Path
 from models import Backbone, Probe, Replicas, build_backbone
 from models.replay import Rewind
 from utils.checkpoint.trained import exported_facts, insightface_backbone, probe_of_file, read_latest, weights_file
-from utils.errors import UserError, first_sentence
+from utils.errors import UserError, first_sentence, may_be_out_of_memory
 from utils.evaluation.loading import load_model
 from utils.messages import warn
 from utils.options import Options
@@ -16,15 +16,14 @@ def check_network(replicas: Replicas, options: Options) -> None:
     if options.resume:  # it is compared with its checkpoint instead
         return
     rewind, backbone = Rewind(replicas.devices), replicas.backbones[0]  # building a network draws its weights
-    difference = _difference_from_registered(backbone, options)
-    _require_pretrained_network(backbone, options)
-    rewind()
-    if difference:
+    if difference := _difference_from_registered(backbone, options):
         warn(
             f"this run's backbone is not --backbone {options.backbone} as it is registered ({difference}), so "
             "evaluate.py and export.py will refuse the run: register a backbone of your own, as in "
             "examples/new_backbone.py, and name it with --backbone, now or when you load the run"
         )
+    _require_pretrained_network(backbone, options)
+    rewind()
 
 
 def _difference_from_registered(backbone: Backbone, options: Options) -> str:
@@ -37,8 +36,12 @@ def _difference_from_registered(backbone: Backbone, options: Options) -> str:
         return "" if probe.fits(registered.to(backbone.gain.device)) else "it computes other features"
     except UserError:
         return "none has that name"
-    except RuntimeError as error:
-        return "it has other layers" if "state_dict" in str(error) else first_sentence(error)
+    except Exception as error:
+        if isinstance(error, RuntimeError) and may_be_out_of_memory(error):  # the first step will say more
+            return ""
+        if "CUDA error" in str(error):
+            raise
+        return "it has other layers" if "state_dict" in str(error) else f"it fails by itself: {first_sentence(error)}"
 
 
 def _require_pretrained_network(backbone: Backbone, options: Options) -> None:

@@ -183,13 +183,15 @@ class Checkpoints:
         replicas, ema = self._components.replicas()[0], self._components.by_name.get("ema")
 
         def probe() -> dict[str, Any]:
-            try:
-                return asdict(Probe.of(replicas.backbones[0], self._options.size))
-            except RuntimeError as error:
-                if not may_be_out_of_memory(error):
-                    raise
-            self._components.drop_graphs()
-            return asdict(Probe.of(replicas.backbones[0], self._options.size))
+            backbone, size = replicas.backbones[0], self._options.size
+            for _ in range(2):
+                try:
+                    return asdict(Probe.of(backbone, size))
+                except Exception as error:  # it must not cost the checkpoint; `check_network` has warned of it
+                    if not (isinstance(error, RuntimeError) and may_be_out_of_memory(error)):
+                        break
+                self._components.drop_graphs()
+            return asdict(Probe.without_features(backbone, size))
 
         def files() -> dict[str, object]:
             probes = {"backbone.pt": probe()}
