@@ -9,7 +9,7 @@ from data import find_images
 from utils.errors import run_script
 from utils.evaluation.loading import load_model, model_from_flags, model_parser
 from utils.files import output_file
-from utils.outputs import require_output_file
+from utils.outputs import require_no_other_kind, require_output_file
 
 __all__ = ["load_model", "main"]  # load_model(checkpoint).embed(images) does this script's work inside a program
 
@@ -20,9 +20,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="arrays: paths, embeddings")
     args = parser.parse(argv)
     require_output_file("--out", args.out, [args.checkpoint, *(args.code or []), args.data_path])
+    require_no_other_kind("--out", args.out, ".npz")
 
     images = find_images(args.data_path)
-    require_output_file("--out", args.out, [], [images])
     embeddings, _ = model_from_flags(args).embedder.whole_set(images)  # [N, D]
     paths = np.fromiter(images.paths, f"U{max(map(len, images.paths))}", len(images))
     with output_file(args.out) as file:

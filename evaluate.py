@@ -19,7 +19,7 @@ from utils.evaluation.validation import validate
 from utils.files import output_file, write_output
 from utils.messages import warn
 from utils.options import SHARE, Limit
-from utils.outputs import require_output_file
+from utils.outputs import require_no_other_kind, require_output_file
 
 PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".pdf": "PDF"}
 
@@ -68,7 +68,8 @@ def warn_of_trained_identities(path: Path, sets: dict[str, data.ValidationSet]) 
 def require_outputs(args: argparse.Namespace, paths: list[str], sets: Iterable[data.ValidationSet] = ()) -> None:
     inputs, images = [args.checkpoint, *(args.code or []), *paths], [each.images for each in sets]
     if args.json:
-        require_output_file("--json", args.json, inputs, images)
+        require_output_file("--json", args.json, inputs)
+        require_no_other_kind("--json", args.json, ".json")
     if args.plot:
         require_output_file("--plot", args.plot, inputs, images)
     if args.json and args.plot and args.json.resolve() == args.plot.resolve():

@@ -10,7 +10,7 @@ import numpy as np
 from utils.errors import UserError
 from utils.messages import note, warn
 
-from .identities import Comparison, Identities, linked_classes, own_names
+from .identities import Comparison, Identities, is_number, linked_classes, loosely, own_names
 from .sets import Labelled
 from .shaping import with_classes
 
@@ -45,6 +45,7 @@ def hold_out(data: Labelled, count: int, trained: Sequence[Identities] = ()) -> 
     order = by_name_hash(data, usable[~seen[usable]])
     order = order[np.lexsort([np.bincount(groups)[groups[order]], same_number[order]])]  # the clearest cases first
     order = order[np.sort(np.unique(groups[order], return_index=True)[1])]
+    order = _one_of_each_name(data, order)
     if len(order) < count:
         raise _too_few(data, count, len(order), seen)
     held = np.zeros(len(sizes), bool)
@@ -84,11 +85,22 @@ def by_name_hash(data: Labelled, labels: np.ndarray) -> np.ndarray:
     return labels[np.argsort(np.frombuffer(digests, ">u8"), kind="stable")]
 
 
+def _one_of_each_name(data: Labelled, labels: np.ndarray) -> np.ndarray:
+    """One individual under two labels would be scored as their own impostor. Sets share numbers by chance, though."""
+    if not data.set_names:
+        return labels
+    first: dict[object, int] = {}
+    names = loosely(own_names(data.class_names, data.set_names))
+    for label in labels.tolist():
+        first.setdefault(label if is_number(names[label]) else names[label], label)
+    return np.fromiter(first.values(), np.int64)
+
+
 def _namesakes(data: Labelled, held: np.ndarray) -> np.ndarray:
     """[C] which classes have a held-out one's name, in whichever of the joined sets."""
     if not data.set_names:
         return held
-    names = own_names(data.class_names, data.set_names)
+    names = loosely(own_names(data.class_names, data.set_names))
     taken = {names[label] for label in np.flatnonzero(held).tolist()}
     return np.array([name in taken for name in names])
 
@@ -96,7 +108,7 @@ def _namesakes(data: Labelled, held: np.ndarray) -> np.ndarray:
 def _too_few(data: Labelled, count: int, left: int, seen: np.ndarray) -> UserError:
     lower = f"lower it to {left:,}, " if left > 1 else ""
     if not seen.any():
-        cause = f"so many classes share images that only {left:,} identities are left"
+        cause = f"so many classes share images or names that only {left:,} identities are left"
         return UserError(f"--hold_out {count}: {cause}; {lower}list each image once, or use --val_path in its place")
     example = str(data.class_names[int(seen.argmax())])
     return UserError(

@@ -18,6 +18,7 @@ from .sets import DataError, Labelled, Names, image_checksums
 MOST_CLASSES = 10  # an image in more classes is a placeholder, such as "not found", and shows nobody
 _THUMBNAILS, _SIDE = 16, 16
 _ALIKE = 0.99  # the correlation of two thumbnails of one picture
+_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
 _Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]  # a class, a known identity, and how many images they share
 
 
@@ -77,14 +78,13 @@ class Comparison:
         maybe, same_number = self.sharing, np.zeros(len(self._data.class_names), bool)
         if maybe.all():
             return maybe, same_number
-        theirs = set(own_names(self._known.names, self._known.set_names))
+        theirs = set(loosely(own_names(self._known.names, self._known.set_names)))
         their_endings = theirs | {ending for name in theirs if "/" in name for ending in _endings(name)}
         rest = np.flatnonzero(~maybe).tolist()
-        names = own_names((self._data.class_names[label] for label in rest), self._data.set_names)
+        names = loosely(own_names((self._data.class_names[label] for label in rest), self._data.set_names))
         for label, name in zip(rest, names, strict=True):
             if name in their_endings or ("/" in name and not theirs.isdisjoint(_endings(name))):
-                is_number = self.has_content and name.rpartition("/")[2].isdecimal()
-                (same_number if is_number else maybe)[label] = True
+                (same_number if self.has_content and is_number(name) else maybe)[label] = True
         if same_number.any():
             maybe |= self.same >= 0
         return maybe, same_number & ~maybe
@@ -103,10 +103,10 @@ class Comparison:
 
     def _add_by_name(self, same: np.ndarray, free: np.ndarray) -> None:
         data, known = self._data, self._known
-        ours, theirs = list(map(str, data.class_names)), list(known.names)
+        ours, theirs = loosely(data.class_names), loosely(known.names)
         prefixes = self._prefixes(same, ours, theirs)
         by_name = {theirs[number]: number for number in np.flatnonzero(free).tolist()}
-        their_own = own_names(by_name, known.set_names)
+        their_own = own_names(by_name, loosely(known.set_names))
         counts = Counter(their_own)
         by_own_name = {own: name for own, name in zip(their_own, by_name, strict=True) if counts[own] == 1}
         left = np.flatnonzero(same < 0).tolist()
@@ -116,7 +116,8 @@ class Comparison:
                 same[label] = by_name.pop(prefixes[prefix] + last, -1)
             elif not self.has_content:
                 same[label] = by_name.pop(ours[label], -1)
-        for label, own in zip(left, own_names((ours[label] for label in left), data.set_names), strict=True):
+        our_own = own_names((ours[label] for label in left), loosely(data.set_names))
+        for label, own in zip(left, our_own, strict=True):
             if same[label] < 0 and not re.search(r"\d", own):  # person07 is a number too
                 same[label] = by_name.pop(ours[label] if ours[label] in by_name else by_own_name.get(own, ""), -1)
 
@@ -127,12 +128,13 @@ class Comparison:
             (prefix, last), (their_prefix, their_last) = _split(ours[label]), _split(theirs[same[label]])
             voters[prefix] += 1
             votes[prefix, their_prefix] += last == their_last
-        pictured = {_split(name)[1]: name for name in self._known.thumbnails}
+        thumbnails = dict(zip(loosely(self._known.thumbnails), self._known.thumbnails.values(), strict=True))
+        pictured = {_split(name)[1]: name for name in thumbnails}
         alike = Counter[tuple[str, str]]()
         for label in np.flatnonzero(same < 0).tolist():
             prefix, last = _split(ours[label])
             if last in pictured and prefix not in voters and len(alike) < 100:
-                theirs_now, found = self._known.thumbnails[pictured[last]], _thumbnails(self._data, label, most=16)
+                theirs_now, found = thumbnails[pictured[last]], _thumbnails(self._data, label, most=16)
                 alike[prefix, _split(pictured[last])[0]] += any(each @ theirs_now > _ALIKE for each in found)
         by_thumbnails = {prefix: other for (prefix, other), count in alike.items() if count > 1}
         return by_thumbnails | {prefix: other for (prefix, other), n in votes.items() if 2 * n > voters[prefix]}
@@ -158,8 +160,17 @@ def own_names(names: Iterable[object], set_names: Sequence[str]) -> list[str]:
     """Without the name of their set in front."""
     if not set_names:
         return list(map(str, names))
-    prefix = re.compile("|".join(f"^{re.escape(name)}/" for name in set_names))
+    prefix = re.compile("|".join(f"^{re.escape(name)}/" for name in sorted(set_names, key=len, reverse=True)))
     return [prefix.sub("", str(name)) for name in names]
+
+
+def loosely(names: Iterable[object]) -> list[str]:
+    """Without letter case and leading zeros, which copies of a set often differ in."""
+    return [_ZEROS.sub("", name.casefold()) if "0" in name else name.casefold() for name in map(str, names)]
+
+
+def is_number(name: str) -> bool:
+    return name.rpartition("/")[2].isdecimal()
 
 
 def _split(name: str) -> tuple[str, str]:

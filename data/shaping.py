@@ -99,6 +99,7 @@ def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
         own = np.full(len(each.labels), -1, np.int32) if each.cameras is None else each.cameras
         cameras.append(np.where(own < 0, own, own + num_cameras))
         classes, num_cameras = classes + len(each.class_names), num_cameras + each.num_cameras
+    inner_sets = [f"{prefix}/{name}" for prefix, each in zip(prefixes, sets, strict=True) for name in each.set_names]
     return Labelled(
         JoinedImages([each.images for each in sets]),
         np.concatenate(labels),
@@ -107,7 +108,7 @@ def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
         ),
         np.concatenate(cameras) if num_cameras else None,
         "; ".join(f"{each.source} ({prefix})" for prefix, each in zip(prefixes, sets, strict=True)),
-        set_names=prefixes,
+        set_names=[*prefixes, *inner_sets],
     )
 
 

@@ -37,9 +37,25 @@ class Backbone(nn.Module):
 
     def set_pixel_statistics(self, mean: Sequence[float], std: Sequence[float]) -> None:
         """Of pixels from 0 to 1."""
-        self.mean, self.std = list(mean), list(std)
+        self._mean, self._std = tuple(mean), tuple(std)
         self.gain.copy_(1 / (255 * torch.tensor(std)))
         self.offset.copy_(-torch.tensor(mean) / torch.tensor(std))
+
+    @property
+    def mean(self) -> list[float]:
+        return list(self._mean)
+
+    @mean.setter
+    def mean(self, mean: Sequence[float]) -> None:
+        self.set_pixel_statistics(mean, self._std)
+
+    @property
+    def std(self) -> list[float]:
+        return list(self._std)
+
+    @std.setter
+    def std(self, std: Sequence[float]) -> None:
+        self.set_pixel_statistics(self._mean, std)
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """uint8 [B, H, W, 3] -> float [B, 3, H, W], which is channels_last without a copy."""

@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def claim_folder(args: argparse.Namespace, run: TrainedRun) -> None:
     """It replaces an earlier audit's tables and page, but never a list of images, on which a run may be training."""
     out, sources = args.out, list(map(os.path.abspath, args.data_path or run.options.data_paths))
-    results = RECORD, report.IMAGES, report.CLASSES, report.NOT_AUDITED, report.PAGE, *PASS_LISTS
+    results = RECORD, report.IMAGES, report.CLASSES, report.NOT_AUDITED, report.PAGE, *PASS_LISTS, pass_list.SETS
     is_an_audit = record_in(out / RECORD).keys() == {"checkpoint", "data_path"}
     require_output_folder("--out", out, [run.folder, *sources], results, is_ours=is_an_audit)
     for name in PASS_LISTS:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import data
 from utils.checkpoint.history import History, history_of, trained_identities
 from utils.checkpoint.storage import DamagedCheckpoint, all_damaged
-from utils.checkpoint.trained import RunOptions
+from utils.checkpoint.trained import RunOptions, file_of
 from utils.cluster import Cluster
 from utils.errors import UserError
 from utils.messages import note
@@ -107,8 +108,11 @@ def _begun(options: Options, everything: data.Labelled, sets: list[data.Labelled
         trained = trained_identities(source)
         if trained is None and options.keep_centers and sets:  # InsightFace's centres are those of the first set
             trained = [data.Identities.of(sets[0])]
-        if trained is None and options.hold_out:
+        if options.hold_out and trained is None and file_of(source).exists():
             note(f"--pretrained {source} does not say whom it was trained on, so --hold_out can't avoid them")
+        if options.hold_out and trained and list(islice(trained[-1].names, 2)) == [""]:
+            cause = "is an export, which names nobody, so --hold_out avoids only identities with the same images"
+            note(f"--pretrained {source} {cause}; its run knows their names too")
     if not options.hold_out:
         return History(trained or []), None
     split = data.hold_out(everything, options.hold_out, trained or [])
@@ -131,8 +135,8 @@ def held_out_set(source: Path, run: RunOptions, paths: Sequence[str]) -> data.La
     everything = join_training_sets(open_training_sets(paths, run.class_depth), paths, run.min_images)
     held_out = history_of(source, everything).split(everything, source, to_train=False).held_out
     if len(held_out.class_names) < 2:
-        cause = f"has fewer than two of the identities that {source} holds out and was never trained on"
-        raise UserError(f"{' and '.join(paths)} {cause}: name their place with --data_path, or a set with --val_path")
+        cause = f"fewer than two of the identities that {source} holds out are in {' and '.join(paths)} and unseen"
+        raise UserError(f"{cause}: name another set with --val_path, or their place with --data_path if they moved")
     return held_out
 
 

@@ -15,11 +15,12 @@ from data.images import is_image_name
 from utils.errors import UserError
 
 RUN_FILES = (
-    "run.json", "metrics.jsonl", "classes.jsonl", "held_out.jsonl", "images.npy", "changes-*.diff", "checkpoints",
-    "trace.json", "events.out.tfevents.*", "projector_config.pbtxt", "[0-9][0-9][0-9][0-9][0-9]",
+    "run.json", "metrics.jsonl", "classes.jsonl", "held_out.jsonl", "images.npy", "changes-*.diff", "code-????????-*",
+    "checkpoints", "trace.json", "events.out.tfevents.*", "projector_config.pbtxt", "[0-9][0-9][0-9][0-9][0-9]",
 )  # fmt: skip
 _SET_FILES = ("*.rec", "*.idx", "*.bin", "*.csv", "*.tsv", "*.txt", "*.lst", "*.toml", "*.shardhead.json", "*.jsonl",
               "*.int32", "*.int64", "property")  # fmt: skip
+_NEVER_RESULTS = ("*.rec", "*.idx", "*.bin", "*.csv", "*.toml", "*.py", "*.pt", "*.pth", "*.safetensors", "*.onnx")
 Inputs = Iterable[str | Path | None]  # files and folders that the script reads, as its flags name them
 
 
@@ -40,6 +41,12 @@ def require_output_file(flag: str, path: Path, inputs: Inputs, images: Iterable[
                 raise UserError(f"{flag} {path} is one of the images that are being read: name another file")
 
 
+def require_no_other_kind(flag: str, path: Path, suffix: str) -> None:
+    """For a flag that takes any name, where a slip could replace an image, a set or a model."""
+    if path.exists() and (is_image_name(path.name) or _is_one_of(path.name.lower(), _NEVER_RESULTS)):
+        raise UserError(f"{flag} {path} would replace a file of another kind: end the name in {suffix}")
+
+
 def require_output_folder(
     flag: str, folder: Path, inputs: Inputs, writes: Sequence[str], is_ours: bool, spares: Sequence[str] = ()
 ) -> None:
@@ -48,6 +55,9 @@ def require_output_folder(
         raise UserError(f"{flag} {folder} is a file: name a new or an empty folder")
     sources = _sources(inputs)
     _require_harmless(flag, folder, sources, "folder")
+    for source in sources:
+        if not is_ours and source in folder.resolve().parents and any(map(is_image_name, map(str, folder.rglob("*")))):
+            raise UserError(f"{flag} {folder} holds images of the set {source}: name a new or an empty folder")
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):  # making it will say what is wrong
         for name in sorted(name for name in os.listdir(folder) if _is_one_of(name, writes) and name not in spares):
             if not is_ours:

@@ -22,6 +22,7 @@ from ..checksums import checksum
 from ..images import MAX_BYTES, decode
 from ..sets import DataError, Labelled, Names, image_checksums
 from .index_cache import Index, cached_index
+from .joined import joined_set_names, manifest_of
 from .text_files import numbered_lines
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
@@ -71,7 +72,9 @@ def read_recordio(path: Path) -> Labelled:
     index = cached_index(path, ("recordio", path.with_suffix(".idx").resolve()), lambda: _scan(path))
     assert index.checksums is not None
     images = Records(str(path), index.places, index.checksums)
-    return Labelled(images, index.labels, index.class_names, index.cameras, "the records")
+    return Labelled(
+        images, index.labels, index.class_names, index.cameras, "the records", set_names=joined_set_names(path)
+    )
 
 
 def image_record(key: int, label: int, encoded: bytes) -> bytes:
@@ -182,14 +185,13 @@ def _scan(path: Path) -> Index:
 
 def side_files(rec: Path) -> list[Path]:
     """The manifest, the class names, the cameras and the checksums of the images as they were before packing."""
-    suffixes = ".shardhead.json", ".classes.jsonl", ".cameras.int32", ".checksums.int64"
-    return [rec.with_suffix(suffix) for suffix in suffixes]
+    return [manifest_of(rec), *map(rec.with_suffix, (".classes.jsonl", ".cameras.int32", ".checksums.int64"))]
 
 
 def side_file_contents(rec: Path, data: Labelled, rec_bytes: int) -> Iterator[tuple[Path, Iterator[bytes]]]:
     manifest, classes, cameras, checksums = side_files(rec)
     facts = {"format": FORMAT, "bytes": rec_bytes, "classes": len(data.class_names), "cameras": data.num_cameras}
-    yield manifest, iter([json.dumps(facts | {"checksums": True}).encode() + b"\n"])
+    yield manifest, iter([json.dumps(facts | {"checksums": True, "sets": list(data.set_names)}).encode() + b"\n"])
     yield checksums, iter([image_checksums(data.images).astype("<i8").tobytes()])
     yield classes, (json.dumps(name).encode() + b"\n" for name in data.class_names)
     if data.cameras is not None:

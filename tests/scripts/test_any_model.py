@@ -74,7 +74,7 @@ def test_an_onnx_file_from_elsewhere(faces, tmp_path, capsys, batch, channels_la
     torch.testing.assert_close(ours, F.normalize(theirs(bgr) + theirs(bgr.flip(3))), atol=1e-5, rtol=0)
     assert "warning" not in capsys.readouterr().err
     for more in ([], ["--mean", *MEAN]):
-        with refused("does not say how its pixels are scaled: pass --raw_pixels .* or else --mean .* and --std"):
+        with refused("does not say how its pixels are scaled: pass --raw_pixels .* or else both --mean .* and --std"):
             embedded(faces, tmp_path, "--checkpoint", path, *more)
 
 

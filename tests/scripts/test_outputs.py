@@ -47,6 +47,8 @@ def run_audit(*flags):
         (embed, "--checkpoint m.pt --data_path val --out run/images.npy", "belongs to the run"),
         (embed, "--checkpoint m.pt --data_path val --code mine.py --out mine.py", "is also an input"),
         (evaluate, "--checkpoint run --json run/run.json", "--json run/run.json belongs to the run"),
+        (embed, "--checkpoint run --data_path val --out packed/train.rec", "a file of another kind: end .* in .npz"),
+        (evaluate, "--checkpoint run --json train/person00/0.png", "a file of another kind"),
         (evaluate, "--checkpoint run --json link.json", "belongs to the run"),
         (evaluate, "--checkpoint run --val_path list.txt --json list.txt", "is also an input"),
         (evaluate, "--checkpoint run --val_path list.txt --plot val/person01/1.png", "one of the images"),
@@ -112,6 +114,11 @@ def test_a_run_replaces_no_file_in_a_folder_that_is_no_run(flags, name):
     with refused(f"--out_dir mine already holds {Path(name).parts[0]}"):
         run_train(*flags, "--out_dir", "mine", "--resume", "auto")
     assert everything() == before
+
+
+def test_a_run_takes_no_class_s_folder(flags):
+    with refused("--out_dir train/person03 holds images of the set"):
+        run_train(*flags, "--data_path", "train", "--out_dir", "train/person03")
 
 
 def test_a_run_may_start_beside_a_job_s_log(flags):

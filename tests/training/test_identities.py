@@ -80,13 +80,14 @@ def test_an_audit_s_list_of_trained_identities_has_none_to_hold_out(first, new):
 
 
 @pytest.mark.parametrize("weights", ["run", "run/checkpoints/best", "run/checkpoints/best/backbone.pt", "model.pt"])
-def test_a_larger_hold_out_takes_only_unseen_identities(first, new, weights):
+def test_a_larger_hold_out_takes_only_unseen_identities(first, new, weights, capsys):
     call(export, "--checkpoint", "run", "--out", "model.pt")
     new += ["--data_path", "data", "--pretrained", weights, "--hold_out", 8]
     with refused("--hold_out 8: .* leaves 4 to validate on; lower it to 4"):
         run_train(*new)
     write_people("data", range(16, 20))
     assert split_of(*new) == (first[0], {*first[1], 16, 17, 18, 19})
+    assert ("is an export, which names nobody" in capsys.readouterr().err) == (weights == "model.pt")
 
 
 @pytest.mark.parametrize("how", [[], ["--landmarks", "points.txt"]], ids=["as they are", "aligned"])
@@ -108,6 +109,7 @@ def test_an_identity_is_known_by_its_images_or_its_name(new, kind):
     write_people("old", range(8), name, views=[0, 1])
     run_train(*new, "--data_path", "old", "--out_dir", "run")
     views, name = ([2, 3], name) if kind == "new photos" else ([0, 1], "n{}" if kind == "renamed" else name)
+    name = {"person{:02}": "PERSON{}", "{}": "{:04}"}.get(name, name)
     write_people("data", range(12), name, views)
     if "resized" in kind:
         for path in Path("data").glob("*/*"):
@@ -146,7 +148,7 @@ def test_evaluating_and_resuming_use_the_run_s_own_identities(first, capsys):
     assert split_of("--resume", "run") == (first[0], set(others))
     for number in others[1:]:
         shutil.rmtree(f"data/person{number:02}")
-    with refused("has fewer than two of the identities that run holds out"):
+    with refused("fewer than two of the identities that run holds out are in"):
         scores_of("run")
 
 
@@ -156,7 +158,7 @@ def test_a_resume_never_trains_on_a_held_out_identity(first):
     assert people_in(run_train("--resume", "run", "--hold_out", 0, trainer=Untrained).datasets.train) == first[0]
     trained, held = (f"data/person{min(each):02}" for each in first)
     shutil.copy(f"{held}/1.png", f"{trained}/stray.png")
-    with refused(f"the class '{Path(trained).name}' now has images of an identity that run holds out"):
+    with refused(f"the class '{Path(trained).name}' now shares images with an identity that run holds out"):
         run_train("--resume", "run")
 
 
@@ -166,6 +168,23 @@ def test_two_sets_with_the_same_files(new, name):
     write_people("b", range(12), name)
     trained, held = split_of(*new, "--data_path", "a", "b", "--hold_out", 4)
     assert len(held) == 4
+    assert trained == set(range(12)) - held
+
+
+@pytest.mark.parametrize("form", ["joined", "packed", "packed twice", "audited", "packed and joined"])
+def test_two_sets_with_other_photos_under_the_same_names(new, form):
+    sets = [write_people("a", range(12), "s{}", [0, 1]), write_people("b", range(12), "S{:02}", [2, 3])]
+    if "packed" in form:
+        sets = [pack("once", *sets)]
+    if form == "packed twice":
+        sets = [pack("twice", "once")]
+    if form == "packed and joined":
+        sets.append(write_people("c", range(12), "s{}", [3]))
+    if form == "audited":
+        run_train(*new, "--data_path", *sets, "--out_dir", "run")
+        sets = [run_audit("run", "audit")]
+    trained, held = split_of(*new, "--data_path", *sets, "--hold_out", 5)
+    assert len(held) == 5
     assert trained == set(range(12)) - held
 
 

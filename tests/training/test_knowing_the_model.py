@@ -105,10 +105,14 @@ def test_a_backbone_that_needs_its_trainer_is_warned_of_and_still_saved(flags, t
     assert checkpoint_steps(tmp_path / "run") == [1, 2]
 
 
-def test_pixel_statistics_that_build_changes_stay_with_the_run(flags, smooth, capsys):
+@pytest.mark.parametrize("by_assignment", [False, True])
+def test_pixel_statistics_that_build_changes_stay_with_the_run(flags, smooth, capsys, by_assignment):
     def build(self):
         for backbone in self.replicas.backbones:
-            backbone.set_pixel_statistics([0.1, 0.9, 0.3], [0.1, 0.2, 0.9])
+            if by_assignment:
+                backbone.mean, backbone.std = [0.1, 0.9, 0.3], [0.1, 0.2, 0.9]
+            else:
+                backbone.set_pixel_statistics([0.1, 0.9, 0.3], [0.1, 0.2, 0.9])
 
     expected = run_train(*flags, *smooth, trainer=modified(build))
     assert "will refuse the run" not in capsys.readouterr().err
@@ -132,6 +136,8 @@ def test_code_makes_a_backbone_known_and_an_edit_to_it_is_refused(flags, faces, 
             anew(load)
         anew(load, "--code", file)
 
+    (copy,) = json.loads((tmp_path / "run/run.json").read_text())["starts"][0]["copies"].values()
+    assert (tmp_path / "run" / copy).read_text() == MINE
     file.write_text(MINE.replace("Tanh", "Softsign"))
     everything.append(lambda *more: scores_of("model.pt", "--val_path", "run", *more))
     flags += ["--backbone", "own", "--pretrained", "run", "--out_dir", "child"]

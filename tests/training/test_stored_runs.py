@@ -73,12 +73,12 @@ def test_its_held_out_identities_are_never_trained_ones(run, people, tmp_path):
     new += ["--batch_size", 8, "--gpus", "cpu", "--out_dir", tmp_path / "new"]
     with refused("have seen 6 of these identities.* leaves 3"):
         held_out(*new, "--hold_out", 4)
-    write_identities(people, range(20), 2)
+    write_identities(tmp_path / "more", range(30), 2)
+    newcomers = [path.rename(people / path.name) for path in sorted((tmp_path / "more").iterdir())[10:]]
     assert not {f"person{number}" for number in (0, 1, 2, 4, 6, 8)} & set(held_out(*new, "--hold_out", 23))
 
-    for number in range(20):
-        shutil.rmtree(people / f"person{number:02}")
-    shutil.rmtree(people / "person5")
+    for folder in (*newcomers, people / "person5"):
+        shutil.rmtree(folder)
     assert scores_of(run, "--data_path", people)["queries"] == 8
     assert held_out("--resume", run, "--data_path", people) == ["person3", "person7"]
 
@@ -92,6 +92,18 @@ def test_one_without_a_hold_out_gets_none_of_its_own_classes(run, faces, tmp_pat
     assert held_out(*new, *flags, "--batch_size", 8) == ["9", "10", "11"]
     with refused("began without it, and has trained on all"):
         held_out("--resume", run, *flags)
+
+
+@pytest.mark.parametrize("name", ["format-2-held-out"])
+def test_what_an_older_run_can_no_longer_know_is_said(run, people, tmp_path, capsys):
+    folder = checkpoint_path(run, 4)
+    options = json.loads((folder / "manifest.json").read_text())["options"]
+    amend_manifest(folder, {"options": options | {"pretrained": "parent", "data_path": str(tmp_path / "gone")}})
+    new = ["--pretrained", run, "--backbone", "speck", "--image_size", 8, "--feature_dim", 4, "--gpus", "cpu"]
+    assert held_out(*new, "--data_path", people, "--hold_out", 3, "--batch_size", 8) == HELD_OUT
+    said = capsys.readouterr().err
+    assert "gone no longer has them, so --hold_out can't avoid them under other names" in said
+    assert f"parent, from which {run} started, is not there" in said
 
 
 @pytest.mark.parametrize("name", ["format-2"])

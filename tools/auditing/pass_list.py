@@ -1,6 +1,7 @@
 """The images that pass, in a form that --data_path reads with the same class names, from any working folder."""
 
 import io
+import json
 import os
 from collections.abc import Iterator
 from contextlib import redirect_stderr
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from data import Images, Labelled, open_training_set
+from data.formats.joined import manifest_of
 from data.formats.recordio import Records, side_files
 from data.images import ImageFiles
 from data.shaping import ChosenImages, JoinedImages, encoded_image, innermost, with_classes
@@ -21,6 +23,7 @@ from utils.messages import note
 from .report import Row, write_csv
 
 TABLE, FOLDER = "passed.csv", "passed"
+SETS = manifest_of(Path(TABLE)).name
 
 
 def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], out: Path) -> Path:
@@ -31,8 +34,11 @@ def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], 
 
     parts = _parts(data.images)
     if all(isinstance(part, ImageFiles) for part in parts):
+        (out / SETS).unlink(missing_ok=True)  # of a list that has been deleted
         write_csv(out / TABLE, _rows(passed))
         if _reads_back(out / TABLE, passed):
+            if passed.set_names:
+                write_durably(out / SETS, [json.dumps({"format": 1, "sets": passed.set_names}).encode()])
             return out / TABLE
         (out / TABLE).unlink()
         note("a table would change some of these names, as it does 'NA', so the images that pass are packed instead")

@@ -173,4 +173,5 @@ class Tally:
                 note(f"{path}: {len(absent):,} classes have no image and are dropped, such as {known[absent[0]]!r}")
             names = Names.pack(str(known[index]) for index in present)
         images = Records("", np.zeros(0, np.int64), np.frombuffer(self._checksums, np.int64))
-        return Labelled(images, labels, names, number_cameras(self._cameras), str(path))
+        set_names = self._source.data.set_names if self._source.data else ()
+        return Labelled(images, labels, names, number_cameras(self._cameras), str(path), set_names=set_names)

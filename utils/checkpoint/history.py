@@ -23,7 +23,7 @@ from data.holding_out import by_name_hash, seen_classes
 from data.sets import Names
 from data.shaping import distinct_names, with_classes
 from utils.errors import UserError
-from utils.messages import warn
+from utils.messages import note, warn
 
 from .run_folder import read_class_names
 from .storage import Checkpoint, DamagedCheckpoint
@@ -86,8 +86,8 @@ class History:
         assert self.held_out is not None
         strangers = set(names) - {*self.held_out.names, *self.set_aside}
         if strangers and (trained := strangers.intersection(self.trained[-1].names)):
-            cause = f"the class {min(trained)!r} now has images of an identity that {run} holds out"
-            raise UserError(f"{cause}, so a resume would train on them: take them out of that class")
+            cause = f"the class {min(trained)!r} now shares images with an identity that {run} holds out"
+            raise UserError(f"{cause}, so a resume would train on them: delete the copies that were added to either")
 
 
 def stored_history(path: Path) -> tuple[Checkpoint, History | None]:
@@ -145,17 +145,17 @@ def _worked_out(checkpoint: Checkpoint, data: Labelled | None, children: tuple[P
             sets = [open_training_set(path, options.class_depth) for path in paths]
             data = without_small_classes(join_sets(sets, paths), options.min_images)
     if data is None:
-        return History([*earlier, by_name])
+        return _by_names_alone(run, paths, [*earlier, by_name])
 
     number = {name: label for label, name in enumerate(names)}
     labels = np.array([number.get(name, -1) for name in map(str, data.class_names)], np.int32)
-    if list(data.set_names) != list(by_name.set_names) or 2 * np.count_nonzero(labels >= 0) < len(names):
+    if not set(by_name.set_names) <= set(data.set_names) or 2 * np.count_nonzero(labels >= 0) < len(names):
         if is_given and options.hold_out:
             raise UserError(
                 f"{run} knows its classes only by names such as {names[0]!r}, and the data has others, such as "
                 f"{str(data.class_names[0])!r}: name its own sets, and keep their folders' names"
             )
-        return History([*earlier, by_name])
+        return _by_names_alone(run, paths, [*earlier, by_name])
     present = Identities.of(with_classes(data, labels >= 0))
     own = replace(present, names=by_name.names, labels=labels[labels >= 0][present.labels])
     trained = [*earlier, own] if len(present.names) == len(names) else [*earlier, by_name, own]
@@ -180,6 +180,14 @@ def _worked_out(checkpoint: Checkpoint, data: Labelled | None, children: tuple[P
     return History(trained, Identities.of(split.held_out), split.set_aside)
 
 
+def _by_names_alone(run: Path, paths: list[Path], trained: list[Identities]) -> History:
+    cause = (
+        f"{run} stored only its classes' names, and {' and '.join(map(str, paths)) or 'its data'} no longer has them"
+    )
+    warn(f"{cause}, so --hold_out can't avoid them under other names: put the data back, if you can")
+    return History(trained)
+
+
 def _inherited(source: str | None, children: tuple[Path, ...]) -> list[Identities]:
     """What an older run's --pretrained had seen, if that is still there. A later run may have taken its folder."""
     if not source or source in ("none", "imagenet"):
@@ -189,6 +197,7 @@ def _inherited(source: str | None, children: tuple[Path, ...]) -> list[Identitie
         if place.exists() and not any(place.resolve().is_relative_to(child) for child in children):
             with suppress(UserError):
                 return trained_identities(str(place), children) or []
+    note(f"{source}, from which {children[-1]} started, is not there, so --hold_out can't avoid whom it had seen")
     return []
 
 

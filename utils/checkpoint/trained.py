@@ -92,7 +92,7 @@ def load_backbone(
 
 
 def another_network(path: str | Path, name: str, trainer: str | None = None) -> UserError:
-    cause = "its code has changed since: restore that, as run.json's `starts` records it"
+    cause = "its code has changed since: restore that, as `starts` in its run's run.json records it"
     if trainer not in (None, "train.Trainer"):
         cause = (
             f"{trainer} changed it in build(), or its code has changed since: register a backbone that is as it "

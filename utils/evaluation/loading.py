@@ -250,7 +250,8 @@ def _preprocessing_of_onnx(model: OnnxModel, size: Size | None, is_given: bool) 
     if not is_given:
         raise UserError(
             f"{model.path} does not say how its pixels are scaled: pass --raw_pixels if it takes 0 to 255 and scales "
-            "them itself, as fast-reid's exports do; or else --mean R G B and --std R G B, all 0.5 for InsightFace's"
+            "them itself, as fast-reid's exports do; or else both --mean R G B and --std R G B, "
+            "all 0.5 for InsightFace's"
         )
     return Preprocessing(size, [], [])
 

@@ -35,7 +35,8 @@ def keep_centers(
 
     if not len(kept):
         sides = f"its first class is {saved.names[0]!r}, and the data's {str(train.class_names[0])!r}"
-        warn(f"--keep_centers knows no class of {source}, by its images or by a name without a number: {sides}")
+        cause = "none shares an image with it, or a name that has no digit"
+        warn(f"--keep_centers knows no class of {source} ({sides}): {cause}; keep some of its images in the data")
 
     k, kept = head.sub_centers, kept[np.argsort(old_class[kept])]
     new_rows, old_rows = ((classes[:, None] * k + np.arange(k)).ravel() for classes in (kept, old_class[kept]))

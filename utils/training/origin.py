@@ -6,14 +6,17 @@ import subprocess
 import sys
 import time
 import zlib
-from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from heads import MARGINS
+from models import BACKBONES
+from utils.options import Options
 from utils.user_code import imported_files
 
 _ROOT = Path(__file__).resolve().parents[2]
@@ -26,19 +29,23 @@ def class_name(trainer: type) -> str:
     return f"{file.stem if file else trainer.__module__}.{trainer.__qualname__}"
 
 
-def describe_start(trainer: type, flags: Sequence[str], step: int) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """An entry for run.json's `starts`, and the files of uncommitted changes that it names."""
+def describe_start(trainer: type, options: Options, step: int) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """An entry for run.json's `starts`, and the files of uncommitted code that it names."""
     start = {
         "after_step": step,
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "command": sys.orig_argv,
-        "flags": list(flags),  # which differ from the command's where a program calls `main`
+        "flags": options.flags,  # which differ from the command's where a program calls `main`
         "working_folder": os.getcwd(),
         "versions": _versions(),
     }
-    checkouts, files, script = [], {}, _file_of(trainer)
-    folders = [_ROOT, *([script.parent] if script else [])]
-    tops = [os.fsdecode(_git(folder, "rev-parse", "--show-toplevel")).rstrip("\n") for folder in folders]
+    checkouts, copies, files, tops = [], {}, {}, [_checkout_of(_ROOT)]
+    for file in filter(None, map(_file_of, (trainer, BACKBONES.get(options.backbone), MARGINS.get(options.loss)))):
+        if not file.is_relative_to(_ROOT):
+            tops.append(_checkout_of(file.parent))
+            if not tops[-1] and file.is_file():
+                copies[str(file)] = name = f"code-{zlib.crc32(file.read_bytes()):08x}-{file.name}"
+                files[name] = file.read_bytes()
     for top in map(Path, dict.fromkeys(filter(None, tops))):
         commit = _git(top, "rev-parse", "--verify", "--quiet", "HEAD").decode().strip()
         changes = _uncommitted(top)
@@ -46,7 +53,11 @@ def describe_start(trainer: type, flags: Sequence[str], step: int) -> tuple[dict
         checkouts.append({"folder": str(top), "commit": commit or None, "changes": name if changes else None})
         if changes:
             files[name] = changes
-    return start | {"checkouts": checkouts}, files
+    return start | {"checkouts": checkouts, "copies": copies}, files
+
+
+def _checkout_of(folder: Path) -> str:
+    return os.fsdecode(_git(folder, "rev-parse", "--show-toplevel")).rstrip("\n")
 
 
 def _versions() -> dict[str, str | None]:
@@ -76,6 +87,9 @@ def _git(folder: Path, *arguments: str) -> bytes:
         return b""
 
 
-def _file_of(trainer: type) -> Path | None:
-    file = getattr(sys.modules.get(trainer.__module__), "__file__", None)
+def _file_of(code: object) -> Path | None:
+    """That defines a class or a function."""
+    while isinstance(code, partial):
+        code = code.func
+    file = getattr(sys.modules.get(getattr(code, "__module__", "")), "__file__", None)
     return Path(file).resolve() if file else None

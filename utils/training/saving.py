@@ -94,7 +94,7 @@ class Checkpoints:
         def write() -> None:
             try:
                 if steps or not self._options.resume:
-                    start, changes = describe_start(self._trainer, self._options.flags, steps.start - 1)
+                    start, changes = describe_start(self._trainer, self._options, steps.start - 1)
                     self._starts.append(start)
                     self._write_record(record)  # first, because it marks the folder as a run's
                     for name, patch in changes.items():
@@ -330,8 +330,12 @@ def _require_same_network(checkpoint: Checkpoint, replicas: Replicas, probe: Pro
     if (list(first.mean), list(first.std)) != (probe.mean, probe.std):
         note(f"the pixels keep the run's mean {probe.mean} and deviation {probe.std}")
         replicas.set_pixel_statistics(probe.mean, probe.std)
-    if probe.size == options.size and not probe.fits(first):
-        raise another_network(checkpoint.folder, options.backbone)
+    try:
+        if probe.size == options.size and not probe.fits(first):
+            raise another_network(checkpoint.folder, options.backbone)
+    except RuntimeError as error:
+        if not may_be_out_of_memory(error):  # no step fits where two images don't, and the first will say so
+            raise
 
 
 def on_host(state: Any, name: str) -> Any:

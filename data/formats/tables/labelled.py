@@ -15,6 +15,7 @@ from ...sets import Column, Labelled, Names, ValidationSet
 from ..description import Description
 from ..file_names import GALLERY, QUERY, parse_name
 from ..index_cache import Index, cached_index
+from ..joined import joined_set_names
 from ..query_gallery import Shot, query_and_gallery
 from .columns import FOLDER, Columns, find_columns, image_columns, part_for
 from .labels import JUNK, cameras_of, classes_of
@@ -34,7 +35,7 @@ def read_training_table(description: Description, root: Path | None = None) -> L
         columns = find_columns(table, images)
         return _scan(table, images, columns, _rows_to_keep(table, columns, _parts(table, columns), training=True), root)
 
-    return _cached(description, ("training", root), scan)
+    return replace(_cached(description, ("training", root), scan), set_names=joined_set_names(description.path))
 
 
 def read_validation_table(description: Description) -> ValidationSet:
