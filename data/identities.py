@@ -5,6 +5,7 @@ a number does so only where two sets are seen to number alike, because most sets
 """
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -165,8 +166,9 @@ def own_names(names: Iterable[object], set_names: Sequence[str]) -> list[str]:
 
 
 def loosely(names: Iterable[object]) -> list[str]:
-    """Without letter case and leading zeros, which copies of a set often differ in."""
-    return [_ZEROS.sub("", name.casefold()) if "0" in name else name.casefold() for name in map(str, names)]
+    """Without what copies of a set often differ in: letter case, leading zeros, and macOS's way of storing accents."""
+    folded = (unicodedata.normalize("NFC", str(name)).casefold() for name in names)
+    return [_ZEROS.sub("", name) if "0" in name else name for name in folded]
 
 
 def is_number(name: str) -> bool:

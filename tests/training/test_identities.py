@@ -173,13 +173,13 @@ def test_two_sets_with_the_same_files(new, name):
 
 @pytest.mark.parametrize("form", ["joined", "packed", "packed twice", "audited", "packed and joined"])
 def test_two_sets_with_other_photos_under_the_same_names(new, form):
-    sets = [write_people("a", range(12), "s{}", [0, 1]), write_people("b", range(12), "S{:02}", [2, 3])]
+    sets = [write_people("a", range(12), "é{}", [0, 1]), write_people("b", range(12), "E\u0301{:02}", [2, 3])]
     if "packed" in form:
         sets = [pack("once", *sets)]
     if form == "packed twice":
         sets = [pack("twice", "once")]
     if form == "packed and joined":
-        sets.append(write_people("c", range(12), "s{}", [3]))
+        sets.append(write_people("c", range(12), "é{}", [3]))
     if form == "audited":
         run_train(*new, "--data_path", *sets, "--out_dir", "run")
         sets = [run_audit("run", "audit")]
