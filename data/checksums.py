@@ -1,6 +1,7 @@
 """Checksums of images' content, by which a run knows them under any name, and inside a packed set."""
 
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,7 +13,7 @@ import numpy as np
 from utils.messages import note, progress
 
 _WINDOW = 2**16  # of a larger image, only the length and this many bytes from its middle count
-_CHUNK, _THREADS = 1024, 8  # threads hide the waits of a network's disks
+_CHUNK, _THREADS = 256, 8
 
 
 def checksum(encoded: bytes) -> int:
@@ -46,8 +47,13 @@ def _read_all(path_of: Callable[[int], str], count: int) -> np.ndarray:
         checksums[start : indices.stop] = [_of_file(path_of(index)) for index in indices]
         return len(indices)
 
-    with ThreadPoolExecutor(_THREADS) as pool, progress(desc="reading checksums", total=count, unit=" images") as bar:
-        for done in pool.map(fill, range(0, count, _CHUNK)):
+    # Threads hide the waits of a slow disk, but are four times slower than one on files that are in memory.
+    began, worked = time.perf_counter(), time.thread_time()
+    first = fill(0)
+    threads = _THREADS if time.perf_counter() - began > 3 * (time.thread_time() - worked) else 1
+    bar = progress(desc="reading checksums", total=count, initial=first, unit=" images")
+    with ThreadPoolExecutor(threads) as pool, bar:
+        for done in pool.map(fill, range(_CHUNK, count, _CHUNK)):
             bar.update(done)
     return checksums
 

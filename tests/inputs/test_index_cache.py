@@ -8,7 +8,7 @@ import pytest
 from data_helpers import encoded, record, write, write_records
 from helpers import run_train
 
-from data import open_training_set
+from data import checksums, image_checksums, open_training_set
 from data.formats import index_cache
 from data.formats.folders import FolderWalk
 
@@ -30,6 +30,25 @@ def keeping_times(path, change):
     status = path.stat()
     change()
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_checksums_are_read_once_and_follow_their_set(tmp_path, monkeypatch):
+    def checksums_of(folder):
+        labels(folder)
+        return image_checksums(open_training_set(folder).images).tolist()
+
+    monkeypatch.setattr(checksums, "_CHUNK", 2)
+    contents = [b"a", b"b", b"a", bytes(2**17), bytes(2**17 + 1)]
+    for number, content in enumerate(contents):
+        write(tmp_path / f"set/{number % 2}/{number}.png", content)
+    expected = [checksums.checksum(contents[number]) for number in (0, 2, 4, 1, 3)]
+    assert len(set(expected)) == 4
+    assert checksums_of(tmp_path / "set") == expected
+    with monkeypatch.context() as patch:
+        patch.delattr(checksums, "_of_file")
+        assert checksums_of(tmp_path / "set") == expected
+    (tmp_path / "set/0/0.png").rename(tmp_path / "set/1/9.png")
+    assert checksums_of(tmp_path / "set") == [*expected[1:], expected[0]]
 
 
 def test_changes_that_keep_the_size_and_the_time(tmp_path):
