@@ -113,7 +113,7 @@ def test_an_identity_is_known_by_its_images_or_its_name(new, kind):
     write_people("data", range(12), name, views)
     if "resized" in kind:
         for path in Path("data").glob("*/*"):
-            Image.open(path).resize((48, 48)).save(path)
+            Image.open(path).resize((40, 40)).save(path)
     new += ["--data_path", "data", "--pretrained", "run"]
     held_out = run_train(*new, "--hold_out", 4, trainer=Untrained).datasets.validation["hold_out"]
     assert set(held_out.class_names) == set(map(name.format, range(8, 12)))
