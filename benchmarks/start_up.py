@@ -10,10 +10,9 @@ import time
 from pathlib import Path
 from statistics import median
 
-import torch
-
 from data.formats.recordio import image_record
 
+from .data_path import CPU, seconds
 from .measure import hardware, markdown
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -30,10 +29,8 @@ def write_set(rec: Path, count: int) -> None:
     time.sleep(2)  # an index is not cached while its files may still be changing
 
 
-def seconds(checkout: Path, *arguments: object) -> float:
-    start = time.perf_counter()
+def python(checkout: Path, *arguments: object) -> None:
     subprocess.run([sys.executable, *map(str, arguments)], cwd=checkout, check=True, capture_output=True)
-    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -48,19 +45,19 @@ def main() -> None:
         write_set(folder / "train.rec", args.images)
         common = "--data_path", folder / "train.rec", *SMALL
         for side, checkout in checkouts.items():  # it fills the cache, and saves a run to start from
-            seconds(checkout, "train.py", *common, "--hold_out", 50, "--max_steps", 0, "--out_dir", folder / side)
+            python(checkout, "train.py", *common, "--hold_out", 50, "--max_steps", 0, "--out_dir", folder / side)
 
         def start_up(side: str, flags: str) -> float:
             shutil.rmtree(folder / "new", ignore_errors=True)
             given = [folder / side if flag == "RUN" else flag for flag in flags.split()]
             place = ["--max_steps", 1] if "--resume" in flags else ["--out_dir", folder / "new"]
-            return seconds(checkouts[side], "-c", UNTIL_THE_FIRST_STEP, *common, *given, *place)
+            return seconds(lambda: python(checkouts[side], "-c", UNTIL_THE_FIRST_STEP, *common, *given, *place))
 
         for flags in CASES:
             times = [[start_up(side, flags) for side in checkouts] for _ in range(args.repeats)]
             earlier, this = map(median, zip(*times, strict=True))
             rows.append({"flags": flags, "earlier s": earlier, "this s": this, "change, %": 100 * (this / earlier - 1)})
-    print(hardware([torch.device("cpu")]), markdown(rows), sep="\n\n")
+    print(hardware(CPU), markdown(rows), sep="\n\n")
 
 
 if __name__ == "__main__":

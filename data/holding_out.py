@@ -45,13 +45,15 @@ def hold_out(data: Labelled, count: int, trained: Sequence[Identities] = ()) -> 
     order = by_name_hash(data, usable[~seen[usable]])
     order = order[np.lexsort([np.bincount(groups)[groups[order]], same_number[order]])]  # the clearest cases first
     order = order[np.sort(np.unique(groups[order], return_index=True)[1])]
-    order = _one_of_each_name(data, order)
+    names = loosely(own_names(data.class_names, data.set_names)) if data.set_names else []  # one set has no namesakes
+    order = _one_of_each_name(names, order) if names else order
     if len(order) < count:
         raise _too_few(data, count, len(order), seen)
     held = np.zeros(len(sizes), bool)
     held[order[:count]] = True
 
-    out = np.isin(groups, groups[held | (_namesakes(data, held) & ~seen)])
+    namesakes = _namesakes(names, held) if names else held
+    out = np.isin(groups, groups[held | (namesakes & ~seen)])
     if np.count_nonzero(~out) < 2:
         cause = "the classes that share no image and no name with those are fewer than the two that training needs"
         raise UserError(f"--hold_out {count}: {cause}; lower it, or list each image once")
@@ -85,22 +87,16 @@ def by_name_hash(data: Labelled, labels: np.ndarray) -> np.ndarray:
     return labels[np.argsort(np.frombuffer(digests, ">u8"), kind="stable")]
 
 
-def _one_of_each_name(data: Labelled, labels: np.ndarray) -> np.ndarray:
+def _one_of_each_name(names: list[str], labels: np.ndarray) -> np.ndarray:
     """One individual under two labels would be scored as their own impostor. Sets share numbers by chance, though."""
-    if not data.set_names:
-        return labels
     first: dict[object, int] = {}
-    names = loosely(own_names(data.class_names, data.set_names))
     for label in labels.tolist():
         first.setdefault(label if is_number(names[label]) else names[label], label)
     return np.fromiter(first.values(), np.int64)
 
 
-def _namesakes(data: Labelled, held: np.ndarray) -> np.ndarray:
+def _namesakes(names: list[str], held: np.ndarray) -> np.ndarray:
     """[C] which classes have a held-out one's name, in whichever of the joined sets."""
-    if not data.set_names:
-        return held
-    names = loosely(own_names(data.class_names, data.set_names))
     taken = {names[label] for label in np.flatnonzero(held).tolist()}
     return np.array([name in taken for name in names])
 

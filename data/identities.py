@@ -38,16 +38,13 @@ class Identities:
         thumbnails = {names[label]: each for label in few.tolist() for each in _thumbnails(data, label, most=1)}
         return cls(names, data.set_names, *_telling(image_checksums(data.images), data.labels), thumbnails)
 
-    def images(self, wanted: np.ndarray) -> "Identities":
-        return replace(self, checksums=self.checksums[wanted], labels=self.labels[wanted])
-
     def beyond(self, later: "Identities") -> "Identities | None":
         """What `later` does not repeat, so that a run which is resumed or fine-tuned on one set stores it once."""
         if not np.array_equal(self.names.text, later.names.text) or not len(later.checksums):
             return None if not len(self.checksums) and list(self.names) == list(later.names) else self
         places = np.searchsorted(later.checksums, self.checksums).clip(max=len(later.checksums) - 1)
-        rest = self.images(later.checksums[places] != self.checksums)
-        return rest if len(rest.checksums) else None
+        rest = later.checksums[places] != self.checksums
+        return replace(self, checksums=self.checksums[rest], labels=self.labels[rest]) if rest.any() else None
 
 
 class Comparison:
@@ -235,12 +232,11 @@ def _telling(checksums: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.
     repeats = np.flatnonzero(checksums[1:] == checksums[:-1])
     if not len(repeats):
         return checksums, labels
-    is_single = np.ones(len(checksums), bool)
-    is_single[repeats] = is_single[repeats + 1] = False
-    copies = np.flatnonzero(~is_single)
+    stays = np.ones(len(checksums), bool)
+    stays[repeats] = stays[repeats + 1] = False
+    copies = np.flatnonzero(~stays)
     image = np.unique(checksums[copies], return_inverse=True)[1]
     first = np.unique(image << 32 | labels[copies], return_index=True)[1]  # of an image's copies in each class
-    stays = is_single
     stays[copies[first[np.bincount(image[first])[image[first]] <= MOST_CLASSES]]] = True
     return checksums[stays], labels[stays]
 

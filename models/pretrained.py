@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -282,3 +283,8 @@ def _layers(keys: Collection[str], others: Iterable[str]) -> str:
         free = [prefix for prefix in prefixes(key) if prefix not in taken]
         names.append(free[0].rstrip(".") if free else key)
     return listed(list(dict.fromkeys(names)), most=6) or "nothing"
+
+
+def file_of(source: str) -> Path:
+    """Of a FILE:PART."""
+    return Path(source if os.path.exists(source) else source.rpartition(":")[0] or source)

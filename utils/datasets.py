@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 
 import data
+from models.pretrained import file_of
 from utils.checkpoint.history import History, history_of, trained_identities
 from utils.checkpoint.storage import DamagedCheckpoint, all_damaged
-from utils.checkpoint.trained import RunOptions, file_of
+from utils.checkpoint.trained import RunOptions
 from utils.cluster import Cluster
 from utils.errors import UserError
 from utils.messages import note
@@ -110,7 +110,7 @@ def _begun(options: Options, everything: data.Labelled, sets: list[data.Labelled
             trained = [data.Identities.of(sets[0])]
         if options.hold_out and trained is None and file_of(source).exists():
             note(f"--pretrained {source} does not say whom it was trained on, so --hold_out can't avoid them")
-        if options.hold_out and trained and list(islice(trained[-1].names, 2)) == [""]:
+        if options.hold_out and trained and not len(trained[-1].names.text):
             cause = "is an export, which names nobody, so --hold_out avoids only identities with the same images"
             note(f"--pretrained {source} {cause}; its run knows their names too")
     if not options.hold_out:

@@ -12,6 +12,7 @@ from data import Images
 from data.formats.description import describe
 from data.formats.file_names import is_a_run, look_into
 from data.images import is_image_name
+from models.pretrained import file_of
 from utils.errors import UserError
 
 RUN_FILES = (
@@ -93,7 +94,7 @@ def _sources(inputs: Inputs) -> list[Path]:
     """With the file of a FILE:PART, and the set behind a description. A link counts in both of its places."""
     paths = []
     for given in (str(each) for each in inputs if each):
-        paths.append(Path(given if os.path.exists(given) else given.rpartition(":")[0] or given))
+        paths.append(file_of(given))
         with suppress(UserError):  # opening it will say what is wrong
             paths.append(describe(paths[-1]).path)
     return [place for path in paths for place in (path.resolve(), path.parent.resolve() / path.name)]

@@ -22,12 +22,13 @@ from data import (
 from data.holding_out import by_name_hash, seen_classes
 from data.sets import Names
 from data.shaping import distinct_names, with_classes
+from models.pretrained import file_of
 from utils.errors import UserError
 from utils.messages import note, warn
 
 from .run_folder import read_class_names
 from .storage import Checkpoint, DamagedCheckpoint
-from .trained import RunOptions, checkpoint_around, exported_facts, file_of, insightface_backbone, read_latest
+from .trained import RunOptions, checkpoint_around, exported_facts, insightface_backbone, read_latest
 
 FILE = "identities.pt"
 EXPORTED_IMAGES = 4  # of each identity

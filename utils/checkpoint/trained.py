@@ -119,11 +119,6 @@ def weights_file(checkpoint: Checkpoint, averaged: bool) -> str:
     return "ema.pt" if averaged and checkpoint.has_useful_average() else "backbone.pt"
 
 
-def file_of(source: str) -> Path:
-    """Of a FILE:PART."""
-    return Path(source if os.path.exists(source) else source.rpartition(":")[0] or source)
-
-
 def checkpoint_around(file: Path) -> Path | None:
     """If the file is a checkpoint's weights."""
     return file.parent if file.name in ("backbone.pt", "ema.pt") and (file.parent / "manifest.json").exists() else None

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from data import Workers
 from data.images import GivenImages
 from models import Backbone, Loaded, Replicas, build_backbone, load_weights, read_tensors
+from models.pretrained import file_of
 from models.probe import made_up_images
-from utils.checkpoint.trained import RunOptions, another_network, exported_facts, file_of, load_backbone, probe_of_file
+from utils.checkpoint.trained import RunOptions, another_network, exported_facts, load_backbone, probe_of_file
 from utils.devices import borrowed, loader_workers, parse_devices, prepare_devices, require_usable
 from utils.errors import UserError, explained
 from utils.messages import note, warn

@@ -56,7 +56,8 @@ def _require_pretrained_network(backbone: Backbone, options: Options) -> None:
         checkpoint, probe = read_latest(Path(source), lambda it: it.probe(weights_file(it, averaged)), quietly=True)
         name, file = checkpoint.manifest["options"]["backbone"], str(checkpoint.folder / "backbone.pt")
     else:
-        name, file, probe = exported_facts(Path(source)).get("backbone"), "", probe_of_file(source)
+        name, file = exported_facts(Path(source)).get("backbone"), ""
+        probe = probe_of_file(source) if name == options.backbone else None  # it reads the whole file
     if probe and name == options.backbone and probe.size == options.size and not probe.fits(backbone):
         try:
             load_model(source, gpus=str(backbone.gain.device).removeprefix("cuda:"), averaged=not options.keep_centers)

@@ -44,8 +44,9 @@ def describe_start(trainer: type, options: Options, step: int) -> tuple[dict[str
         if not file.is_relative_to(_ROOT):
             tops.append(_checkout_of(file.parent))
             if not tops[-1] and file.is_file():
-                copies[str(file)] = name = f"code-{zlib.crc32(file.read_bytes()):08x}-{file.name}"
-                files[name] = file.read_bytes()
+                content = file.read_bytes()
+                name = f"code-{zlib.crc32(content):08x}-{file.name}"
+                copies[str(file)], files[name] = name, content
     for top in map(Path, dict.fromkeys(filter(None, tops))):
         commit = _git(top, "rev-parse", "--verify", "--quiet", "HEAD").decode().strip()
         changes = _uncommitted(top)

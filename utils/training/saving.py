@@ -187,7 +187,7 @@ class Checkpoints:
             for _ in range(2):
                 try:
                     return asdict(Probe.of(backbone, size))
-                except Exception as error:  # it must not cost the checkpoint; `check_network` has warned of it
+                except Exception as error:  # it must not cost the checkpoint
                     if not (isinstance(error, RuntimeError) and may_be_out_of_memory(error)):
                         break
                 self._components.drop_graphs()
@@ -327,7 +327,7 @@ def load_checkpoint(checkpoint: Checkpoint, components: Components, options: Opt
 
 def _require_same_network(checkpoint: Checkpoint, replicas: Replicas, probe: Probe, options: Options) -> None:
     first = replicas.backbones[0]
-    if (list(first.mean), list(first.std)) != (probe.mean, probe.std):
+    if (first.mean, first.std) != (probe.mean, probe.std):
         note(f"the pixels keep the run's mean {probe.mean} and deviation {probe.std}")
         replicas.set_pixel_statistics(probe.mean, probe.std)
     try:
