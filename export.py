@@ -45,7 +45,8 @@ def preprocessing(backbone: Backbone, options: RunOptions) -> dict[str, object]:
         "mean": backbone.mean,
         "std": backbone.std,
         "add_mirror": options.mirror,
-        "steps": "resize the whole image as Pillow does; input = (pixels / divide_by - mean) / std, in float32; "
+        "steps": "resize the whole image as Pillow does, a JPEG after a draft to 1.4 times the longer side; "
+        "input = (pixels / divide_by - mean) / std, in float32; "
         "if add_mirror, add the features of the image mirrored left to right; scale the features to unit length",
     }
 

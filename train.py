@@ -65,11 +65,11 @@ class Trainer:
         self.cluster = cluster  # the other processes, under torchrun
         self.datasets = open_datasets(options)
         self.augmentation = self.datasets.augmentation
-        self.workers = loader_workers(options.num_workers, devices, options.worker_start)
+        self.workers = loader_workers(options.num_workers, devices, options.worker_start, options.batch_bytes)
         self.schedule = Schedule(options, self.datasets.sampler.steps_per_epoch)
         self.autocast = autocast(devices, options.precision)
         self.components = Components(devices, cluster.nodes, options.cuda_graphs)  # all that is trained and saved
-        self.memory = MemoryGuard(self.components, cluster, options.batch_size)  # retries a step that does not fit
+        self.memory = MemoryGuard(self.components, cluster, options)  # retries a step that does not fit
         self.skips = SkipGuard(devices[0], options.clip_grad_norm)  # skips a step that is not finite
 
         self.step = 0  # the step that is being taken, counted from 1
@@ -156,7 +156,7 @@ class Trainer:
             self.replicas.freeze_body(self.step <= self.options.freeze_body_steps)
         self.components.save_buffers()  # BatchNorm's statistics and the like, so that the step can be undone
 
-        self.memory.begin_step()
+        self.memory.begin_step(trains_all=self.step > self.options.freeze_body_steps)
         while True:  # once, unless memory runs out
             try:
                 loss = self.forward_and_backward(batch)
@@ -165,7 +165,7 @@ class Trainer:
             except RuntimeError as error:
                 if not self.memory.can_retry(error):
                     raise
-            self.memory.undo_and_split()  # into more micro-batches; out here, the failed try's tensors are free
+            self.memory.undo_and_make_room()  # by more micro-batches; out here, the failed try's tensors are free
 
         with record_function("sum gradients"):
             dtype = DTYPES[self.options.gradient_dtype]
@@ -282,6 +282,7 @@ class Trainer:
     def validate(self) -> None:
         if self.datasets.validation:
             self.components.drop_graphs()  # validation needs their memory
+            self.memory.spare.take_back()  # and what the head has borrowed
         results = validate_during_training(
             self.replicas, self.ema, self.datasets.validation, self.options, self.workers, self.cluster, self.step
         )

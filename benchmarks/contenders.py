@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from heads import HeadSGD, ShardedHead
+from heads.tiled.tiles import WORKSPACE_MIB
 
 from .measure import Step
 
@@ -24,7 +25,7 @@ class Problem:
     dtype: torch.dtype
     loss: str  # ours; the others always compute CosFace
     sample_rate: float
-    workspace_mib: float
+    workspace_mib: float | None  # None is train.py's default
 
     def weights(self) -> Tensor:
         return torch.empty(self.classes, self.feature_dim, device=self.devices[0]).normal_(0, 0.01)
@@ -60,13 +61,17 @@ def cosface(features: Tensor, weights: Tensor, labels: Tensor) -> Tensor:
 def ours(problem: Problem, compiled: bool = False, stored: torch.dtype = torch.float32) -> Step:
     """`stored` is the type of the centres and their momentum."""
     head = ShardedHead(
-        problem.feature_dim, problem.classes, problem.devices,
-        loss=problem.loss, sample_rate=problem.sample_rate, workspace_mib=problem.workspace_mib, center_dtype=stored,
+        problem.feature_dim, problem.classes, problem.devices, loss=problem.loss, sample_rate=problem.sample_rate,
+        workspace_mib=problem.workspace_mib or WORKSPACE_MIB, center_dtype=stored,
     )  # fmt: skip
     if compiled:
         head.compile()
     optimizer = HeadSGD(head, LR, MOMENTUM, DECAY, momentum_dtype=stored)
-    return problem.step(lambda features, labels: head(features, labels).loss, optimizer)
+    step = problem.step(lambda features, labels: head(features, labels).loss, optimizer)
+    if problem.workspace_mib is None:  # as train.py does, after its first step
+        step()
+        head.use_spare_memory()
+    return step
 
 
 def sampled_rows(problem: Problem, labels: Tensor) -> Tensor:

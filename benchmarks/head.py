@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=DTYPES, default="fp32", help="autocast's dtype")
     parser.add_argument("--loss", default="cosface", help="for our head; the others compute CosFace")
     parser.add_argument("--sample_rate", type=float, default=1.0, help="share of the classes in a step")
-    parser.add_argument("--workspace_mib", type=float, default=512, help="for our head")
+    parser.add_argument("--workspace_mib", type=float, help="for our head; None is as in train.py")
     parser.add_argument("--repeats", type=int, default=5, help="timings, of which the fastest counts")
     parser.add_argument("--rounds", type=int, default=1, help="turns for each contender, on a noisy machine")
     parser.add_argument("--plot", help="draw the table into this image (needs matplotlib)")

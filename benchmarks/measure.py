@@ -19,8 +19,16 @@ def hardware(devices: Sequence[torch.device]) -> str:
     if devices[0].type == "cuda":
         name = f"{len(devices)} x {torch.cuda.get_device_name(devices[0])}"
     else:
-        name = f"{torch.get_num_threads()} {platform.machine()} CPU threads"
+        name = f"{torch.get_num_threads()} threads of {processor()}"
     return f"{name}, torch {torch.__version__}" + (" (simulated)" if VIRTUAL else "")
+
+
+def processor() -> str:
+    """A cloud's machines hide the model behind a brand's name, so this adds its numbers and its cache."""
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    about = {name.strip(): value.strip() for name, _, value in lines}
+    details = ", ".join(f"{name} {about[name]}" for name in ("cpu family", "model", "cache size") if name in about)
+    return f"{about.get('model name', platform.machine())} ({details})"
 
 
 def measure(step: Step, devices: Sequence[torch.device], repeats: int, warm_ups: int = 1) -> dict[str, float]:
@@ -48,6 +56,20 @@ def seconds(step: Step, devices: Sequence[torch.device]) -> float:
     for gpu in gpus:
         torch.cuda.synchronize(gpu)
     return (time.perf_counter() - start) / steps
+
+
+def python_ms(step: Step, devices: Sequence[torch.device], repeats: int = 30) -> float:
+    """The host's own time for a step that replays CUDA graphs. On real GPUs that includes the launches."""
+    if VIRTUAL:
+        return 1e3 * importlib.import_module("vgpu_host").python_seconds(step, repeats)
+    timings = []
+    for _ in range(repeats):
+        for gpu in devices:  # with empty queues, the host never blocks
+            torch.cuda.synchronize(gpu)
+        start = time.perf_counter()
+        step()
+        timings.append(time.perf_counter() - start)
+    return 1e3 * min(timings)
 
 
 def start_counting(devices: Sequence[torch.device]) -> Callable[[], dict[str, float]]:

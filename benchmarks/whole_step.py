@@ -24,7 +24,7 @@ from utils.options import DTYPES
 from utils.training.flags import parse_options
 
 from .contenders import margin_cross_entropy, sgd
-from .measure import VIRTUAL, Step, hardware, markdown, measure, peak_mib
+from .measure import VIRTUAL, Step, hardware, markdown, measure, peak_mib, python_ms
 from .process_per_gpu import one_process
 
 FEATURE_DIM = 512
@@ -120,11 +120,13 @@ def measure_alone(name: str, args: argparse.Namespace, devices: list[torch.devic
         dist.init_process_group("gloo" if VIRTUAL else "nccl", **group)
         used = [devices[group["rank"]]]
     try:
-        result = measure(STEPS[name](args, devices), used, repeats=5, warm_ups=2)
-        return result | {
-            "peak MiB": peak_mib(used),
-            "reserved MiB": max(map(torch.cuda.max_memory_reserved, used)) / 2**20,
-        }
+        step = STEPS[name](args, devices)
+        result = measure(step, used, repeats=5, warm_ups=2)
+        result["peak MiB"] = peak_mib(used)
+        result["reserved MiB"] = max(map(torch.cuda.max_memory_reserved, used)) / 2**20
+        if name in ("shardhead", "shardhead-compiled"):  # the others work on several threads
+            result["Python ms"] = python_ms(step, used)
+        return result
     except torch.OutOfMemoryError:
         return {"note": "does not fit"}
     finally:

@@ -1,21 +1,25 @@
 """From an encoded image to pixels that look as a viewer shows them."""
 
+import inspect
 import io
 import os
 import struct
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from .checksums import file_checksums
-from .sets import DataError, Names
+from .sets import DataError, Images, Names
 
 MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 64_000_000
@@ -31,6 +35,14 @@ _TURNS = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 
+_DRAFT_MARGIN = 1.4  # a JPEG is decoded at 1/2, 1/4 or 1/8 of its size if that leaves this many times the wanted size
+_FRAMES = (0xC0, 0xC2)  # JPEG's markers for a baseline and a progressive frame
+_HARMLESS = (0xC4, 0xDB, 0xDD, 0xE0, 0xFE)  # for tables, JFIF and comments, none of which can turn the image
+_START_OF_PIXELS, _LONGEST_HEADER = b"\xff\xda", 4096
+
+RESAMPLING = Image.Resampling.BICUBIC
+Size = tuple[int, int]  # height, width
+
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is lower, and an error
 
 
@@ -38,13 +50,28 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
 
 
-def decode(encoded: bytes, name: str) -> Image.Image:
+def decode(encoded: bytes, name: str, size: Size | None = None) -> Image.Image:
+    """`size` is what it will be resized to. A much larger JPEG then has that size already, which is faster."""
     if not encoded:
         raise DataError(f"{name} is empty")
     if len(encoded) > MAX_BYTES:
         raise DataError(f"{name} is larger than {MAX_BYTES >> 20} MiB")
+    image = _small_plain_jpeg(encoded, size) if size else None
+    if image is not None:
+        return image
     with _naming_damage(name):
-        return _as_it_looks(Image.open(io.BytesIO(encoded), formats=_FORMATS))
+        return _as_it_looks(Image.open(io.BytesIO(encoded), formats=_FORMATS), size)
+
+
+def load_for_resizing(images: Images, index: int, size: Size | None) -> Image.Image:
+    """A source of your own, or a subclass that crops, has a `load` without `size`, and then gives the whole image."""
+    load: Any = images.load
+    return load(index, size=size) if _takes_size(type(images).load) else load(index)
+
+
+@cache
+def _takes_size(load: Callable[..., Image.Image]) -> bool:
+    return "size" in inspect.signature(load).parameters
 
 
 def as_png(image: Image.Image) -> bytes:
@@ -65,20 +92,68 @@ def _naming_damage(name: str) -> Iterator[None]:
         raise DataError(f"{name} is damaged ({error})") from None
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Not `ImageOps.exif_transpose`, which writes all the EXIF anew, and raises on any mistyped tag."""
+def _draft_side(size: Size) -> int:
+    """For both sides, since the image may yet be turned."""
+    return round(_DRAFT_MARGIN * max(size))
+
+
+def _small_plain_jpeg(encoded: bytes, size: Size) -> Image.Image | None:
+    """By Pillow's decoder, but without `Image.open`, which takes a third of the time for an aligned face.
+
+    It gives None for anything else, and for whatever is unusual or damaged.
+    """
+    frame = _plain_frame(encoded[: encoded.find(_START_OF_PIXELS, 0, _LONGEST_HEADER) + 2])
+    if frame is None or max(frame[1]) >= 2 * _draft_side(size):
+        return None
+    image = Image.new(*frame, color=None)
     try:
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        image.frombytes(encoded, "jpeg", image.mode, "")
+    except ValueError:
+        return None
+    return image
+
+
+@lru_cache(maxsize=64)  # most sets' images all have one header
+def _plain_frame(header: bytes) -> tuple[str, tuple[int, int]] | None:
+    """The mode, width and height, if that JPEG header has no segment that could turn the image or mark its colours."""
+    place, frames = 2, []
+    while place + 10 <= len(header):
+        start, marker, length = struct.unpack_from(">BBH", header, place)
+        if start != 0xFF or length < 2 or marker not in _FRAMES + _HARMLESS:
+            return None
+        if marker in _FRAMES:
+            frames.append(struct.unpack_from(">BHHB", header, place + 4))
+        place += 2 + length
+    if not header.startswith(b"\xff\xd8") or header[place:] != _START_OF_PIXELS or len(frames) != 1:
+        return None
+    bits, height, width, channels = frames[0]
+    mode = {1: "L", 3: "RGB"}.get(channels)
+    return (mode, (width, height)) if bits == 8 and mode and width and height else None
+
+
+def _orientation(image: Image.Image) -> int:
+    """Not for `ImageOps.exif_transpose`, which writes all the EXIF anew, and raises on any mistyped tag."""
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return orientation if orientation in _TURNS else 1
     except (SyntaxError, ValueError, TypeError, struct.error):  # a viewer shows it as it is stored
-        return image
-    return image if turn is None else image.transpose(turn)
+        return 1
 
 
-def _as_it_looks(image: Image.Image) -> Image.Image:
+def _as_it_looks(image: Image.Image, size: Size | None = None) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
+    drafted = None
+    if size and min(image.size) >= 2 * _draft_side(size):
+        drafted = image.draft(None, (_draft_side(size), _draft_side(size)))  # None, unless it is a JPEG
     image.load()
-    image = _upright(image)
+    orientation = _orientation(image)
+    if size and drafted:
+        _, box = drafted  # the last row and column of pixels may lie partly outside the picture
+        height, width = size[::-1] if orientation >= 5 else size  # those turn it on its side
+        image = image.convert("L" if image.mode == "L" else "RGB").resize((width, height), RESAMPLING, box)
+    if orientation in _TURNS:
+        image = image.transpose(_TURNS[orientation])
     if image.mode == "F" and not 1 < np.asarray(image).max() <= 255:  # it would come out black or white
         raise ValueError("its pixels are floats that don't run from 0 to 255, and must be converted to 8 bits")
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
@@ -113,8 +188,9 @@ class ImageFiles:
             self._checksums = file_checksums(self.name, len(self), self.cache)
         return self._checksums
 
-    def load(self, index: int) -> Image.Image:
-        return decode(self.read(index), self.name(index))
+    def load(self, index: int, size: Size | None = None) -> Image.Image:
+        path = self.name(index)
+        return decode(_read(path), path, size)
 
     def read(self, index: int) -> bytes:
         return _read(self.name(index))
@@ -134,8 +210,8 @@ class EncodedImages:
     def name(self, index: int) -> str:
         return f"image {index} of {self.source}"
 
-    def load(self, index: int) -> Image.Image:
-        return decode(self.encoded[self.starts[index] : self.starts[index + 1]].tobytes(), self.name(index))
+    def load(self, index: int, size: Size | None = None) -> Image.Image:
+        return decode(self.encoded[self.starts[index] : self.starts[index + 1]].tobytes(), self.name(index), size)
 
 
 @dataclass
@@ -151,12 +227,15 @@ class GivenImages:
         item = self.items[index]
         return f"image {index} of the list" if isinstance(item, Image.Image) else os.fspath(item)
 
-    def load(self, index: int) -> Image.Image:
+    def load(self, index: int, size: Size | None = None) -> Image.Image:
         item, name = self.items[index], self.name(index)
         if not isinstance(item, Image.Image):
-            return decode(_read(name), name)
+            return decode(_read(name), name, size)
         if getattr(item, "tile", None) and getattr(item, "fp", None) is None:
             raise DataError(f"{name} was closed before its pixels were read, as at the end of `with Image.open(...)`")
+        if isinstance(item, JpegImageFile) and item.tile and not item.decoderconfig:  # it is still only opened
+            with _naming_damage(name):
+                return _as_it_looks(Image.open(item.fp), size)  # anew, since a draft would shrink the caller's
         if item.mode == "I" and item.format is None:  # which is taken for 16 bits only in a file
             raise DataError(f"{name} has pixels of 32 bits, and must be converted to 8")
         with _naming_damage(name):
@@ -164,10 +243,16 @@ class GivenImages:
 
 
 def _read(path: str) -> bytes:
+    """Without a file object, which would take a twentieth of the time for an aligned face."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
-            encoded = b"" if too_large else file.read()
+        file = os.open(path, os.O_RDONLY)
+        try:
+            length, encoded = os.fstat(file).st_size, b""
+            too_large = length > MAX_BYTES
+            while len(encoded) < length and not too_large and (more := os.read(file, length - len(encoded))):
+                encoded += more
+        finally:
+            os.close(file)
     except (OSError, ValueError) as error:
         raise DataError(f"{path} can't be read ({getattr(error, 'strerror', error)})") from None
     if too_large:

@@ -15,10 +15,11 @@ from torch.utils.data import Dataset
 from utils.errors import UserError
 from utils.messages import note
 
+from .images import load_for_resizing
 from .sampler import BatchSampler
 from .sets import DataError, Images, Labelled
 from .transforms import Augmentation
-from .workers import Workers
+from .workers import Workers, empty_pixels
 
 _MOST_DAMAGED_IN_A_ROW = 1000
 
@@ -80,7 +81,7 @@ class DamagedImages:
             )
 
 
-_Request = tuple[int, int, np.ndarray]  # the epoch, the first image's place in it, and the images' indices
+_Request = tuple[int, np.ndarray, np.ndarray]  # the epoch, the images' places in it, and their indices
 _Read = tuple[Tensor, list[int], dict[int, str]]  # pixels, their images' indices, and what is wrong with other images
 
 
@@ -95,26 +96,29 @@ class _Reader(Dataset):
 
     @_preserving_global_generators()
     def __getitem__(self, request: _Request) -> _Read:
-        epoch, first_place, indices = request
-        pixels = np.zeros((len(indices), *self.augmentation.size, 3), np.uint8)
+        epoch, places, indices = request
+        batch = empty_pixels(len(indices), *self.augmentation.size, 3)
+        pixels = batch.numpy()
         used: list[int] = []
         complaints: dict[int, str] = {}
         tries = min(len(self.images), _MOST_DAMAGED_IN_A_ROW) if self.replaces_damaged else 1
-        for row, wanted in enumerate(indices.tolist()):
-            sample_seed = (self.seed << 96) + (epoch << 64) + first_place + row
-            _seed_global_generators(sample_seed)
+        for row, (place, wanted) in enumerate(zip(places.tolist(), indices.tolist(), strict=True)):
+            sample_seed = (self.seed << 96) + (epoch << 64) + place
+            if row == 0 or self.augmentation.transform or self.augmentation.auto_augment:  # it is slow
+                _seed_global_generators(sample_seed)
             draw = random.Random(sample_seed)
             for offset in range(tries):
                 index = (wanted + offset) % len(self.images)
                 try:
-                    pixels[len(used)] = self.augmentation(self.images.load(index), draw)
+                    image = load_for_resizing(self.images, index, self.augmentation.size)
+                    pixels[len(used)] = self.augmentation(image, draw)
                     used.append(index)
                     break
                 except DataError as error:  # raised in a worker, it would arrive wrapped in a traceback
                     complaints[index] = str(error)
             if self.replaces_damaged and len(used) <= row:
                 break
-        return torch.from_numpy(pixels[: len(used)]), used, complaints
+        return batch[: len(used)], used, complaints
 
 
 @contextmanager
@@ -129,10 +133,8 @@ def training_batches(
     rows: range | None = None,
 ) -> Iterator[Iterator[Batch]]:
     """One batch for each step. `rows` are those of the global batch that this process reads."""
-    mine = rows or range(sampler.batch_size)
-    requests = (
-        (epoch, place + mine.start, indices[mine.start : mine.stop]) for epoch, place, indices in sampler.batches(steps)
-    )
+    mine = sampler.dealt[rows or range(sampler.batch_size)]
+    requests = ((epoch, start + mine, indices[mine]) for epoch, start, indices in sampler.batches(steps))
 
     def batches(results: Iterator[_Read]) -> Iterator[Batch]:
         damaged = DamagedImages("trained on", max_damaged)
@@ -165,7 +167,8 @@ def plain_batches(
 
     An image that can't be read goes into `damaged`. Without that it is an error, as where it would change a score.
     """
-    requests = ((0, 0, np.array(indices[start : start + batch_size])) for start in range(0, len(indices), batch_size))
+    parts = (np.array(indices[start : start + batch_size]) for start in range(0, len(indices), batch_size))
+    requests = ((0, part, part) for part in parts)
 
     def batches(results: Iterator[_Read]) -> Iterator[tuple[Tensor, list[int]]]:
         for pixels, used, complaints in results:

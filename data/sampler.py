@@ -34,6 +34,15 @@ class BatchSampler:
     def steps_per_epoch(self) -> int:
         return len(self.labels) // self.batch_size
 
+    @property
+    def dealt(self) -> np.ndarray:
+        """[B] the order in which a batch's images are trained on: each identity's first, then each one's second...
+
+        Nodes, replicas and micro-batches cut a batch into runs of neighbours. With an identity's images side by side,
+        BatchNorm would see only a few identities in each, and would take away what tells them apart.
+        """
+        return np.arange(self.batch_size).reshape(-1, self.images_per_identity or 1).T.ravel()
+
     def batches(self, steps: range) -> Iterator[tuple[int, int, np.ndarray]]:
         """For each step, counted from 1: its epoch, its first sample's place in the epoch, and its images."""
         epoch = -1

@@ -12,7 +12,7 @@ from PIL import Image
 from utils.errors import UserError
 from utils.messages import note
 
-from .images import as_png
+from .images import Size, as_png, load_for_resizing
 from .sets import Images, Labelled, Names, QueryGallery, ValidationSet, image_checksums, image_keys
 
 _Set = TypeVar("_Set", Labelled, ValidationSet)
@@ -42,8 +42,8 @@ class ChosenImages:
     def checksums(self) -> np.ndarray:
         return image_checksums(self.images)[self.indices]
 
-    def load(self, index: int) -> Image.Image:
-        return self.images.load(int(self.indices[index]))
+    def load(self, index: int, size: Size | None = None) -> Image.Image:
+        return load_for_resizing(self.images, int(self.indices[index]), size)
 
 
 @dataclass
@@ -63,9 +63,9 @@ class JoinedImages:
     def checksums(self) -> np.ndarray:
         return np.concatenate([image_checksums(part) for part in self.parts])
 
-    def load(self, index: int) -> Image.Image:
+    def load(self, index: int, size: Size | None = None) -> Image.Image:
         part, index = self.find(index)
-        return part.load(index)
+        return load_for_resizing(part, index, size)
 
     def find(self, index: int) -> tuple[Images, int]:
         for part in self.parts:
@@ -178,9 +178,9 @@ class _FlippedImages:
     def keys(self) -> np.ndarray:
         return np.tile(image_keys(self.originals), (len(_FLIPS), 1))
 
-    def load(self, index: int) -> Image.Image:
+    def load(self, index: int, size: Size | None = None) -> Image.Image:
         copy, original = divmod(index, len(self.originals))
-        image, flip = self.originals.load(original), list(_FLIPS.values())[copy]
+        image, flip = load_for_resizing(self.originals, original, size), list(_FLIPS.values())[copy]
         return image if flip is None else image.transpose(flip)
 
 

@@ -9,7 +9,10 @@ from functools import cache
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-RESAMPLING = Image.Resampling.BICUBIC
+from .images import RESAMPLING
+
+# By name, because a seeded run would change whenever Pillow gained a filter.
+_FILTERS = [Image.Resampling[name] for name in ("NEAREST", "LANCZOS", "BILINEAR", "BICUBIC", "BOX", "HAMMING")]
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Augmentation:
                 image = enhancer(image).enhance(1 + draw.uniform(-self.color_jitter, self.color_jitter))
         if draw.random() < self.flip:
             image = ImageOps.mirror(image)
-        pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        pixels = np.ndarray((height, width, 3), np.uint8, (image if image.mode == "RGB" else image.convert("RGB")).tobytes())
         return _erase(pixels, draw) if draw.random() < self.erase else pixels
 
 
@@ -77,9 +80,9 @@ def _black_out(image: Image.Image, draw: random.Random) -> Image.Image:
 
 def _shrink_and_enlarge(image: Image.Image, draw: random.Random) -> Image.Image:
     """By 0.2 to 1, each way with a filter chosen at random (Kim et al., 2022)."""
-    factor, filters = draw.uniform(0.2, 1), sorted(Image.Resampling)
-    small = image.resize((math.ceil(factor * image.width), math.ceil(factor * image.height)), draw.choice(filters))
-    return small.resize(image.size, draw.choice(filters))
+    factor = draw.uniform(0.2, 1)
+    small = image.resize((math.ceil(factor * image.width), math.ceil(factor * image.height)), draw.choice(_FILTERS))
+    return small.resize(image.size, draw.choice(_FILTERS))
 
 
 def _warp(image: Image.Image, strength: float, draw: random.Random) -> Image.Image:

@@ -1,18 +1,20 @@
 """DataLoader workers whose failure is reported between two steps, with its cause."""
 
+import math
 import multiprocessing
 import pickle
 import signal
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, Dataset, default_convert
+from torch.utils.data import DataLoader, Dataset, default_convert, get_worker_info
 
 from utils.errors import UserError
 
@@ -59,6 +61,14 @@ class Workers:
             for process in processes:
                 process.kill()
                 process.join()
+
+
+def empty_pixels(*shape: int) -> torch.Tensor:
+    """uint8. In a worker they lie in shared memory from the start, which saves a copy."""
+    if get_worker_info() is not None:
+        with suppress(RuntimeError):  # `_in_shared_memory` tries again, and says why it fails
+            return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(math.prod(shape)), 0, shape)
+    return torch.from_numpy(np.empty(shape, np.uint8))  # NumPy asks for huge pages, which are quicker to fill
 
 
 def _leave_signals_to_the_parent(_: int) -> None:

@@ -23,8 +23,9 @@ from .reduction import (
 from .snapshot import Snapshot
 from .tiled.engine import Engine, sample_size
 from .tiled.fused import Fused
+from .tiled.spare import spare_for
 from .tiled.tile_math import TINY_NORM, NegativeLogits
-from .tiled.tiles import in_rounds
+from .tiled.tiles import WORKSPACE_MIB, in_rounds
 
 
 class HeadOutput(NamedTuple):
@@ -99,7 +100,7 @@ class ShardedHead(nn.Module):
         label_smoothing: float = 0.0,
         sample_rate: float = 1.0,
         sub_centers: int = 1,
-        workspace_mib: float = 512,
+        workspace_mib: float = WORKSPACE_MIB,
         negative_filter: float | None = None,
         center_dtype: torch.dtype | None = None,
         center_std: float = 0.01,
@@ -180,6 +181,11 @@ class ShardedHead(nn.Module):
                 branch.engine.reserve_for_update(branch.weight)
             else:
                 branch.engine.reserve(branch.weight, batch_size, self._rate(), self._product_dtype())
+
+    def use_spare_memory(self) -> None:
+        """After a whole step: keep the probabilities that `workspace_mib` can't in the memory that it left unused."""
+        for branch, spare_bytes in spare_for(self.am_branches).items():
+            branch.engine.keep_within(spare_bytes)
 
     def shard_over(self, nodes: Nodes) -> None:
         """Keep only this process's share of a head that was built whole on each, and has no optimiser yet."""

@@ -66,12 +66,20 @@ class Backbone(nn.Module):
         return self.neck(self.body(images))
 
     def forward_pixels(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        """uint8 [B, H, W, 3] -> float32 features [B, D] and, if `forward` called the neck, the neck's input."""
-        before_neck: list[Tensor] = []
-        with self.neck.register_forward_pre_hook(lambda _, inputs: before_neck.append(inputs[0])):
+        """uint8 [B, H, W, 3] -> float32 features [B, D] and, if `forward` called the neck, the neck's input.
+
+        Features that come straight from a BatchNorm neck in training are marked, and `Replicas` then computes them
+        again with the statistics of the whole batch.
+        """
+        calls: list[tuple[Tensor, Tensor]] = []
+        with self.neck.register_forward_hook(lambda _, inputs, out: calls.append((inputs[0], out)), prepend=True):
             features = self(self.normalize(pixels))
-        stages = features, *before_neck[-1:]
-        return tuple(stage.to(torch.promote_types(stage.dtype, torch.float32)) for stage in stages)
+        stages = (features, calls[-1][0]) if calls else (features,)
+        stages = tuple(stage.to(torch.promote_types(stage.dtype, torch.float32)) for stage in stages)
+        if type(self.neck) is nn.BatchNorm1d and self.neck.training and calls:
+            is_unchanged = features is calls[-1][1] and not features.is_inference() and features._version == 0
+            stages[0].from_batch_norm = is_unchanged  # type: ignore[attr-defined]
+        return stages
 
     def pretrained_body(self) -> nn.Module:
         """The body, without the layers that published weights don't have, such as a new projection."""

@@ -1,7 +1,9 @@
 """A replica's gradients and buffers as views of a few flat tensors, so that one launch or exchange serves them all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
+from operator import attrgetter, is_, is_not
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,17 @@ def flatten_into(flat: Tensor, tensors: Sequence[Tensor]) -> None:
     torch.cat([tensor.detach().as_strided((tensor.numel(),), (1,)) for tensor in tensors], out=flat)
 
 
+# What runs for every parameter of every replica in every step loops by `map`, in C. One process has no time for more.
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> Iterator[Tensor | None]:
+    return map(attrgetter("grad"), parameters)
+
+
+def set_gradients(parameters: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
+    list(map(setattr, parameters, repeat("grad"), gradients))
+
+
 class FlatGradient:
     """The gradients of a module's trainable parameters, in one buffer."""
 
@@ -28,16 +41,17 @@ class FlatGradient:
         self.parameters = list(parameters)
         self.flat, self.views = flat_with_views(parameters) if parameters else (torch.zeros(0, device=device), [])
 
-    def collect(self, add: bool = False) -> None:
-        """Copy each `.grad` into the buffer, or `add` it, and point it there. An unused parameter gets zeros."""
-        if add:
+    def collect(self) -> None:
+        """Copy each `.grad` into the buffer. An unused parameter gets zeros."""
+        if self.parameters:
+            flatten_into(self.flat, [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
+
+    def add(self) -> None:
+        """Add each `.grad` to what a CUDA graph has written there. Only a term on the weights themselves leaves one."""
+        if any(map(is_not, gradients_of(self.parameters), repeat(None))):
             for parameter, view in zip(self.parameters, self.views, strict=True):
                 if parameter.grad is not None:
                     view += parameter.grad
-        elif self.parameters:
-            flatten_into(self.flat, [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
-        for parameter, view in zip(self.parameters, self.views, strict=True):
-            parameter.grad = view
 
 
 def all_reduce_in_16_bits(
@@ -86,6 +100,8 @@ class FlatBuffers:
                 dense[name].data = view.copy_(dense[name].detach())
                 table = module.get_submodule(layer)._buffers
                 self._slots.append(_Slot(name, name in saved, table, key, dense[name], view))
+        self._tables, self._keys = [slot.table for slot in self._slots], [slot.key for slot in self._slots]
+        self._buffers, self._addresses = [slot.buffer for slot in self._slots], [s.view.data_ptr() for s in self._slots]
 
     def all(self) -> list[Tensor]:
         self._take_in_replacements()
@@ -98,6 +114,9 @@ class FlatBuffers:
 
     def _take_in_replacements(self) -> None:
         """After `self.mean = 0.9 * self.mean + ...` the buffer is a new tensor. It takes the old one's place."""
+        are_the_same = all(map(is_, map(dict.get, self._tables, self._keys), self._buffers))
+        if are_the_same and list(map(Tensor.data_ptr, self._buffers)) == self._addresses:
+            return
         replaced = [
             (slot, slot.table.get(slot.key))
             for slot in self._slots
@@ -117,6 +136,7 @@ class FlatBuffers:
         for slot, new, values in moves:
             new.data = slot.view.copy_(values)
             slot.buffer = new
+        self._buffers = [slot.buffer for slot in self._slots]
 
 
 def _kind(buffer: Tensor | None) -> str:

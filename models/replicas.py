@@ -3,8 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import compress, repeat
+from operator import attrgetter
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from heads.links import Nodes, move
@@ -12,7 +16,7 @@ from heads.snapshot import Snapshot
 from utils.errors import UserError
 
 from .backbone import Backbone
-from .flat import FlatBuffers, FlatGradient, all_reduce_in_16_bits
+from .flat import FlatBuffers, FlatGradient, all_reduce_in_16_bits, gradients_of, set_gradients
 from .replay import Replay, keeping_no_activations
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -30,6 +34,7 @@ class _Pass:
     trains: bool
     is_graphed: bool  # a graph takes all micro-batches at once, and writes the flat gradient and not each `.grad`
     leaves: dict[int, Tensor] = field(default_factory=dict)  # [stage] the whole batch's, as the loss gets them
+    after_neck: Tensor | None = None  # the features with their way back to `leaves`, if the neck ran on the whole batch
 
 
 class Replicas:
@@ -37,6 +42,7 @@ class Replicas:
 
     The features are a leaf, so `loss.backward()` stops at them. That lets `backward` issue every copy
     before any compute, and lets a batch run in `micro_batches` pieces while the loss sees it whole.
+    A BatchNorm neck sees it whole too. The body's BatchNorm sees one piece of one replica's slice at a time.
 
     Under torchrun each of the `nodes` embeds its share of a batch of `batch_size`, and all get the whole features.
     """
@@ -77,6 +83,7 @@ class Replicas:
             backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.buffers = [FlatBuffers(backbone) for backbone in self.backbones]
         self._parameters = [list(backbone.parameters()) for backbone in self.backbones]
+        self._requires_grad: list[list[bool]] = []  # of those, as the flat gradients have it
         self.load_state_dict(self.state_dict())
         self._follow_requires_grad()
 
@@ -121,13 +128,21 @@ class Replicas:
 
     def backward(self) -> None:
         """Carry the features' gradient on through every replica, and into its flat gradient."""
+        for each in self._passes:
+            if each.after_neck is not None and each.leaves[_FEATURES].grad is not None:
+                each.after_neck.backward(each.leaves[_FEATURES].grad)
+        if self.nodes.count > 1:  # every node has computed the same for the neck, and for any term on the weights
+            for gradient in gradients_of(self.parameters()):
+                if gradient is not None:
+                    gradient /= self.nodes.count
         replayed = [self._backward(each_pass) for each_pass in self._passes]
-        for gradient, parameters in zip(self.gradients, self._parameters, strict=True):
-            gradient.collect(add=any(replayed))
-            if len(gradient.parameters) < len(parameters):  # one that was unfrozen during this step waits for the next
-                summed = set(gradient.parameters)
-                for parameter in parameters:
-                    parameter.grad = parameter.grad if parameter in summed else None
+        for flat, frozen in zip(self.gradients, self._frozen, strict=True):
+            if any(replayed):
+                flat.add()
+            else:
+                flat.collect()
+            set_gradients(flat.parameters, flat.views)
+            set_gradients(frozen, repeat(None))  # one that was unfrozen during this step waits for the next
 
     def sum_gradients(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Give every replica the sum of all gradients, and return it, flat, on the first device."""
@@ -141,8 +156,8 @@ class Replicas:
     def zero_grad(self) -> None:
         """Drop the last batch, its autograd graph and its gradients."""
         self._passes = []
-        for parameter in self.parameters():
-            parameter.grad = None  # autograd then hands over new tensors; adding into old ones costs a launch each
+        for parameters in self._parameters:  # autograd then hands over new tensors; adding into old ones is slower
+            set_gradients(parameters, repeat(None))
 
     def parameters(self) -> list[nn.Parameter]:
         """Of all replicas."""
@@ -236,12 +251,16 @@ class Replicas:
 
     def _follow_requires_grad(self) -> None:
         """Lay out the flat gradients anew when parameters have been frozen or unfrozen."""
-        trainable = [[p for p in parameters if p.requires_grad] for parameters in self._parameters]
-        if [list(map(id, each)) for each in trainable] == [list(map(id, g.parameters)) for g in self.gradients]:
+        flags = [list(map(attrgetter("requires_grad"), parameters)) for parameters in self._parameters]
+        if flags == self._requires_grad:
             return
-        if len({tuple(p.requires_grad for p in parameters) for parameters in self._parameters}) > 1:
+        if any(each != flags[0] for each in flags):
             raise UserError("the replicas differ in requires_grad: set it on all of replicas.backbones")
-        self.gradients = [FlatGradient(*each) for each in zip(trainable, self.devices, strict=True)]
+        trainable = [list(compress(parameters, flags[0])) for parameters in self._parameters]
+        if [list(map(id, each)) for each in trainable] != [list(map(id, g.parameters)) for g in self.gradients]:
+            self.gradients = [FlatGradient(*each) for each in zip(trainable, self.devices, strict=True)]
+        self._frozen = [[p for p in parameters if not p.requires_grad] for parameters in self._parameters]
+        self._requires_grad = flags
 
     def _scatter(self, images: Tensor) -> list[Tensor]:
         slices = images.tensor_split(len(self.devices))
@@ -253,12 +272,23 @@ class Replicas:
 
     def _leaf(self, of: _Pass, stage: int) -> Tensor:
         if stage not in of.leaves:
-            parts = [output[stage].detach() for by_piece in of.outputs for output in by_piece]
-            rows = torch.cat([move(part, self.devices[0]) for part in parts])
-            rows = self.nodes.gather(rows, self.batch_size)
+            parts = [output[stage] for by_piece in of.outputs for output in by_piece]
+            is_cut = len(self.devices) * self.micro_batches * self.nodes.count > 1
+            if is_cut and all(getattr(part, "from_batch_norm", False) for part in parts):
+                of.after_neck = self._neck_on_the_whole_batch(of)
+                rows = of.after_neck.detach()
+            else:
+                rows = torch.cat([move(part.detach(), self.devices[0]) for part in parts])
+                rows = self.nodes.gather(rows, self.batch_size)
             of.leaves[stage] = rows.requires_grad_(of.trains)
             rows.stands_for = self.gradients[0].parameters[:1]  # type: ignore[attr-defined]  # see require_added
         return of.leaves[stage]
+
+    def _neck_on_the_whole_batch(self, of: _Pass) -> Tensor:
+        """The statistics of a few images cost much accuracy here. Each replica has updated its running ones itself."""
+        neck: Any = self.backbones[0].neck
+        with torch.set_grad_enabled(of.trains):
+            return F.batch_norm(self._leaf(of, _BEFORE_NECK), None, None, neck.weight, neck.bias, True, eps=neck.eps)
 
     def _backward(self, of: _Pass) -> bool:
         """Returns whether graphs did it, which write the flat gradients and not each `.grad`."""
@@ -271,7 +301,7 @@ class Replicas:
                 for rows, device in zip(leaf.grad[my_rows].split(sizes), self.devices, strict=True)
             ]
             for stage, leaf in sorted(of.leaves.items())
-            if leaf.grad is not None
+            if leaf.grad is not None and (stage == _BEFORE_NECK or of.after_neck is None)
         }  # [stage][replica][micro-batch]
 
         def through(outputs: Sequence[tuple[Tensor, ...]], piece: int) -> None:

@@ -1,15 +1,18 @@
 """From `--gpus` to devices that are ready to train: usable, seeded, and with their links checked."""
 
 import gc
+import math
 import os
 import random
 import re
+import shutil
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import combinations, permutations
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -148,9 +151,27 @@ def _require_kernels(device: torch.device) -> None:
         )
 
 
-def loader_workers(count: int, devices: list[torch.device], start_method: str | None = None) -> Workers:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def loader_workers(
+    count: int | None, devices: list[torch.device], start_method: str | None = None, batch_bytes: int = 0
+) -> Workers:
+    """Without a `count`, it follows the GPUs, this process's share of the cores, and the room for their batches."""
+    cores = usable_cores()
+    if count is None:
+        count = 4 * len(set(devices))
+        if batch_bytes and os.path.isdir("/dev/shm"):  # each worker has two batches waiting there, and makes a third
+            count = min(count, shutil.disk_usage("/dev/shm").free // (3 * batch_bytes))
+        count, cores = max(8, count), max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     return Workers(max(0, min(count, cores)), start_method, pin_memory=devices[0].type == "cuda")
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """A job scheduler limits them by affinity, and a container by a quota of time."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    files = [cgroups / name for name in ("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]
+    words = [word for file in files if file.exists() for word in file.read_text().split()]  # the quota, and its period
+    if len(words) == 2 and words[0].isdecimal():
+        return min(cores, math.ceil(int(words[0]) / int(words[1])))
+    return cores
 
 
 def seed_devices(devices: list[torch.device], seed: int, nodes: Nodes) -> None:

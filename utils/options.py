@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from heads import MARGINS, Margin
+from heads.tiled.tiles import WORKSPACE_MIB
 from utils.errors import UserError
 from utils.messages import note
 
@@ -57,6 +58,7 @@ def flag(group: str, default: Any, help: str, limit: Limit | None = None, choice
     return field(default_factory=lambda: list(default) if isinstance(default, list) else default, metadata=metadata)
 
 
+WORKERS_HELP = "loader processes, at most one a core (default: 4 for each GPU, and at least 8)"
 GROUPS = ("devices", "data", "the run", "backbone", "head and loss", "optimisation", "augmentation")  # as in --help
 DEVICES, DATA, RUN, BACKBONE, HEAD, TRAINING, AUGMENT = GROUPS
 
@@ -90,7 +92,7 @@ class Options:
     images_per_identity: int = flag(DATA, 0, "K, for batches of P identities by K images; 0 shuffles", NOT_NEGATIVE)
     max_damaged: float = flag(DATA, 0.05, "share of the training images that may be unreadable", SHARE)
     rebuild_index: bool = flag(DATA, False, "scan the data anew, and replace its cached index")
-    num_workers: int = flag(DATA, 8, "loader processes, at most one a core", NOT_NEGATIVE)
+    num_workers: int | None = flag(DATA, None, WORKERS_HELP, NOT_NEGATIVE)
     worker_start: str | None = flag(
         DATA,
         None,
@@ -131,7 +133,9 @@ class Options:
     negative_filter: float | None = flag(
         HEAD, None, "count negatives above this cosine as 0 (default: none)", UP_TO_ONE
     )
-    workspace_mib: float = flag(HEAD, 512.0, "scratch memory of each shard", POSITIVE)
+    workspace_mib: float | None = flag(
+        HEAD, None, f"most scratch memory of each shard (default: {WORKSPACE_MIB}, and memory that is spare)", POSITIVE
+    )
     center_dtype: str = flag(HEAD, "fp32", "type in which the centres are stored", choices=("fp32", "bf16"))
     center_std: float = flag(HEAD, 0.01, "standard deviation of the centres at the start", POSITIVE)
     plain_head: bool = flag(HEAD, False, "build all the logits at once, and not tile by tile")
@@ -176,6 +180,7 @@ class Options:
     )
     cuda_graphs: bool = flag(DEVICES, True, "replay each GPU's work as CUDA graphs; --no_cuda_graphs runs it eagerly")
     compile: bool = flag(DEVICES, False, "torch.compile the backbone and the head's elementwise work")
+    compile_head: bool = flag(DEVICES, False, "torch.compile only the head, if this machine has a compiler")
 
     recipe_values: dict[str, Any] | None = field(default=None)  # no flag: what the recipe held when it was last read
     flags: list[str] = field(default_factory=list)  # no flag: those that these options were parsed from
@@ -210,6 +215,16 @@ class Options:
     @property
     def data_paths(self) -> list[str]:
         return list_of_paths(self.data_path)
+
+    @property
+    def own_workspace_mib(self) -> float:
+        """What a shard takes before any memory that turns out to be spare."""
+        return self.workspace_mib or WORKSPACE_MIB
+
+    @property
+    def batch_bytes(self) -> int:
+        """Of a batch's pixels."""
+        return self.batch_size * math.prod(self.size) * 3
 
     @property
     def margin_type(self) -> type[Margin]:

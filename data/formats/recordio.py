@@ -19,7 +19,7 @@ from utils.errors import UserError
 from utils.messages import progress
 
 from ..checksums import checksum
-from ..images import MAX_BYTES, decode
+from ..images import MAX_BYTES, Size, decode
 from ..sets import DataError, Labelled, Names, image_checksums
 from .index_cache import Index, cached_index
 from .joined import joined_set_names, manifest_of
@@ -55,8 +55,8 @@ class Records:
     def checksums(self) -> np.ndarray:
         return self.content
 
-    def load(self, index: int) -> Image.Image:
-        return decode(self.read(index), self.name(index))
+    def load(self, index: int, size: Size | None = None) -> Image.Image:
+        return decode(self.read(index), self.name(index), size)
 
     def read(self, index: int) -> bytes:
         try:

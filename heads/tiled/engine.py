@@ -36,6 +36,7 @@ class Engine:
     def __init__(self, sub_centers: int, adjusts: bool, smoothing: bool, workspace_bytes: int) -> None:
         self.sub_centers, self.adjusts, self.smoothing = sub_centers, adjusts, smoothing
         self.workspace_bytes = workspace_bytes
+        self.spare_bytes = 0  # beyond those, for probabilities alone; see `head.use_spare_memory`
         self.workspace: Workspace | None = None
         self.fused: Fused | None = None  # set by `head.compile()`
         self.generator: torch.Generator | None = None  # for sampling, if not the device's own
@@ -152,6 +153,11 @@ class Engine:
         narrowest = min(dtypes, key=lambda dtype: dtype.itemsize, default=_compute_dtype(weight))
         return self._workspace_for(weight, batch_size, len(weight) // self.sub_centers, narrowest, copies_rows=True)
 
+    def keep_within(self, spare_bytes: int) -> None:
+        self.spare_bytes = spare_bytes
+        if self.workspace is not None:
+            self.workspace.keep_within(spare_bytes)
+
     def _workspace_for(
         self, weight: Tensor, batch_size: int, classes: int, dtype: torch.dtype, copies_rows: bool
     ) -> Workspace:
@@ -175,6 +181,7 @@ class Engine:
             self.workspace = None  # free the old one first
             with torch.inference_mode(False):  # or training could not write to it afterwards
                 self.workspace = Workspace(job)
+            self.workspace.keep_within(self.spare_bytes)
         return self.workspace
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -46,6 +46,7 @@ class Sweep:
             return
         features, workspace = self.scaled_features, self.workspace
         self._kept: dict[int, Kept] = {}
+        self._maxima: dict[int, Tensor] = {}  # by a tile's start: the `running_max` [B] that it was given
         self.claim = object()
         if self.for_weights:
             workspace.claim = self.claim
@@ -55,10 +56,11 @@ class Sweep:
         weighted_center_sum, self._dtotal_dfeatures = features.new_zeros(2, *features.shape)
         tile_sum = torch.empty_like(features)
 
-        for tile in walk(self.classes, workspace):
-            keep = self.for_weights and tile.stop <= workspace.kept_classes
+        for number, tile in enumerate(walk(self.classes, workspace)):
+            keep = self.for_weights and number < len(workspace.kept)
             centers, norms = self._unit_centers(tile, tile.read(self.weight, "weight", widen=not self.fused))
-            terms = self._terms(tile, centers, running_max, workspace.kept[tile.rows] if keep else None)
+            terms = self._terms(tile, centers, running_max, workspace.kept[number] if keep else None)
+            self._maxima[tile.start] = running_max
             if keep:
                 self._kept[tile.start] = Kept(terms.dexp_dproduct, terms.running_max, norms)
 
@@ -88,10 +90,12 @@ class Sweep:
 
     def recall(self, tile: Tile, weights: Tensor) -> tuple[Kept, Tensor | None]:
         """What forward kept of this tile if that is still there, or else the same anew; and `dtotal_dproduct`."""
-        if tile.start in self._kept and self.holds(tile.workspace) and self.walked(tile):
+        is_own_tile = tile.workspace is self.workspace and self.walked(tile)
+        if is_own_tile and tile.start in self._kept and self.holds(tile.workspace):
             return self._kept[tile.start], None
         centers, norms = self._unit_centers(tile, weights)
-        terms = self._terms(tile, centers, self.running_max, None)
+        # From the same maximum it is the same in every bit, so no result depends on how much was kept.
+        terms = self._terms(tile, centers, self._maxima[tile.start] if is_own_tile else self.running_max, None)
         return Kept(terms.dexp_dproduct, terms.running_max, norms), terms.dtotal_dproduct
 
     def holds(self, workspace: Workspace) -> bool:

@@ -12,6 +12,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
+WORKSPACE_MIB = 512  # the default, by which the tiles are cut whatever memory is spare
 CPU_TILE_ROWS = 4096  # stays in the cache
 FUSED_CPU_TILE_ROWS = 8192  # fused kernels make fewer passes, and cost more to call
 GPU_TILE_ROWS = 65536  # launches cost more than cache misses
@@ -63,16 +64,32 @@ class Workspace:
         if job.fused and _ALIGNMENT < self.tile_classes < job.classes:  # products with odd sides are slower
             self.tile_classes = min(math.ceil(self.tile_classes / _ALIGNMENT), most_classes // _ALIGNMENT) * _ALIGNMENT
 
-        room = max(0, job.budget - self.tile_classes * class_bytes) // kept_class_bytes if job.can_keep else 0
-        self.kept_classes = job.classes if room >= job.classes else room - room % self.tile_classes
         self.claim: object = None  # of the sweep whose probabilities `kept` holds
+        self.kept: list[Tensor] = []  # [T * K, B] for each of the first tiles
+        self._room = max(0, job.budget - self.tile_classes * class_bytes)
+        self._kept_class_bytes = kept_class_bytes
+        self.keep_within(0)
 
         rows = self.tile_classes * job.sub_centers
         self.passing_bytes = rows * passing
-        self.kept = torch.empty(self.kept_classes * job.sub_centers, batch, dtype=job.product_dtype, device=job.device)
         self._buffers = {
             name: torch.empty(rows * width, dtype=torch.uint8, device=job.device) for name, width in widths.items()
         }
+
+    @property
+    def could_keep_more(self) -> bool:
+        return self.job.can_keep and len(self.kept) * self.tile_classes < self.job.classes
+
+    @torch.inference_mode(False)  # or training could not write to them afterwards
+    def keep_within(self, spare_bytes: int) -> None:
+        """Keep the probabilities of as many tiles as fit into the budget and those bytes. It changes no result."""
+        job = self.job
+        room = (self._room + spare_bytes) // self._kept_class_bytes if job.can_keep else 0
+        tiles = [tile for tile in walk(job.classes, self) if tile.stop <= room]
+        del self.kept[len(tiles) :]
+        for tile in tiles[len(self.kept) :]:
+            rows = tile.rows.stop - tile.rows.start
+            self.kept.append(torch.empty(rows, job.batch_size, dtype=job.product_dtype, device=job.device))
 
     def take(self, name: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         """The start of a buffer as a matrix. It holds whatever its last user left."""

@@ -23,7 +23,7 @@ from utils.checkpoint.trained import RunOptions, another_network, exported_facts
 from utils.devices import borrowed, loader_workers, parse_devices, prepare_devices, require_usable
 from utils.errors import UserError, explained
 from utils.messages import note, warn
-from utils.options import POSITIVE, SIZE, Parser, parse_size
+from utils.options import POSITIVE, SIZE, WORKERS_HELP, Parser, parse_size
 from utils.user_code import Code, add_code_flag, import_code
 
 from .embedding import Embedder
@@ -100,7 +100,7 @@ def load_model(
     code: Code = None,
     gpus: str | int | Sequence[int] | None = None,
     batch_size: int = 256,
-    num_workers: int = 8,
+    num_workers: int | None = None,
     backbone: str | None = None,
     feature_dim: int | None = None,
     image_size: str | int | Size | None = None,
@@ -164,7 +164,7 @@ def load_model(
             factory = partial(source.build, used.size, *statistics)
             network = Replicas(factory, devices, freeze_bn=True).eval()
         width = network.embed(torch.zeros(1, *used.size, 3, dtype=torch.uint8), mirror=False).shape[1]
-    workers = loader_workers(num_workers, devices)
+    workers = loader_workers(num_workers, devices, batch_bytes=batch_size * used.size[0] * used.size[1] * 3)
     return Model(Embedder(network, used.size, width, used.mirror, batch_size, workers, bgr=bgr), used, run, factory)
 
 
@@ -176,7 +176,7 @@ def embedding_parser(description: str | None, checkpoint: str) -> Parser:
     parser.add_argument("--backbone", metavar="NAME", help="the network of a file of weights, or in place of a run's")
     parser.add_argument("--gpus", help="such as 0,1,2,3 or cpu (default: all GPUs, else the CPU)")
     parser.add_argument("--batch_size", type=int, default=256, metavar="N", help="over all GPUs (default: 256)")
-    parser.add_argument("--num_workers", type=int, default=8, metavar="N", help="at most one a core (default: 8)")
+    parser.add_argument("--num_workers", type=int, metavar="N", help=WORKERS_HELP)
     return parser
 
 

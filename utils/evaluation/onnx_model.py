@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from utils.errors import UserError
-from utils.messages import note
+from utils.messages import note, warn
 
 _INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 
@@ -34,6 +34,12 @@ class OnnxModel:
             raise UserError(
                 f"{path} can't be loaded ({_gist(error)}): export it again, or update onnxruntime"
             ) from None
+        self._session.disable_fallback()  # or a failure on the GPU would move it to the CPU halfway through
+        if len(providers) > 1 and "CUDAExecutionProvider" not in self._session.get_providers():
+            warn(
+                f"{path} runs on the CPU, because ONNX Runtime can't load its CUDA provider: install the CUDA and "
+                "cuDNN versions that your onnxruntime-gpu was built for"
+            )
 
         self._input, *others = self._session.get_inputs()
         shape = [side if isinstance(side, int) and side > 0 else None for side in self._input.shape]

@@ -117,7 +117,9 @@ class Captured:
         return tuple(output for graph in self.graphs for output in graph.replay())
 
     def _present_gradient_settings(self) -> list[Any]:
-        settings = map(attrgetter(*GRADIENT_SETTINGS), self.work.trains or ())
+        settings = list(map(attrgetter(*GRADIENT_SETTINGS), self.work.trains or ()))
+        if settings.count((True, None, None)) == len(settings):  # as usual, and with no Python loop
+            return []
         return [(requires_grad, bool(hooks), bool(later_hooks)) for requires_grad, hooks, later_hooks in settings]
 
 

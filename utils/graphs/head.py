@@ -120,7 +120,7 @@ class GraphedEngine(Engine):
             settings = [value for value in fields.values() if not isinstance(value, Tensor)]
             return [Work(forward, inputs, [Sweep, *settings], apart=[fields["workspace"]], spared=[weight, *inputs])]
 
-        signature = fingerprint(weight), description.pickled, description.shared
+        signature = fingerprint(weight), description.pickled, description.shared, len(sweep.workspace.kept)
         captured = self._graphs.capture(self, "the head's sweep", signature, works)
         if not captured:
             return False

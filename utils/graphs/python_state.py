@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, compress
-from operator import call, is_, is_not
+from operator import contains, getitem, is_, is_not
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -42,21 +42,69 @@ class Namespace:
             self.table[key] = value
 
 
+class _Lookups:
+    """Many values of one kind, such as `getattr(owner, name)`, that one loop in C compares with what they were."""
+
+    def __init__(self, look_up: Callable[[Any, str], Any]) -> None:
+        self._look_up = look_up
+        self.places: list[_Place] = []
+        self._owners: list[object] = []
+        self._names: list[str] = []
+        self._values: list[Any] = []
+
+    def add(self, owner: object, name: str, place: _Place) -> None:
+        self.places.append(place)
+        self._owners.append(owner)
+        self._names.append(name)
+        self._values.append(False if place.value is MISSING else place.value)
+
+    def suspects(self) -> list[_Place]:
+        try:
+            if all(map(is_, map(self._look_up, self._owners, self._names), self._values)):
+                return []
+            return list(compress(self.places, map(is_not, map(self._look_up, self._owners, self._names), self._values)))
+        except (KeyError, AttributeError):  # one has been deleted
+            return self.places
+
+
+class _Sizes:
+    """The lengths of many containers. Most are empty, as a layer's tables of hooks are, and those are the quickest."""
+
+    def __init__(self) -> None:
+        self._empty: list[Collection] = []
+        self._filled: list[Collection] = []
+        self._lengths: list[int] = []
+
+    def add(self, container: Collection) -> None:
+        if container:
+            self._filled.append(container)
+            self._lengths.append(len(container))
+        else:
+            self._empty.append(container)
+
+    def are_the_same(self) -> bool:
+        return not any(self._empty) and list(map(len, self._filled)) == self._lengths
+
+    def accept(self) -> None:
+        """Their present lengths."""
+        containers, self._empty, self._filled, self._lengths = self._empty + self._filled, [], [], []
+        for container in containers:
+            self.add(container)
+
+
 class PythonState:
     """It is asked in every step, so each kind of place has a quick test that runs no Python loop."""
 
     def __init__(self) -> None:
-        self._references: list[_Place] = []
-        self._readers: list[Callable[[], Any]] = []
-        self._values: list[Any] = []
+        self._names, self._attributes = _Lookups(getitem), _Lookups(getattr)
+        self._unset_names, self._unset_attributes = _Lookups(contains), _Lookups(hasattr)
+        self._lookups = self._names, self._attributes, self._unset_names, self._unset_attributes
 
         self._namespaces: list[Namespace] = []
-        self._tables: list[Mapping[str, Any]] = []
-        self._table_sizes: list[int] = []
+        self._table_sizes = _Sizes()
 
         self._contents: list[_Place] = []
-        self._containers: list[Collection] = []
-        self._sizes: list[int] = []
+        self._sizes = _Sizes()
         self._views: list[Collection] = []  # live, of the containers that have items
         self._items: list[Any] = []
 
@@ -67,24 +115,25 @@ class PythonState:
         self._arrays: list[_Place] = []
 
     def __len__(self) -> int:
-        return len(self._values) + len(self._items)
+        return sum(len(lookups.places) for lookups in self._lookups) + len(self._items)
 
     # What to watch
 
     def watch_name(self, namespace: Namespace, key: str) -> None:
         namespace.watched.add(key)
-        self._watch_reference(namespace.place(key, namespace.table.get(key, MISSING)))
+        place = namespace.place(key, namespace.table.get(key, MISSING))
+        (self._unset_names if place.value is MISSING else self._names).add(namespace.table, key, place)
 
     def watch_for_new_names(self, namespace: Namespace) -> None:
         self._namespaces.append(namespace)
-        self._tables.append(namespace.table)
-        self._table_sizes.append(len(namespace.table))
+        self._table_sizes.add(namespace.table)
 
     def watch_attribute(self, owner: object, name: str, label: str) -> Any:
         """For what lies in no dict, such as a slot. It returns the value."""
         read = partial(getattr, owner, name, MISSING)
-        self._watch_reference(_Place(label, read, partial(_set_attribute, owner, name), read()))
-        return self._values[-1]
+        place = _Place(label, read, partial(_set_attribute, owner, name), read())
+        (self._unset_attributes if place.value is MISSING else self._attributes).add(owner, name, place)
+        return place.value
 
     def watch_contents(self, container: Any, kind: Any, label: str) -> list[Any]:
         """`kind` is the built-in type whose methods to use, such as dict. It returns the keys and the items."""
@@ -100,8 +149,7 @@ class PythonState:
 
         items = list(chain.from_iterable(views))
         self._contents.append(_Place(label, read, write, read()))
-        self._containers.append(views[0])
-        self._sizes.append(len(views[0]))
+        self._sizes.add(container if type(container) is kind else views[0])  # a subclass may have its own `__len__`
         if items:
             self._views += views
             self._items += items
@@ -155,19 +203,16 @@ class PythonState:
                 place.write(value)
 
     def _changed(self) -> Iterator[_Place]:
-        values = list(map(call, self._readers))
-        suspects = list(compress(self._references, map(is_not, values, self._values))) + self._arrays
-        same_sizes = list(map(len, self._containers)) == self._sizes
-        if not same_sizes or not all(map(is_, chain.from_iterable(self._views), self._items)):
+        suspects = [place for lookups in self._lookups for place in lookups.suspects()] + self._arrays
+        if not self._sizes.are_the_same() or not all(map(is_, chain.from_iterable(self._views), self._items)):
             suspects += self._contents
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             suspects += self._memories
-        table_sizes = list(map(len, self._tables))
-        if table_sizes != self._table_sizes:
+        if not self._table_sizes.are_the_same():
             new_names = list(self._new_names())
             suspects += new_names
             if not new_names:
-                self._table_sizes = table_sizes
+                self._table_sizes.accept()
         return (place for place in suspects if not _is_same(place.read(), place.value))
 
     def _new_names(self) -> Iterator[_Place]:
@@ -175,11 +220,6 @@ class PythonState:
             for key in namespace.table.keys() - namespace.watched:
                 if namespace.is_read(key) and not isinstance(namespace.table[key], ModuleType):  # as an import adds
                     yield namespace.place(key, MISSING)
-
-    def _watch_reference(self, place: _Place) -> None:
-        self._references.append(place)
-        self._readers.append(place.read)
-        self._values.append(place.value)
 
     def _watch_bytes(self, label: str, read: Callable[[], bytes], write: Callable[[bytes], object]) -> None:
         self._arrays.append(_Place(label, read, write, read()))

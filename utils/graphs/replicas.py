@@ -47,7 +47,9 @@ class _ForwardPixels:
                 "change in the backbone's forward, or pass --no_cuda_graphs"
             )
         self._was_called = True
-        return _Replay.apply(torch.empty(0, requires_grad=work.trains is not None), self._captured, pixels)
+        outputs = _Replay.apply(torch.empty(0, requires_grad=work.trains is not None), self._captured, pixels)
+        vars(outputs[0]).update(vars(self._captured.graphs[0].outputs[0]))  # the mark of `forward_pixels`
+        return outputs
 
 
 class _Replay(torch.autograd.Function):
@@ -97,7 +99,9 @@ def _work(backbone: Backbone, gradient: FlatGradient, pixels: Tensor, micro_batc
             return (gradient.flat,)
 
         stages = [[output.detach() for output in stage] for stage in zip(*by_piece, strict=True)]
-        return tuple(torch.cat(stage) if len(stage) > 1 else stage[0] for stage in stages), backward if trains else None
+        outputs = tuple(torch.cat(stage) if len(stage) > 1 else stage[0] for stage in stages)
+        vars(outputs[0]).update(vars(by_piece[0][0]))  # `forward_pixels` may have marked the features
+        return outputs, backward if trains else None
 
     return Work(
         forward,

@@ -13,12 +13,12 @@ from heads.optimizers import HeadAdam
 from heads.tiled.fused import allow_compilations
 from models import Backbone, Replicas, load_weights, read_weights
 from utils.checkpoint.trained import insightface_backbone, probe_of_file, read_trained
-from utils.errors import UserError, explained
+from utils.errors import UserError, explained, first_sentence
 from utils.messages import note
 from utils.options import DTYPES, Options
 
 from .components import Components, MakeOptimizer
-from .plan import require_room_for_head
+from .plan import require_room_for_head, warn_of_few_images
 
 
 def replicas(factory: Callable[[], Backbone], options: Options, devices: list[torch.device], nodes: Nodes) -> Replicas:
@@ -64,7 +64,7 @@ def head(options: Options, num_classes: int, devices: list[torch.device], nodes:
             label_smoothing=options.label_smoothing,
             sample_rate=options.sample_rate,
             sub_centers=options.sub_centers,
-            workspace_mib=options.workspace_mib,
+            workspace_mib=options.own_workspace_mib,
             negative_filter=options.negative_filter,
             center_dtype=DTYPES[options.center_dtype],
             center_std=options.center_std,
@@ -144,6 +144,7 @@ def finish(components: Components, options: Options, processes: int) -> None:
     if options.compile:
         allow_compilations(8 * len(components.devices))
         components.replicas()[0].compile()
+    if options.compile or (options.compile_head and not options.plain_head and _can_compile(components.devices[0])):
         for each in components.heads():
             each.compile()
     for each in components.heads():
@@ -155,6 +156,17 @@ def finish(components: Components, options: Options, processes: int) -> None:
             f"{' and '.join(sorted(waiting))} can't skip a step on the GPU, so the host waits once in each "
             "step; SGD, Adam and AdamW with fused=True avoid that"
         )
+
+
+def _can_compile(device: torch.device) -> bool:
+    """Only a trial shows it: that takes Triton, a GPU that it supports, a C or C++ compiler and Python's headers."""
+    try:
+        torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
+    except Exception as error:
+        way_out = "install gcc, g++ and Python's headers, or pass --no_compile_head"
+        note(f"torch.compile fails here ({first_sentence(error)}), so the head is not compiled, and slower: {way_out}")
+        return False
+    return True
 
 
 def _set_micro_batches(all_replicas: list[Replicas], options: Options, processes: int) -> None:
@@ -171,6 +183,7 @@ def _set_micro_batches(all_replicas: list[Replicas], options: Options, processes
         )
     for each in all_replicas:
         each.micro_batches = pieces
+    warn_of_few_images(all_replicas[0])
 
 
 def _optimizer_settings(options: Options) -> dict[str, Any]:

@@ -178,10 +178,6 @@ class ReplicasComponent(Component):
         return [flat for buffers in self.module.buffers for flat in buffers.all()]
 
     def backward(self) -> None:
-        if self.nodes.count > 1:  # a term on the weights themselves was computed on every node, and must count once
-            for parameter in self.module.parameters():
-                if parameter.grad is not None:
-                    parameter.grad /= self.nodes.count
         self.module.backward()
 
     def sum_gradients(self, dtype: torch.dtype) -> Tensor | None:

@@ -12,9 +12,12 @@ from models.replay import Rewind
 from utils.cluster import Cluster
 from utils.errors import UserError, first_sentence, is_out_of_memory, may_be_out_of_memory
 from utils.messages import warn
+from utils.options import Options
 
 from .components import Components
 from .optimizers import Verdict
+from .plan import warn_of_few_images
+from .spare import SpareMemory
 
 
 class Skips(NamedTuple):
@@ -67,12 +70,15 @@ class MemoryGuard:
     In between they exchange tensors. A node that failed there would leave the others waiting, so that ends the run.
     """
 
-    def __init__(self, components: Components, cluster: Cluster, batch_size: int) -> None:
-        self._components, self._cluster, self._batch_size = components, cluster, batch_size
+    def __init__(self, components: Components, cluster: Cluster, options: Options) -> None:
+        self._components, self._cluster, self._batch_size = components, cluster, options.batch_size
+        self.spare = SpareMemory(components, enabled=options.workspace_mib is None)
         self._exchanging = False
         self._complaint, self._is_certain = "on another node", True
 
-    def begin_step(self) -> None:
+    def begin_step(self, trains_all: bool) -> None:
+        """Without `trains_all` the body is frozen for now, so the run's peak is still to come."""
+        self.spare.begin_step(trains_all)
         self._rewind, self._has_split = Rewind(self._components.devices), False
 
     def begin_exchanges(self) -> None:
@@ -90,6 +96,7 @@ class MemoryGuard:
             cause = "a GPU ran out of memory" if self._is_certain else f"cuDNN failed ({self._complaint})"
             pieces = self._components.replicas()[0].micro_batches
             warn(f"{cause}; going on with --micro_batches {pieces}, and the same global batch")
+            warn_of_few_images(self._components.replicas()[0])
 
     def can_retry(self, error: RuntimeError) -> bool:
         """Whether less memory might mend it. If so, the other nodes are told to try again too."""
@@ -103,11 +110,13 @@ class MemoryGuard:
         self._cluster.anyone(True)
         return True
 
-    def undo_and_split(self) -> None:
+    def undo_and_make_room(self) -> None:
         """Call it after the `except` block, which keeps the failed try's tensors alive."""
         self._free_the_failed_try()
         self._components.restore_buffers()
         self._rewind()
+        if self._cluster.anyone(self.spare.take_back_for_good()):
+            return
 
         all_replicas = self._components.replicas()
         pieces = all_replicas[0].micro_batches

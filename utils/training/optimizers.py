@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from heads.links import move
 from heads.optimizers import HEAD_OPTIMIZERS, TiledOptimizer
 from heads.tiled.engine import CentersChanged
-from models.flat import FlatGradient
+from models.flat import FlatGradient, gradients_of
 from utils.errors import UserError
 from utils.graphs.cache import CudaGraphs
 from utils.graphs.checked import Captured
@@ -63,6 +64,7 @@ class ManagedOptimizer:
             optimizer._need_device_dtype_check_for_fused = False  # type: ignore[attr-defined]  # or step 1 would set it
         self._as_built = [copy.deepcopy(_settings(group)) for group in optimizer.param_groups]
         self._flat_gradient: FlatGradient | None = None
+        self._known_to_be_flat: tuple[FlatGradient, list[int]] | None = None  # with the id of each `.grad`
         self._factor, self._scheduled = 1.0, dict[int, Any]()
         self._allocate_state()
 
@@ -143,9 +145,12 @@ class ManagedOptimizer:
 
     def _capture(self, clipped: bool, flat_gradient: FlatGradient) -> list[Captured]:
         optimizer, parameters = self.optimizer, self._parameters()
-        gradients = [id(parameter.grad) for parameter in parameters if parameter.grad is not None]
-        if not gradients or not set(map(id, flat_gradient.views)).issuperset(gradients):  # a `.grad` was replaced
-            return []
+        in_use = flat_gradient, list(map(id, gradients_of(parameters)))
+        if in_use != self._known_to_be_flat:
+            gradients = set(in_use[1]) - {id(None)}
+            if not gradients or not gradients.issubset(map(id, flat_gradient.views)):  # a `.grad` was replaced
+                return []
+            self._known_to_be_flat = in_use
 
         def forward(flags: Tensor, rates: Tensor) -> tuple[Outputs, None]:
             _fused_step(optimizer, flags, clipped, rates.unbind())
@@ -166,11 +171,11 @@ class ManagedOptimizer:
             return [work]
 
         settings = [(_settings(group) | {"initial_lr": 0}, len(group["params"])) for group in optimizer.param_groups]
-        signature = flat_gradient, list(map(id, parameters)), gradients, fingerprint(settings)
+        signature = self._known_to_be_flat, list(map(id, parameters)), fingerprint(settings)
         return self._graphs.capture(self, "the optimiser", signature, works)
 
     def _parameters(self) -> list[nn.Parameter]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return list(chain.from_iterable(group["params"] for group in self.optimizer.param_groups))
 
     def _require_all_gradients_are_used(self) -> None:
         if any(parameter.grad is not None for parameter in self._left_out):

@@ -9,10 +9,14 @@ import torch
 
 from data import describe_labels
 from heads.links import even_ranges
+from heads.tiled.spare import most_for_pytorch
+from models.replicas import BATCH_NORMS, Replicas
 from utils.datasets import Datasets
 from utils.errors import UserError
 from utils.messages import warn
 from utils.options import Options
+
+FEWEST_IMAGES = 8
 
 
 def print_plan(options: Options, datasets: Datasets, devices: list[torch.device], processes: int) -> None:
@@ -28,6 +32,9 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
     given = {name: getattr(options, name) for name in ("lr", "body_lr", "head_lr")}
     rates = ", ".join(f"{name} {rate}" for name, rate in given.items() if rate is not None)
     graphs = "; CUDA graphs" if options.cuda_graphs and devices[0].type == "cuda" else ""
+    more = f"up to {size_text(working)} more"
+    if options.workspace_mib is None and working >= options.own_workspace_mib * 2**20:
+        more += "; it also borrows memory that is spare, where that saves time"
     lines = {
         "devices": f"{', '.join(names)}; {options.precision}{graphs}",
         "data": f"{images:,} images of {len(datasets.train.class_names):,} classes, {paths}",
@@ -37,7 +44,7 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
         "optimiser": f"{options.optimizer}, {rates} ({options.schedule}), weight decay {options.weight_decay}",
         "backbone": f"{options.backbone}, {options.image_size} pixels to {options.feature_dim} features",
         "head": f"{options.loss}; classes per shard: {sizes}",
-        "memory": f"a shard takes {size_text(kept)} for weights and optimiser, and up to {size_text(working)} more",
+        "memory": f"a shard takes {size_text(kept)} for weights and optimiser, and {more}",
     }
     print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()), flush=True)
     for warning in datasets.warnings:
@@ -48,6 +55,19 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
         warn(f"the run ends before the rate drops at epoch {' and '.join(late)}: set --lr_drops to suit it")
     if options.triplet and options.images_per_identity < 2:
         warn("--triplet needs two images of an identity in a batch: pass --images_per_identity 4")
+
+
+def warn_of_few_images(replicas: Replicas) -> None:
+    """Dealing and the neck keep the accuracy down to FEWEST_IMAGES. docs/recipes.md has the measurements."""
+    first, replica_count = replicas.backbones[0], len(replicas.devices) * replicas.nodes.count
+    pieces = replica_count * replicas.micro_batches
+    layers = [layer for layer in first.modules() if isinstance(layer, BATCH_NORMS) and layer is not first.neck]
+    if pieces > 1 and replicas.batch_size < FEWEST_IMAGES * pieces and any(layer.training for layer in layers):
+        warn(
+            f"the body's BatchNorm sees only {replicas.batch_size // pieces} images at a time, and fewer than "
+            f"{FEWEST_IMAGES} cost accuracy: raise --batch_size to {FEWEST_IMAGES * pieces}, use fewer --gpus or "
+            "--micro_batches, or pass --freeze_bn with pretrained weights"
+        )
 
 
 def size_text(size: float) -> str:
@@ -61,7 +81,8 @@ def shard_bytes(options: Options, num_classes: int, shards: int) -> tuple[int, i
     state = momentum + 4  # Adam's two moments
     if options.optimizer == "sgd":
         state = momentum if options.momentum > 0 else 0
-    workspace = min(int(options.workspace_mib * 2**20), rows * 4 * (13 * options.batch_size + 7 * options.feature_dim))
+    budget = int(options.own_workspace_mib * 2**20)
+    workspace = min(budget, rows * 4 * (13 * options.batch_size + 7 * options.feature_dim))
     plain_path = rows * 4 * (6 * options.batch_size + 3 * options.feature_dim) if options.plain_head else 0
     return rows * options.feature_dim * ((2 if options.center_dtype == "bf16" else 4) + state), workspace + plain_path
 
@@ -69,9 +90,7 @@ def shard_bytes(options: Options, num_classes: int, shards: int) -> tuple[int, i
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+    return most_for_pytorch(device) - torch.cuda.memory_allocated(device)
 
 
 def require_room_for_head(options: Options, num_classes: int, devices: list[torch.device], shards: int) -> None:

@@ -1,0 +1,70 @@
+"""The time that a program's own Python takes on the host, with the kernels and the simulator taken out.
+
+Subtracting the simulator's time would not do, because it also empties the host's caches. So each kind of call is
+simulated once, and from then on it only allocates what it returned then.
+"""
+
+import time
+from unittest.mock import patch
+
+import sitecustomize as gpu
+import torch
+from vgpu_graphs import Recording
+
+
+def python_seconds(step, repeats):
+    """This thread's least CPU time for `step`. Afterwards the GPUs' tensors hold garbage."""
+    with patch.object(Recording, "replay", lambda _: None), patch.object(torch._C, "_nccl_all_reduce", lambda *_: None):
+        scalar = torch.zeros((), device="cuda")
+        way_in, _ = _time(lambda: [scalar.neg() for _ in range(200)], repeats)  # from PyTorch into the simulator
+        seconds, operators = _time(step, repeats)
+    return seconds - way_in / 200 * operators
+
+
+def _time(step, repeats):
+    simulate, stand_ins, timings = gpu.VirtualGPUs.__torch_dispatch__, {}, []
+
+    def dispatch(mode, func, types, args=(), kwargs=None):
+        nonlocal inside, operators
+        start, kwargs = time.thread_time(), kwargs or {}
+        if func.is_view or func.overloadpacket.__name__ in gpu.NO_KERNEL:
+            result = func(*args, **kwargs)
+        elif (kind := (func, *map(_kind, gpu.leaves((args, kwargs))))) in stand_ins:
+            result = stand_ins[kind](*args, **kwargs)
+        else:
+            with patch.object(gpu.VirtualGPUs, "__torch_dispatch__", simulate):  # for the parts of a composite one
+                result = simulate(mode, func, types, args, kwargs)
+            stand_ins[kind] = _stand_in(func, args, kwargs, result)
+        inside, operators = inside + time.thread_time() - start, operators + 1
+        return result
+
+    with patch.object(gpu.VirtualGPUs, "__torch_dispatch__", dispatch):
+        for _ in range(1 + repeats):
+            inside, operators, start = 0.0, 0, time.thread_time()
+            step()
+            timings.append(time.thread_time() - start - inside)
+    return min(timings), operators
+
+
+def _kind(value):
+    return (value.shape, value.dtype, value.device) if isinstance(value, torch.Tensor) else value
+
+
+def _stand_in(func, args, kwargs, result):
+    """A function that returns the same arguments as that call did, and new tensors of the same kind."""
+    given = gpu.tensors_in(args, kwargs)
+    if not any(tensor.is_cuda for tensor in gpu.tensors_in(given, result)):
+        return func
+    places = {id(tensor): place for place, tensor in enumerate(given)}
+
+    def maker(value):
+        if not isinstance(value, torch.Tensor):
+            return lambda _: value
+        if id(value) in places:
+            place = places[id(value)]
+            return lambda tensors: tensors[place]
+        shape, stride, dtype, device = value.shape, value.stride(), value.dtype, value.device
+        return lambda _: torch.empty_strided(shape, stride, dtype=dtype, device=device)
+
+    makers = gpu.mapped(maker, result)
+    return lambda *args, **kwargs: gpu.mapped(lambda make: make(gpu.tensors_in(args, kwargs)), makers)
