@@ -117,16 +117,16 @@ def _small_plain_jpeg(encoded: bytes, size: Size) -> Image.Image | None:
 def _plain_frame(header: bytes) -> tuple[str, tuple[int, int]] | None:
     """The mode, width and height, if that JPEG header has no segment that could turn the image or mark its colours."""
     place, frames = 2, []
-    while place + 10 <= len(header):
+    while place + 4 <= len(header):
         start, marker, length = struct.unpack_from(">BBH", header, place)
         if start != 0xFF or length < 2 or marker not in _FRAMES + _HARMLESS:
             return None
         if marker in _FRAMES:
-            frames.append(struct.unpack_from(">BHHB", header, place + 4))
+            frames.append(header[place + 4 : place + 2 + length][:6])
         place += 2 + length
-    if not header.startswith(b"\xff\xd8") or header[place:] != _START_OF_PIXELS or len(frames) != 1:
+    if not header.startswith(b"\xff\xd8") or header[place:] != _START_OF_PIXELS or list(map(len, frames)) != [6]:
         return None
-    bits, height, width, channels = frames[0]
+    bits, height, width, channels = struct.unpack(">BHHB", frames[0])
     mode = {1: "L", 3: "RGB"}.get(channels)
     return (mode, (width, height)) if bits == 8 and mode and width and height else None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import compress, repeat
 from operator import attrgetter, is_, is_not
 
 import torch
@@ -47,11 +47,11 @@ class FlatGradient:
             flatten_into(self.flat, [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
 
     def add(self) -> None:
-        """Add each `.grad` to what a CUDA graph has written there. Only a term on the weights themselves leaves one."""
-        if any(map(is_not, gradients_of(self.parameters), repeat(None))):
-            for parameter, view in zip(self.parameters, self.views, strict=True):
-                if parameter.grad is not None:
-                    view += parameter.grad
+        """Add each `.grad` to what a CUDA graph has written there. The neck leaves one, or a term on the weights."""
+        gradients = list(gradients_of(self.parameters))
+        are_there = list(map(is_not, gradients, repeat(None)))
+        if any(are_there):
+            torch._foreach_add_(list(compress(self.views, are_there)), list(compress(gradients, are_there)))
 
 
 def all_reduce_in_16_bits(
@@ -60,13 +60,11 @@ def all_reduce_in_16_bits(
     """No partial sum exceeds the sum of the largest entries, which is scaled to 2^15. So fp16 can't overflow."""
     bounds = [torch.linalg.vector_norm(flat, torch.inf).view(1) for flat in flats]
     all_reduce(bounds)
-    factors = [2.0**15 / bound.clamp(min=1e-30) for bound in bounds]
-    halves = [
-        torch.mul(f, factor, out=torch.empty_like(f, dtype=dtype)) for f, factor in zip(flats, factors, strict=True)
-    ]
+    units = [torch.rsub(bound, 1e-35, alpha=-(2.0**-15)) for bound in bounds]  # bound / 2^15 + 1e-35, in one launch
+    halves = [torch.div(f, unit, out=torch.empty_like(f, dtype=dtype)) for f, unit in zip(flats, units, strict=True)]
     all_reduce(halves)
-    for flat, half, factor in zip(flats, halves, factors, strict=True):
-        torch.div(half, factor, out=flat)
+    for flat, half, unit in zip(flats, halves, units, strict=True):
+        torch.mul(half, unit, out=flat)
 
 
 @dataclass
@@ -92,7 +90,7 @@ class FlatBuffers:
         for dtype in dict.fromkeys(dense[name].dtype for name in names):
             group = [name for name in names if dense[name].dtype == dtype]
             flat, views = flat_with_views([dense[name].contiguous() for name in group])
-            self._flats.append(flat)
+            self._flats.append(flat.view(torch.uint8))
             if group[0] in saved:
                 self._statistics.append(flat[: sum(dense[name].numel() for name in group if name in saved)])
             for name, view in zip(group, views, strict=True):
@@ -104,6 +102,7 @@ class FlatBuffers:
         self._buffers, self._addresses = [slot.buffer for slot in self._slots], [s.view.data_ptr() for s in self._slots]
 
     def all(self) -> list[Tensor]:
+        """As bytes, so that one launch copies them all."""
         self._take_in_replacements()
         return self._flats
 

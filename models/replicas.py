@@ -130,7 +130,8 @@ class Replicas:
         """Carry the features' gradient on through every replica, and into its flat gradient."""
         for each in self._passes:
             if each.after_neck is not None and each.leaves[_FEATURES].grad is not None:
-                each.after_neck.backward(each.leaves[_FEATURES].grad)
+                with torch.autograd.set_multithreading_enabled(False):  # waking a GPU's thread would take longer
+                    each.after_neck.backward(each.leaves[_FEATURES].grad)
         if self.nodes.count > 1:  # every node has computed the same for the neck, and for any term on the weights
             for gradient in gradients_of(self.parameters()):
                 if gradient is not None:

@@ -1,6 +1,7 @@
 """Making data, running the scripts and reading a run back."""
 
 import errno
+import io
 import json
 import multiprocessing
 import os
@@ -17,8 +18,10 @@ from functools import partialmethod
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import evaluate
@@ -58,6 +61,23 @@ def speck(feature_dim, image_size):
     """The stored runs' backbone, small enough to commit."""
     body = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, feature_dim))
     return Backbone(body, nn.BatchNorm1d(feature_dim))
+
+
+def picture(width, height):
+    """Colours with detail at two scales."""
+    coarse, fine = (np.random.default_rng(n).integers(256, size=(n, n, 3), dtype=np.uint8) for n in (5, 40))
+    return Image.blend(*(Image.fromarray(each).resize((width, height)) for each in (coarse, fine)), 0.3)
+
+
+def jpeg(image, **settings):
+    image.save(file := io.BytesIO(), "JPEG", **settings)
+    return file.getvalue()
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif
 
 
 def small_run(faces, out_dir):

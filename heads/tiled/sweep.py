@@ -81,11 +81,11 @@ class Sweep:
 
         # The largest negative adds at least 1, so the clamp only touches a sample with no negative here.
         self.running_max, self.sum_of_exps = running_max, sum_of_exps.clamp_(min=1)
-        self.weighted_center_sum = weighted_center_sum
+        self.mean_center = weighted_center_sum.div_(self.sum_of_exps[:, None])  # [B, D] weighted by the probabilities
         self.summary = torch.stack([running_max + self.sum_of_exps.log(), total, hardest])
 
     def feature_gradient(self, grad_output: Tensor) -> Tensor:  # the summary's gradient [3, B] -> [B, D]
-        gradient = self.weighted_center_sum * (grad_output[0] / self.sum_of_exps)[:, None]
+        gradient = self.mean_center * grad_output[0, :, None]
         return gradient.addcmul_(self._dtotal_dfeatures, grad_output[1, :, None]) if self.smoothing else gradient
 
     def recall(self, tile: Tile, weights: Tensor) -> tuple[Kept, Tensor | None]:

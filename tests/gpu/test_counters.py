@@ -1,12 +1,17 @@
 """Waits, traffic, launches, overlap and memory, by the virtual GPUs' counters."""
 
 import gc
+import sys
 
 import pytest
 import torch
-from helpers import after_each_step, run_train
+from graph_helpers import small
+from helpers import ROOT, after_each_step, run_train
+from torch import nn
 
 from benchmarks.measure import VIRTUAL, start_counting
+from models import BACKBONES
+from train import Trainer
 
 pytestmark = pytest.mark.skipif(not VIRTUAL, reason="reads the virtual GPUs' counters")
 
@@ -79,6 +84,37 @@ def test_a_re_identification_step_in_fp16_stays_within_300_launches(count_a_step
     counts = count_a_step("--recipe", "reid_small", "--backbone", "resnet14_gem", "--pretrained", "none", "--fp16")
     assert counts["launches"] <= 300
     assert counts["waits"] == 0
+
+
+def test_the_face_recipe_with_the_most_launches_stays_within_300(count_a_step, four_gpus):
+    """It sums in 16 bits. A compiled head's kernels would lie inside the graphs, so compiling changes no count."""
+    counts = count_a_step("--recipe", "adaface", "--loss", "adaface", "--no_compile_head")
+    assert counts["launches"] <= 300
+    assert counts["waits"] == 0
+
+
+def test_a_step_runs_no_more_python_for_a_deeper_backbone(flags, monkeypatch, tmp_path):
+    def lines_of_the_third_step(depth):
+        lines = []
+
+        def trace(frame, *_):
+            if not frame.f_code.co_filename.startswith((str(ROOT / "models"), str(ROOT / "utils"))):
+                return None
+            lines.append(frame.f_lineno)
+            return trace
+
+        class Traced(Trainer):
+            def train_step(self, batch):
+                sys.settrace(trace if self.step == 3 else None)
+                super().train_step(batch)
+                sys.settrace(None)
+
+        monkeypatch.setitem(BACKBONES, "deep", lambda dim, _: small(dim, *(nn.BatchNorm2d(4) for _ in range(depth))))
+        more = ["--backbone", "deep", "--gpus", "0,1", "--max_steps", 3, "--out_dir", tmp_path / str(depth)]
+        run_train(*flags, *more, trainer=Traced)
+        return len(lines)
+
+    assert lines_of_the_third_step(9) == lines_of_the_third_step(1) > 0
 
 
 def test_an_eager_step_has_no_more_launches_than_the_first_release_s(count_a_step):

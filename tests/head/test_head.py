@@ -114,7 +114,7 @@ def test_kept_and_recomputed_tiles_in_one_step():
     head = make_head(classes=200, shards=1, workspace_mib=0.02)
     check_contract(head, "am", "tiled")
     workspace = head.am_branches[0].engine.workspace
-    assert workspace.tile_classes < workspace.kept_classes < 200
+    assert workspace.tile_classes < sum(map(len, workspace.kept)) < 200
 
 
 @pytest.mark.parametrize("path", ["tiled", "plain"])

@@ -13,6 +13,7 @@ from PIL import Image
 import embed
 import evaluate
 import export
+from utils.evaluation.onnx_model import OnnxModel
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.25, 0.3]
 
@@ -115,3 +116,16 @@ def test_a_file_of_weights_from_elsewhere(faces, tmp_path):
     ]:
         with refused(message):
             embedded(faces, tmp_path, *more)
+
+
+def test_onnx_runtime_s_silent_fall_to_the_cpu_is_named(flags, tmp_path, monkeypatch, capsys):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    run_train(*flags, "--max_steps", 0)
+    call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / "model.onnx", "--opset", 17)
+    session = onnxruntime.InferenceSession
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda path, settings, _: session(path, settings))
+    OnnxModel(str(tmp_path / "model.onnx"), [torch.device("cpu")])
+    assert "CUDA provider" not in capsys.readouterr().err
+    OnnxModel(str(tmp_path / "model.onnx"), [torch.device("cuda", 0)])
+    assert "runs on the CPU, because ONNX Runtime can't load its CUDA provider" in capsys.readouterr().err

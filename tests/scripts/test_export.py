@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_identical, call, examples, refused, run_train
+from helpers import ROOT, assert_identical, call, examples, jpeg, picture, refused, run_train, turned
 
 import embed
 import export
@@ -58,6 +58,12 @@ def test_onnx_runtime_matches_pytorch_from_the_metadata_alone(flags, faces, tmp_
         for count in (1, 3, 14):
             features = namespace["embed"]([faces / "val" / path for path in expected["paths"][:count]])
             assert np.abs(features - expected["embeddings"][:count]).max() < 1e-4
+
+    photos = [tmp_path / f"{orientation}.jpg" for orientation in range(1, 9)]  # large enough to be drafted
+    for orientation, path in enumerate(photos, 1):
+        path.write_bytes(jpeg(picture(301, 243), exif=turned(orientation)))
+    expected = embed.load_model(tmp_path / "run", gpus="cpu", num_workers=0).embed(photos)
+    assert np.abs(namespace["embed"](photos) - expected).max() < 1e-4
 
 
 def test_a_state_dict_and_a_failed_check(flags, tmp_path, monkeypatch):

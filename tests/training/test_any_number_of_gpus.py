@@ -5,17 +5,18 @@ import copy
 import numpy as np
 import pytest
 import torch
+from helpers import run_train
 from torch import nn
+from trainer_helpers import Untrained
 
-from data import Augmentation, BatchSampler, Labelled, Workers, builtin_training_set, training_batches
+from data import Augmentation, BatchSampler, Workers, builtin_training_set, training_batches
 from models import Backbone, Replicas
 
 CPU = torch.device("cpu")
 
 
 def first_batch(images_per_identity, rows=None):
-    built_in = builtin_training_set(20)
-    data = Labelled(built_in.images, built_in.labels, built_in.class_names)
+    data = builtin_training_set(20)
     sampler = BatchSampler(data.labels, 32, 0, images_per_identity)
     with training_batches(data, sampler, Augmentation((8, 8), pad=2), range(1, 2), Workers(), rows=rows) as batches:
         return next(batches), next(sampler.batches(range(1, 2)))[2]
@@ -91,3 +92,18 @@ def test_nothing_that_follows_the_neck_or_freezes_it_is_lost(kind):
     replicas, images = Replicas(factory, [CPU] * 2, freeze_bn=kind == "frozen"), pixels()
     alone = copy.deepcopy(replicas.backbones[0])
     torch.testing.assert_close(replicas(images), torch.cat([alone(alone.normalize(half)) for half in images.chunk(2)]))
+
+
+@pytest.mark.parametrize(
+    ("more", "warns"),
+    [
+        (["--batch_size", 16], False),
+        (["--batch_size", 15], True),
+        (["--batch_size", 16, "--micro_batches", 2], True),
+        (["--batch_size", 4, "--freeze_bn"], False),
+        (["--batch_size", 4, "--gpus", "cpu"], False),
+    ],
+)
+def test_too_few_images_for_a_replica_are_named_at_the_start(flags, capsys, more, warns):
+    run_train(*flags, *more, trainer=Untrained)
+    assert ("BatchNorm sees only" in capsys.readouterr().err) == warns

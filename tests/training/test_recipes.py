@@ -11,7 +11,7 @@ import torchvision
 from helpers import ROOT, assert_same_change, part, refused, run_train, saved, series
 from PIL import Image
 from torch import nn
-from trainer_helpers import literal_triplet
+from trainer_helpers import Untrained, literal_triplet
 
 from data import Augmentation, builtin_validation_set
 from models import build_backbone, load_weights
@@ -36,6 +36,7 @@ def test_every_recipe_trains(recipe, faces, market, tmp_path):
         "none",
     ]
     run = ["--gpus", "cpu", "--num_workers", 0, "--max_steps", 3, "--log_every", 1, "--out_dir", tmp_path]
+    run += ["--no_compile_head"]  # which takes a minute; a test below has it
 
     class Unsaved(Trainer):  # these backbones are hundreds of megabytes
         def save(self, at_the_end=False):
@@ -86,7 +87,8 @@ def plain_model(name, dim, size, start):
 
 
 def test_one_update_of_face(faces, tmp_path):
-    start, after, batch = one_update("face", faces / "train", tmp_path, "--backbone", "iresnet18", "--image_size", 16)
+    small = ["--backbone", "iresnet18", "--image_size", 16, "--no_compile_head"]
+    start, after, batch = one_update("face", faces / "train", tmp_path, *small)
     backbone, centers = plain_model("iresnet18", 512, (16, 16), start)
     features = backbone((batch.images.permute(0, 3, 1, 2).double() - 127.5) / 127.5)
     cos, own = F.normalize(features) @ F.normalize(centers).T, F.one_hot(batch.labels, 12).bool()
@@ -97,6 +99,23 @@ def test_one_update_of_face(faces, tmp_path):
     expected = {key: p for key, p in expected.items() if (p - start[key]).norm() > 1e-9}
     assert len(expected) > 60  # the others are biases that a later BatchNorm cancels
     assert_same_change({key: after[key] for key in expected}, expected, start, 1e-2)
+
+
+@pytest.mark.parametrize("has_compiler", [True, False])
+@pytest.mark.parametrize("recipe", ["face", "glint360k", "adaface"])
+def test_a_face_recipe_sums_in_16_bits_and_compiles_the_head_if_it_can(
+    recipe, has_compiler, faces, tmp_path, monkeypatch, capsys
+):
+    def fails(*_):
+        raise RuntimeError("No working C++ compiler found")
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function if has_compiler else fails)
+    small = ["--backbone", "tiny", "--image_size", 16, "--batch_size", 8, "--gpus", "cpu", "--out_dir", tmp_path]
+    trainer = run_train("--recipe", recipe, "--data_path", faces / "train", *small, trainer=Untrained)
+    assert trainer.options.gradient_dtype == "fp16"
+    assert not trainer.replicas.compiled
+    assert (trainer.head.am_branches[0].engine.fused is not None) == has_compiler
+    assert ("No working C++ compiler" in capsys.readouterr().err) != has_compiler
 
 
 def test_one_update_of_reid(market, tmp_path):
@@ -177,6 +196,16 @@ def test_adaface_s_augmentations_and_auto_augment():
         {"auto_augment": 0.2},
     ):
         assert 0.1 < (outputs(image, **chances) != np.asarray(image)).any((1, 2, 3)).mean() < 0.27
+
+
+def test_low_resolution_draws_from_six_filters_in_a_fixed_order():
+    image = builtin_validation_set().images.load(0)
+    for seed in range(30):
+        draw = random.Random(seed)
+        draw.random()
+        side = math.ceil(48 * draw.uniform(0.2, 1))
+        expected = image.resize((side, side), draw.choice(range(6))).resize((48, 48), draw.choice(range(6)))
+        assert np.array_equal(Augmentation((48, 48), low_resolution=1)(image, random.Random(seed)), expected)
 
 
 def test_weights_that_cannot_be_downloaded_have_a_place(flags, tmp_path, monkeypatch):

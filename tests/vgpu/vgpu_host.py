@@ -9,12 +9,14 @@ from unittest.mock import patch
 
 import sitecustomize as gpu
 import torch
-from vgpu_graphs import Recording
 
 
 def python_seconds(step, repeats):
     """This thread's least CPU time for `step`. Afterwards the GPUs' tensors hold garbage."""
-    with patch.object(Recording, "replay", lambda _: None), patch.object(torch._C, "_nccl_all_reduce", lambda *_: None):
+    with (
+        patch.object(torch.cuda.CUDAGraph, "replay", lambda _: None),
+        patch.object(torch._C, "_nccl_all_reduce", lambda *_: None),
+    ):
         scalar = torch.zeros((), device="cuda")
         way_in, _ = _time(lambda: [scalar.neg() for _ in range(200)], repeats)  # from PyTorch into the simulator
         seconds, operators = _time(step, repeats)

@@ -89,7 +89,7 @@ class Graph:
         for position, (static, argument) in enumerate(zip(self.inputs, arguments, strict=True)):
             if isinstance(argument, Tensor):
                 targets.append(static)
-                sources.append(argument.detach())
+                sources.append(argument)
                 self._numbers.pop(position, None)
             elif self._numbers.get(position) != argument:
                 static.fill_(argument)

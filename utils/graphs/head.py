@@ -115,7 +115,7 @@ class GraphedEngine(Engine):
                 fresh = Sweep.__new__(Sweep)
                 vars(fresh).update(fields, weight=weight)
                 in_rounds([fresh.forward()])
-                return (fresh.summary, fresh.weighted_center_sum, fresh), None
+                return (fresh.summary, fresh.mean_center, fresh), None
 
             settings = [value for value in fields.values() if not isinstance(value, Tensor)]
             return [Work(forward, inputs, [Sweep, *settings], apart=[fields["workspace"]], spared=[weight, *inputs])]

@@ -1,17 +1,20 @@
 """Python values as they were when a graph was captured: whether any has changed since, and putting them back."""
 
 import ctypes
-from collections.abc import Callable, Collection, Iterator, Mapping
+import gc
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, compress
-from operator import contains, getitem, is_, is_not
+from itertools import chain, compress, count, filterfalse, repeat
+from operator import is_, ne
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import dict_version  # type: ignore[attr-defined]  # as torch.compile's guards use it
 
 MISSING = object()  # the value of a name that is not set
 
@@ -33,6 +36,11 @@ class Namespace:
     def place(self, key: str, value: object) -> _Place:
         return _Place(f"{self.label}.{key}", partial(self.table.get, key, MISSING), partial(self._set, key), value)
 
+    def new_names(self) -> Iterator[_Place]:
+        for key in self.table.keys() - self.watched:
+            if self.is_read(key) and not isinstance(self.table[key], ModuleType):  # as an import adds
+                yield self.place(key, MISSING)
+
     def _set(self, key: str, value: object) -> None:
         if not isinstance(self.table, dict):  # a class
             _set_attribute(self.owner, key, value)
@@ -42,69 +50,60 @@ class Namespace:
             self.table[key] = value
 
 
-class _Lookups:
-    """Many values of one kind, such as `getattr(owner, name)`, that one loop in C compares with what they were."""
-
-    def __init__(self, look_up: Callable[[Any, str], Any]) -> None:
-        self._look_up = look_up
-        self.places: list[_Place] = []
-        self._owners: list[object] = []
-        self._names: list[str] = []
-        self._values: list[Any] = []
-
-    def add(self, owner: object, name: str, place: _Place) -> None:
-        self.places.append(place)
-        self._owners.append(owner)
-        self._names.append(name)
-        self._values.append(False if place.value is MISSING else place.value)
-
-    def suspects(self) -> list[_Place]:
-        try:
-            if all(map(is_, map(self._look_up, self._owners, self._names), self._values)):
-                return []
-            return list(compress(self.places, map(is_not, map(self._look_up, self._owners, self._names), self._values)))
-        except (KeyError, AttributeError):  # one has been deleted
-            return self.places
-
-
-class _Sizes:
-    """The lengths of many containers. Most are empty, as a layer's tables of hooks are, and those are the quickest."""
+class _Tables:
+    """Dicts, which hold nearly all that is watched. Only one whose version has moved is looked into."""
 
     def __init__(self) -> None:
-        self._empty: list[Collection] = []
-        self._filled: list[Collection] = []
-        self._lengths: list[int] = []
+        self._places: dict[int, list[_Place]] = {}  # by the id of their dict
+        self._namespaces: dict[int, list[Namespace]] = {}  # likewise, of those in which a new name counts
+        self._empty: list[dict] = []  # most are, as a layer's tables of hooks are, and that is the quickest test
+        self._filled: list[dict] = []
+        self._versions: list[int | None] = []
 
-    def add(self, container: Collection) -> None:
-        if container:
-            self._filled.append(container)
-            self._lengths.append(len(container))
-        else:
-            self._empty.append(container)
+    def watch(self, table: Mapping, places: Sequence[_Place] = (), namespaces: Sequence[Namespace] = ()) -> None:
+        entries = table if isinstance(table, dict) else gc.get_referents(table)[0]  # a class shows only a proxy
+        if id(entries) not in self._places:
+            self._places[id(entries)], self._namespaces[id(entries)] = [], []
+            if type(entries) in (dict, OrderedDict, defaultdict) and not entries:
+                self._empty.append(entries)
+            else:
+                self._filled.append(entries)
+                self._versions.append(dict_version(entries))
+        self._places[id(entries)] += places
+        self._namespaces[id(entries)] += namespaces
 
-    def are_the_same(self) -> bool:
-        return not any(self._empty) and list(map(len, self._filled)) == self._lengths
-
-    def accept(self) -> None:
-        """Their present lengths."""
-        containers, self._empty, self._filled, self._lengths = self._empty + self._filled, [], [], []
-        for container in containers:
-            self.add(container)
+    def changed(self) -> list[_Place]:
+        if any(self._empty):
+            self._filled += filter(None, self._empty)
+            self._versions += [None] * (len(self._filled) - len(self._versions))
+            self._empty = list(filterfalse(None, self._empty))
+        versions, changed = list(map(dict_version, self._filled)), list[_Place]()
+        if versions == self._versions:
+            return changed
+        for position in list(compress(count(), map(ne, versions, self._versions))):
+            entries = self._filled[position]
+            new_names = (place for namespace in self._namespaces[id(entries)] for place in namespace.new_names())
+            found = _differing([*self._places[id(entries)], *new_names])
+            # From Python 3.12 on, `update` can fill an empty dict and leave its version as it was.
+            self._versions[position] = None if found or not entries else versions[position]
+            changed += found
+        return changed
 
 
 class PythonState:
     """It is asked in every step, so each kind of place has a quick test that runs no Python loop."""
 
     def __init__(self) -> None:
-        self._names, self._attributes = _Lookups(getitem), _Lookups(getattr)
-        self._unset_names, self._unset_attributes = _Lookups(contains), _Lookups(hasattr)
-        self._lookups = self._names, self._attributes, self._unset_names, self._unset_attributes
+        self._tables, self._in_tables = _Tables(), 0
 
-        self._namespaces: list[Namespace] = []
-        self._table_sizes = _Sizes()
+        self._attributes: list[_Place] = []
+        self._owners: list[object] = []
+        self._names: list[str] = []
+        self._values: list[Any] = []
 
-        self._contents: list[_Place] = []
-        self._sizes = _Sizes()
+        self._contents: list[_Place] = []  # of the containers that are not among the tables
+        self._containers: list[Collection] = []
+        self._sizes: list[int] = []
         self._views: list[Collection] = []  # live, of the containers that have items
         self._items: list[Any] = []
 
@@ -115,25 +114,26 @@ class PythonState:
         self._arrays: list[_Place] = []
 
     def __len__(self) -> int:
-        return sum(len(lookups.places) for lookups in self._lookups) + len(self._items)
+        return self._in_tables + len(self._values) + len(self._items)
 
     # What to watch
 
     def watch_name(self, namespace: Namespace, key: str) -> None:
         namespace.watched.add(key)
-        place = namespace.place(key, namespace.table.get(key, MISSING))
-        (self._unset_names if place.value is MISSING else self._names).add(namespace.table, key, place)
+        self._tables.watch(namespace.table, [namespace.place(key, namespace.table.get(key, MISSING))])
+        self._in_tables += 1
 
     def watch_for_new_names(self, namespace: Namespace) -> None:
-        self._namespaces.append(namespace)
-        self._table_sizes.add(namespace.table)
+        self._tables.watch(namespace.table, namespaces=[namespace])
 
     def watch_attribute(self, owner: object, name: str, label: str) -> Any:
         """For what lies in no dict, such as a slot. It returns the value."""
         read = partial(getattr, owner, name, MISSING)
-        place = _Place(label, read, partial(_set_attribute, owner, name), read())
-        (self._unset_attributes if place.value is MISSING else self._attributes).add(owner, name, place)
-        return place.value
+        self._attributes.append(_Place(label, read, partial(_set_attribute, owner, name), read()))
+        self._owners.append(owner)
+        self._names.append(name)
+        self._values.append(self._attributes[-1].value)
+        return self._values[-1]
 
     def watch_contents(self, container: Any, kind: Any, label: str) -> list[Any]:
         """`kind` is the built-in type whose methods to use, such as dict. It returns the keys and the items."""
@@ -148,8 +148,14 @@ class PythonState:
             (kind.update if issubclass(kind, dict | set) else kind.extend)(container, items)
 
         items = list(chain.from_iterable(views))
-        self._contents.append(_Place(label, read, write, read()))
-        self._sizes.add(container if type(container) is kind else views[0])  # a subclass may have its own `__len__`
+        place = _Place(label, read, write, read())
+        if type(container) in (dict, defaultdict) or (type(container) is OrderedDict and not items):  # it can reorder
+            self._tables.watch(container, [place])
+            self._in_tables += len(items)
+            return items
+        self._contents.append(place)
+        self._containers.append(views[0])
+        self._sizes.append(len(views[0]))
         if items:
             self._views += views
             self._items += items
@@ -189,7 +195,7 @@ class PythonState:
         return next((place.label for place in self._changed()), None)
 
     def restore(self) -> None:
-        for place in list(self._changed()):
+        for place in self._changed():
             place.write(place.value)
 
     @contextmanager
@@ -202,27 +208,23 @@ class PythonState:
             for place, value in now:
                 place.write(value)
 
-    def _changed(self) -> Iterator[_Place]:
-        suspects = [place for lookups in self._lookups for place in lookups.suspects()] + self._arrays
-        if not self._sizes.are_the_same() or not all(map(is_, chain.from_iterable(self._views), self._items)):
+    def _changed(self) -> list[_Place]:
+        suspects = list(self._arrays)
+        if not all(map(is_, map(getattr, self._owners, self._names, repeat(MISSING)), self._values)):
+            suspects += self._attributes  # which are touched only now, since fetching them from memory takes time
+        same_sizes = list(map(len, self._containers)) == self._sizes
+        if not same_sizes or not all(map(is_, chain.from_iterable(self._views), self._items)):
             suspects += self._contents
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             suspects += self._memories
-        if not self._table_sizes.are_the_same():
-            new_names = list(self._new_names())
-            suspects += new_names
-            if not new_names:
-                self._table_sizes.accept()
-        return (place for place in suspects if not _is_same(place.read(), place.value))
-
-    def _new_names(self) -> Iterator[_Place]:
-        for namespace in self._namespaces:
-            for key in namespace.table.keys() - namespace.watched:
-                if namespace.is_read(key) and not isinstance(namespace.table[key], ModuleType):  # as an import adds
-                    yield namespace.place(key, MISSING)
+        return self._tables.changed() + _differing(suspects)
 
     def _watch_bytes(self, label: str, read: Callable[[], bytes], write: Callable[[bytes], object]) -> None:
         self._arrays.append(_Place(label, read, write, read()))
+
+
+def _differing(places: list[_Place]) -> list[_Place]:
+    return [place for place in places if not _is_same(place.read(), place.value)]
 
 
 def _set_attribute(owner: Any, name: str, value: object) -> None:

@@ -40,6 +40,9 @@ CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
 WRAPPERS = (tuple, frozenset, slice, functools.partial, property, staticmethod, classmethod, types.MappingProxyType)
 METHODS = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)
 
+_HOOK_TABLES = ("._forward_hooks", "._forward_pre_hooks", "._backward_hooks", "._backward_pre_hooks")
+# Of a layer's hooks, and so they change only together with those tables.
+_HOOK_SETTINGS = ("._forward_hooks_with_kwargs", "._forward_pre_hooks_with_kwargs", "._forward_hooks_always_called")
 _HIDES_STATE = (torch.Generator, torch.ScriptObject, torch.ScriptMethod)
 _IMMUTABLE_TYPE = 1 << 8  # a flag that only types written in C have
 
@@ -169,6 +172,9 @@ class Reach:
             self._search(self._namespace_of(vars(value)))
         elif isinstance(value, functools.cached_property):  # whose lock is no state
             self._waiting.append((value.func, label))
+        elif type(value) is OrderedDict and not value and label.endswith(_HOOK_TABLES + _HOOK_SETTINGS):
+            if label.endswith(_HOOK_TABLES):  # every layer has these, so watch no more of them than can matter
+                self.state.watch_contents(value, kind, label)
         elif not is_constant(value, kind) or type(value) is not kind:
             self._waiting += [(each, label) for each in self._native_contents(value, kind, label)]
             self._enter_attributes(value, kind)

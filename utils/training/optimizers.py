@@ -88,18 +88,17 @@ class ManagedOptimizer:
     def step(self, verdict: Verdict, clipped: bool, flat_gradient: FlatGradient | None) -> None:
         """With all gradients in `flat_gradient`, they keep their addresses, and so a CUDA graph can take the step."""
         self._require_all_gradients_are_used()
-        flags = verdict.on(self.device)
-        found_inf, grad_scale = flags[0], flags[2 if clipped else 1]
+        flags, scale = verdict.on(self.device), 2 if clipped else 1
         if isinstance(self.optimizer, TiledOptimizer):
             try:
-                self.optimizer.step(grad_scale=grad_scale, found_inf=found_inf)
+                self.optimizer.step(grad_scale=flags[scale], found_inf=flags[0])
             except CentersChanged as error:
                 raise UserError(f'"{self.name}": {error}') from None
         elif self.skips_on_device:
             self._step_fused(flags, clipped, flat_gradient)
         elif not verdict.skipped:
             if gradients := [p.grad for p in self._parameters() if p.grad is not None]:
-                torch._foreach_div_(gradients, grad_scale)
+                torch._foreach_div_(gradients, flags[scale])
             self.optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
