@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, repeat
 from operator import attrgetter, is_, is_not
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,10 +49,10 @@ class FlatGradient:
 
     def add(self) -> None:
         """Add each `.grad` to what a CUDA graph has written there. The neck leaves one, or a term on the weights."""
-        gradients = list(gradients_of(self.parameters))
-        are_there = list(map(is_not, gradients, repeat(None)))
+        are_there = list(map(is_not, gradients_of(self.parameters), repeat(None)))
         if any(are_there):
-            torch._foreach_add_(list(compress(self.views, are_there)), list(compress(gradients, are_there)))
+            gradients: list[Any] = list(gradients_of(compress(self.parameters, are_there)))
+            torch._foreach_add_(list(compress(self.views, are_there)), gradients)
 
 
 def all_reduce_in_16_bits(

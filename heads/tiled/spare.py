@@ -9,7 +9,8 @@ import torch
 
 from ..branch import Branch
 
-SHARE = 0.75  # the rest is for fragmentation, and for what CUDA's libraries allocate by themselves
+# What is left is for fragmentation, and for what CUDA's libraries allocate by themselves.
+SHARE, LEFT_ON_A_GPU = 0.75, 256 * 2**20
 _CGROUP_FILES = {"": ("memory.max", "memory.current"), "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes")}
 
 
@@ -29,7 +30,7 @@ def most_for_pytorch(device: torch.device) -> int:
 
 
 def _on_gpu(device: torch.device) -> int:
-    return most_for_pytorch(device) - torch.cuda.max_memory_reserved(device)
+    return most_for_pytorch(device) - torch.cuda.max_memory_reserved(device) - LEFT_ON_A_GPU
 
 
 def _on_host() -> int:

@@ -87,9 +87,12 @@ class Workspace:
         room = (self._room + spare_bytes) // self._kept_class_bytes if job.can_keep else 0
         tiles = [tile for tile in walk(job.classes, self) if tile.stop <= room]
         del self.kept[len(tiles) :]
-        for tile in tiles[len(self.kept) :]:
-            rows = tile.rows.stop - tile.rows.start
-            self.kept.append(torch.empty(rows, job.batch_size, dtype=job.product_dtype, device=job.device))
+        sizes = [(tile.rows.stop - tile.rows.start) * job.batch_size for tile in tiles[len(self.kept) :]]
+        # In one block, of which the allocator wastes nothing. Each part is aligned as a buffer is, because the
+        # alignment can choose the kernel of a product.
+        padded = [math.ceil(size / 256) * 256 for size in sizes]
+        parts = torch.empty(sum(padded), dtype=job.product_dtype, device=job.device).split(padded) if sizes else ()
+        self.kept += [part[:size].view(-1, job.batch_size).detach() for part, size in zip(parts, sizes, strict=True)]
 
     def take(self, name: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         """The start of a buffer as a matrix. It holds whatever its last user left."""

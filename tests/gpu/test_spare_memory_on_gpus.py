@@ -55,7 +55,7 @@ def test_it_takes_only_what_is_left_beyond_the_peak(crowded, gpus, capsys):
             super().train_step(batch)
             sizes.append(kept(self))
             if self.step == 1:
-                limit(gpus[1], torch.cuda.max_memory_reserved(gpus[1]) + 12 * MIB)
+                limit(gpus[1], torch.cuda.max_memory_reserved(gpus[1]) + (256 + 12) * MIB)
 
     sizes = []
     run_train(*crowded, "--num_epochs", 3, trainer=Limited)

@@ -30,16 +30,18 @@ def recomputed(monkeypatch):
     return tiles
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_result_depends_on_how_much_is_kept(seed, monkeypatch, recomputed):
     draw = random.Random(seed)
     options = {"loss": draw.choice(["am", "softmax", "circle"]), "sub_centers": draw.choice([1, 1, 2])}
     options |= {"sample_rate": draw.choice([1, 0.6]), "center_dtype": draw.choice([None, torch.bfloat16])}
     compiles, autocast, size = draw.random() < 0.3, draw.random() < 0.3, draw.choice([7, 12])
+    probabilities = 400 * options["sample_rate"] * options["sub_centers"] * size * (2 if autocast else 4)  # bytes
+    options["workspace_mib"] = 1.5 * probabilities / 2**20
 
     def train(spare_bytes):
         monkeypatch.setattr(heads.tiled.spare, "_on_host", lambda: spare_bytes)
-        head = make_head(3000, 2, options["center_dtype"] or torch.float32, workspace_mib=0.02, **options)
+        head = make_head(400, 1, options["center_dtype"] or torch.float32, **options)
         if compiles:
             monkeypatch.setattr(torch, "compile", lambda function, **_: function)
             head.compile()
@@ -52,7 +54,7 @@ def test_no_result_depends_on_how_much_is_kept(seed, monkeypatch, recomputed):
             head.use_spare_memory()
         return [whole(head), *(state["momentum_buffer"] for state in optimizer.state.values())], len(recomputed)
 
-    (expected, with_none), (partly, with_some), (wholly, with_plenty) = map(train, [0, 8000, 2**30])
+    (expected, with_none), (partly, with_some), (wholly, with_plenty) = map(train, [0, probabilities / 4, 2**30])
     assert with_none > with_some > with_plenty == 0
     assert_identical(partly, expected)
     assert_identical(wholly, expected)

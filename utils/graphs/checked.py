@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import Any
 
 import numpy as np
@@ -117,9 +117,10 @@ class Captured:
         return tuple(output for graph in self.graphs for output in graph.replay())
 
     def _present_gradient_settings(self) -> list[Any]:
-        settings = list(map(attrgetter(*GRADIENT_SETTINGS), self.work.trains or ()))
-        if settings.count((True, None, None)) == len(settings):  # as usual, and with no Python loop
+        read, trains = attrgetter(*GRADIENT_SETTINGS), self.work.trains or ()
+        if countOf(map(read, trains), (True, None, None)) == len(trains):  # as usual, and with no Python loop
             return []
+        settings = map(read, trains)
         return [(requires_grad, bool(hooks), bool(later_hooks)) for requires_grad, hooks, later_hooks in settings]
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import struct
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -77,15 +78,16 @@ class _Tables:
             self._filled += filter(None, self._empty)
             self._versions += [None] * (len(self._filled) - len(self._versions))
             self._empty = list(filterfalse(None, self._empty))
-        versions, changed = list(map(dict_version, self._filled)), list[_Place]()
-        if versions == self._versions:
-            return changed
-        for position in list(compress(count(), map(ne, versions, self._versions))):
+        before, self._versions = self._versions, list(map(dict_version, self._filled))
+        moved = [] if self._versions == before else list(compress(count(), map(ne, self._versions, before)))
+        changed = []
+        for position in moved:
             entries = self._filled[position]
             new_names = (place for namespace in self._namespaces[id(entries)] for place in namespace.new_names())
             found = _differing([*self._places[id(entries)], *new_names])
             # From Python 3.12 on, `update` can fill an empty dict and leave its version as it was.
-            self._versions[position] = None if found or not entries else versions[position]
+            if found or not entries:
+                self._versions[position] = None
             changed += found
         return changed
 
@@ -109,7 +111,7 @@ class PythonState:
 
         self._memories: list[_Place] = []
         self._tensors: list[Tensor] = []
-        self._addresses: list[int] = []
+        self._addresses = bytearray()  # which are quicker to fetch from memory than as many objects
 
         self._arrays: list[_Place] = []
 
@@ -172,7 +174,7 @@ class PythonState:
 
         self._memories.append(_Place(label, read, write, read()))
         self._tensors.append(tensor)
-        self._addresses.append(tensor.data_ptr())
+        self._addresses += struct.pack("Q", tensor.data_ptr())
         if tensor.is_cpu:  # by its storage, because no operator may run while code is being traced
             storage = tensor.untyped_storage()
             self._watch_bytes(
@@ -215,7 +217,7 @@ class PythonState:
         same_sizes = list(map(len, self._containers)) == self._sizes
         if not same_sizes or not all(map(is_, chain.from_iterable(self._views), self._items)):
             suspects += self._contents
-        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+        if struct.pack(f"{len(self._tensors)}Q", *map(Tensor.data_ptr, self._tensors)) != self._addresses:
             suspects += self._memories
         return self._tables.changed() + _differing(suspects)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,8 @@ class ManagedOptimizer:
             optimizer._need_device_dtype_check_for_fused = False  # type: ignore[attr-defined]  # or step 1 would set it
         self._as_built = [copy.deepcopy(_settings(group)) for group in optimizer.param_groups]
         self._flat_gradient: FlatGradient | None = None
-        self._known_to_be_flat: tuple[FlatGradient, list[int]] | None = None  # with the id of each `.grad`
+        self._gradients: list[Tensor | None] = []  # each `.grad`, as they last were when all lay in a flat gradient
+        self._gradient_ids: tuple[int, ...] = ()
         self._factor, self._scheduled = 1.0, dict[int, Any]()
         self._allocate_state()
 
@@ -134,6 +136,7 @@ class ManagedOptimizer:
     def _step_fused(self, flags: Tensor, clipped: bool, flat_gradient: FlatGradient | None) -> None:
         if flat_gradient is None or flat_gradient is not self._flat_gradient:
             self._allocate_state()  # for parameters that have just been unfrozen
+            self._gradients = []  # which would keep the old flat gradient alive
         self._flat_gradient = flat_gradient
         rates = [group["lr"] for group in self.optimizer.param_groups]
         captured = self._capture(clipped, flat_gradient) if flat_gradient and self._graphs.enabled else []
@@ -143,13 +146,13 @@ class ManagedOptimizer:
             _fused_step(self.optimizer, flags, clipped, rates)
 
     def _capture(self, clipped: bool, flat_gradient: FlatGradient) -> list[Captured]:
-        optimizer, parameters = self.optimizer, self._parameters()
-        in_use = flat_gradient, list(map(id, gradients_of(parameters)))
-        if in_use != self._known_to_be_flat:
-            gradients = set(in_use[1]) - {id(None)}
-            if not gradients or not gradients.issubset(map(id, flat_gradient.views)):  # a `.grad` was replaced
+        optimizer, groups = self.optimizer, [group["params"] for group in self.optimizer.param_groups]
+        gradients = list(gradients_of(chain.from_iterable(groups)))
+        if len(gradients) != len(self._gradients) or not all(map(is_, gradients, self._gradients)):
+            present = {id(gradient) for gradient in gradients if gradient is not None}
+            if not present or not present.issubset(map(id, flat_gradient.views)):  # a `.grad` was replaced
                 return []
-            self._known_to_be_flat = in_use
+            self._gradients, self._gradient_ids = gradients, tuple(map(id, gradients))
 
         def forward(flags: Tensor, rates: Tensor) -> tuple[Outputs, None]:
             _fused_step(optimizer, flags, clipped, rates.unbind())
@@ -162,7 +165,7 @@ class ManagedOptimizer:
             work = Work(
                 forward,
                 [flags, rates],
-                reads=[optimizer, parameters, flat_gradient.views],
+                reads=[optimizer, *groups, *flat_gradient.views],
                 apart=[optimizer.param_groups, HEAD_OPTIMIZERS],
                 before_check=lambda: fill_with_waves(flat_gradient.flat),
                 is_update=True,
@@ -170,11 +173,11 @@ class ManagedOptimizer:
             return [work]
 
         settings = [(_settings(group) | {"initial_lr": 0}, len(group["params"])) for group in optimizer.param_groups]
-        signature = self._known_to_be_flat, list(map(id, parameters)), fingerprint(settings)
+        signature = flat_gradient, self._gradient_ids, list(map(id, groups)), fingerprint(settings)
         return self._graphs.capture(self, "the optimiser", signature, works)
 
     def _parameters(self) -> list[nn.Parameter]:
-        return list(chain.from_iterable(group["params"] for group in self.optimizer.param_groups))
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def _require_all_gradients_are_used(self) -> None:
         if any(parameter.grad is not None for parameter in self._left_out):
