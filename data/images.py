@@ -64,14 +64,14 @@ def decode(encoded: bytes, name: str, size: Size | None = None) -> Image.Image:
 
 
 def load_for_resizing(images: Images, index: int, size: Size | None) -> Image.Image:
-    """A source of your own, or a subclass that crops, has a `load` without `size`, and then gives the whole image."""
+    """A `load` without the argument `resized_to`, such as that of a subclass which crops, gives the whole image."""
     load: Any = images.load
-    return load(index, size=size) if _takes_size(type(images).load) else load(index)
+    return load(index, resized_to=size) if _takes_size(getattr(load, "__func__", load)) else load(index)
 
 
 @cache
 def _takes_size(load: Callable[..., Image.Image]) -> bool:
-    return "size" in inspect.signature(load).parameters
+    return "resized_to" in inspect.signature(load).parameters
 
 
 def as_png(image: Image.Image) -> bytes:
@@ -188,9 +188,9 @@ class ImageFiles:
             self._checksums = file_checksums(self.name, len(self), self.cache)
         return self._checksums
 
-    def load(self, index: int, size: Size | None = None) -> Image.Image:
+    def load(self, index: int, resized_to: Size | None = None) -> Image.Image:
         path = self.name(index)
-        return decode(_read(path), path, size)
+        return decode(_read(path), path, resized_to)
 
     def read(self, index: int) -> bytes:
         return _read(self.name(index))
@@ -210,8 +210,8 @@ class EncodedImages:
     def name(self, index: int) -> str:
         return f"image {index} of {self.source}"
 
-    def load(self, index: int, size: Size | None = None) -> Image.Image:
-        return decode(self.encoded[self.starts[index] : self.starts[index + 1]].tobytes(), self.name(index), size)
+    def load(self, index: int, resized_to: Size | None = None) -> Image.Image:
+        return decode(self.encoded[self.starts[index] : self.starts[index + 1]].tobytes(), self.name(index), resized_to)
 
 
 @dataclass
@@ -227,15 +227,16 @@ class GivenImages:
         item = self.items[index]
         return f"image {index} of the list" if isinstance(item, Image.Image) else os.fspath(item)
 
-    def load(self, index: int, size: Size | None = None) -> Image.Image:
+    def load(self, index: int, resized_to: Size | None = None) -> Image.Image:
         item, name = self.items[index], self.name(index)
         if not isinstance(item, Image.Image):
-            return decode(_read(name), name, size)
+            return decode(_read(name), name, resized_to)
         if getattr(item, "tile", None) and getattr(item, "fp", None) is None:
             raise DataError(f"{name} was closed before its pixels were read, as at the end of `with Image.open(...)`")
-        if isinstance(item, JpegImageFile) and item.tile and not item.decoderconfig:  # it is still only opened
+        is_only_opened = isinstance(item, JpegImageFile) and item.tile and not item.decoderconfig and item.tell() == 0
+        if is_only_opened:  # it is opened anew, since a draft would shrink the caller's image
             with _naming_damage(name):
-                return _as_it_looks(Image.open(item.fp), size)  # anew, since a draft would shrink the caller's
+                return _as_it_looks(Image.open(item.fp), resized_to)  # type: ignore[attr-defined]
         if item.mode == "I" and item.format is None:  # which is taken for 16 bits only in a file
             raise DataError(f"{name} has pixels of 32 bits, and must be converted to 8")
         with _naming_damage(name):

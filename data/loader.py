@@ -102,16 +102,17 @@ class _Reader(Dataset):
         used: list[int] = []
         complaints: dict[int, str] = {}
         tries = min(len(self.images), _MOST_DAMAGED_IN_A_ROW) if self.replaces_damaged else 1
-        for row, (place, wanted) in enumerate(zip(places.tolist(), indices.tolist(), strict=True)):
-            sample_seed = (self.seed << 96) + (epoch << 64) + place
-            if row == 0 or self.augmentation.transform or self.augmentation.auto_augment:  # it is slow
-                _seed_global_generators(sample_seed)
-            draw = random.Random(sample_seed)
+        seeds = [(self.seed << 96) + (epoch << 64) + place for place in places.tolist()]
+        draws = list(map(random.Random, seeds))
+        uses_global_generators = self.augmentation.transform or self.augmentation.auto_augment
+        for row, wanted in enumerate(indices.tolist()):
+            if row == 0 or uses_global_generators:  # seeding them for each image takes a twentieth of the time
+                _seed_global_generators(seeds[row])
             for offset in range(tries):
                 index = (wanted + offset) % len(self.images)
                 try:
                     image = load_for_resizing(self.images, index, self.augmentation.size)
-                    pixels[len(used)] = self.augmentation(image, draw)
+                    pixels[len(used)] = self.augmentation(image, draws[row])
                     used.append(index)
                     break
                 except DataError as error:  # raised in a worker, it would arrive wrapped in a traceback

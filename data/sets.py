@@ -30,7 +30,7 @@ class Images(Protocol):
         """What to call the image in a message."""
 
     def load(self, index: int) -> Image.Image:
-        """In mode L or RGB, of any size. Raises DataError if it is damaged."""
+        """In mode L or RGB, of any size. Raises DataError if it is damaged. See also `load_for_resizing`."""
 
 
 @dataclass

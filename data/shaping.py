@@ -42,8 +42,8 @@ class ChosenImages:
     def checksums(self) -> np.ndarray:
         return image_checksums(self.images)[self.indices]
 
-    def load(self, index: int, size: Size | None = None) -> Image.Image:
-        return load_for_resizing(self.images, int(self.indices[index]), size)
+    def load(self, index: int, resized_to: Size | None = None) -> Image.Image:
+        return load_for_resizing(self.images, int(self.indices[index]), resized_to)
 
 
 @dataclass
@@ -63,9 +63,9 @@ class JoinedImages:
     def checksums(self) -> np.ndarray:
         return np.concatenate([image_checksums(part) for part in self.parts])
 
-    def load(self, index: int, size: Size | None = None) -> Image.Image:
+    def load(self, index: int, resized_to: Size | None = None) -> Image.Image:
         part, index = self.find(index)
-        return load_for_resizing(part, index, size)
+        return load_for_resizing(part, index, resized_to)
 
     def find(self, index: int) -> tuple[Images, int]:
         for part in self.parts:
@@ -178,9 +178,9 @@ class _FlippedImages:
     def keys(self) -> np.ndarray:
         return np.tile(image_keys(self.originals), (len(_FLIPS), 1))
 
-    def load(self, index: int, size: Size | None = None) -> Image.Image:
+    def load(self, index: int, resized_to: Size | None = None) -> Image.Image:
         copy, original = divmod(index, len(self.originals))
-        image, flip = load_for_resizing(self.originals, original, size), list(_FLIPS.values())[copy]
+        image, flip = load_for_resizing(self.originals, original, resized_to), list(_FLIPS.values())[copy]
         return image if flip is None else image.transpose(flip)
 
 

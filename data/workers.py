@@ -67,7 +67,8 @@ def empty_pixels(*shape: int) -> torch.Tensor:
     """uint8. In a worker they lie in shared memory from the start, which saves a copy."""
     if get_worker_info() is not None:
         with suppress(RuntimeError):  # `_in_shared_memory` tries again, and says why it fails
-            return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(math.prod(shape)), 0, shape)
+            storage = torch.UntypedStorage._new_shared(math.prod(shape))
+            return torch.empty(0, dtype=torch.uint8).set_(storage).view(shape)
     return torch.from_numpy(np.empty(shape, np.uint8))  # NumPy asks for huge pages, which are quicker to fill
 
 

@@ -74,8 +74,8 @@ class Backbone(nn.Module):
         calls: list[tuple[Tensor, Tensor]] = []
         with self.neck.register_forward_hook(lambda _, inputs, out: calls.append((inputs[0], out)), prepend=True):
             features = self(self.normalize(pixels))
-        stages = (features, calls[-1][0]) if calls else (features,)
-        stages = tuple(stage.to(torch.promote_types(stage.dtype, torch.float32)) for stage in stages)
+        as_computed = [features, calls[-1][0]] if calls else [features]
+        stages = tuple(stage.to(torch.promote_types(stage.dtype, torch.float32)) for stage in as_computed)
         if type(self.neck) is nn.BatchNorm1d and self.neck.training and calls:
             is_unchanged = features is calls[-1][1] and not features.is_inference() and features._version == 0
             stages[0].from_batch_norm = is_unchanged  # type: ignore[attr-defined]

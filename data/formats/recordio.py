@@ -55,8 +55,8 @@ class Records:
     def checksums(self) -> np.ndarray:
         return self.content
 
-    def load(self, index: int, size: Size | None = None) -> Image.Image:
-        return decode(self.read(index), self.name(index), size)
+    def load(self, index: int, resized_to: Size | None = None) -> Image.Image:
+        return decode(self.read(index), self.name(index), resized_to)
 
     def read(self, index: int) -> bytes:
         try:
