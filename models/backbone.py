@@ -78,7 +78,7 @@ class Backbone(nn.Module):
         stages = tuple(stage.to(torch.promote_types(stage.dtype, torch.float32)) for stage in as_computed)
         if type(self.neck) is nn.BatchNorm1d and self.neck.training and calls:
             is_unchanged = features is calls[-1][1] and not features.is_inference() and features._version == 0
-            stages[0].from_batch_norm = is_unchanged  # type: ignore[attr-defined]
+            stages[0].from_batch_norm = is_unchanged  # type: ignore[union-attr]
         return stages
 
     def pretrained_body(self) -> nn.Module:

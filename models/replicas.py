@@ -148,7 +148,7 @@ class Replicas:
     def sum_gradients(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Give every replica the sum of all gradients, and return it, flat, on the first device."""
         flats = [gradient.flat for gradient in self.gradients]
-        if len(flats[0]) and dtype.itemsize == 2:
+        if len(flats[0]) and dtype.itemsize == 2 and len(flats) * self.nodes.count > 1:
             all_reduce_in_16_bits(flats, dtype, self.nodes.all_reduce)
         elif len(flats[0]):
             self.nodes.all_reduce(flats)
