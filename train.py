@@ -165,7 +165,7 @@ class Trainer:
             except RuntimeError as error:
                 if not self.memory.can_retry(error):
                     raise
-            self.memory.undo_and_make_room()  # by more micro-batches; out here, the failed try's tensors are free
+            self.memory.undo_and_make_room()  # out here, the failed try's tensors are free
 
         with record_function("sum gradients"):
             dtype = DTYPES[self.options.gradient_dtype]

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from .checksums import file_checksums
+from .jpeg import Size, draft_side, small_plain_jpeg
 from .sets import DataError, Images, Names
 
 MAX_BYTES = 64 * 2**20
@@ -35,13 +36,7 @@ _TURNS = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 
-_DRAFT_MARGIN = 1.4  # a JPEG is decoded at 1/2, 1/4 or 1/8 of its size if that leaves this many times the wanted size
-_FRAMES = (0xC0, 0xC2)  # JPEG's markers for a baseline and a progressive frame
-_HARMLESS = (0xC4, 0xDB, 0xDD, 0xE0, 0xFE)  # for tables, JFIF and comments, none of which can turn the image
-_START_OF_PIXELS, _LONGEST_HEADER = b"\xff\xda", 4096
-
 RESAMPLING = Image.Resampling.BICUBIC
-Size = tuple[int, int]  # height, width
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is lower, and an error
 
@@ -56,7 +51,7 @@ def decode(encoded: bytes, name: str, size: Size | None = None) -> Image.Image:
         raise DataError(f"{name} is empty")
     if len(encoded) > MAX_BYTES:
         raise DataError(f"{name} is larger than {MAX_BYTES >> 20} MiB")
-    image = _small_plain_jpeg(encoded, size) if size else None
+    image = small_plain_jpeg(encoded, size) if size else None
     if image is not None:
         return image
     with _naming_damage(name):
@@ -92,45 +87,6 @@ def _naming_damage(name: str) -> Iterator[None]:
         raise DataError(f"{name} is damaged ({error})") from None
 
 
-def _draft_side(size: Size) -> int:
-    """For both sides, since the image may yet be turned."""
-    return round(_DRAFT_MARGIN * max(size))
-
-
-def _small_plain_jpeg(encoded: bytes, size: Size) -> Image.Image | None:
-    """By Pillow's decoder, but without `Image.open`, which takes a third of the time for an aligned face.
-
-    It gives None for anything else, and for whatever is unusual or damaged.
-    """
-    frame = _plain_frame(encoded[: encoded.find(_START_OF_PIXELS, 0, _LONGEST_HEADER) + 2])
-    if frame is None or max(frame[1]) >= 2 * _draft_side(size):
-        return None
-    image = Image.new(*frame, color=None)
-    try:
-        image.frombytes(encoded, "jpeg", image.mode, "")
-    except ValueError:
-        return None
-    return image
-
-
-@lru_cache(maxsize=64)  # most sets' images all have one header
-def _plain_frame(header: bytes) -> tuple[str, tuple[int, int]] | None:
-    """The mode, width and height, if that JPEG header has no segment that could turn the image or mark its colours."""
-    place, frames = 2, []
-    while place + 4 <= len(header):
-        start, marker, length = struct.unpack_from(">BBH", header, place)
-        if start != 0xFF or length < 2 or marker not in _FRAMES + _HARMLESS:
-            return None
-        if marker in _FRAMES:
-            frames.append(header[place + 4 : place + 2 + length][:6])
-        place += 2 + length
-    if not header.startswith(b"\xff\xd8") or header[place:] != _START_OF_PIXELS or list(map(len, frames)) != [6]:
-        return None
-    bits, height, width, channels = struct.unpack(">BHHB", frames[0])
-    mode = {1: "L", 3: "RGB"}.get(channels)
-    return (mode, (width, height)) if bits == 8 and mode and width and height else None
-
-
 def _orientation(image: Image.Image) -> int:
     """Not for `ImageOps.exif_transpose`, which writes all the EXIF anew, and raises on any mistyped tag."""
     try:
@@ -144,8 +100,8 @@ def _as_it_looks(image: Image.Image, size: Size | None = None) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     drafted = None
-    if size and min(image.size) >= 2 * _draft_side(size):
-        drafted = image.draft(None, (_draft_side(size), _draft_side(size)))  # None, unless it is a JPEG
+    if size and min(image.size) >= 2 * draft_side(size):
+        drafted = image.draft(None, (draft_side(size), draft_side(size)))  # None, unless it is a JPEG
     image.load()
     orientation = _orientation(image)
     if size and drafted:

@@ -12,7 +12,8 @@ from PIL import Image
 from utils.errors import UserError
 from utils.messages import note
 
-from .images import Size, as_png, load_for_resizing
+from .images import as_png, load_for_resizing
+from .jpeg import Size
 from .sets import Images, Labelled, Names, QueryGallery, ValidationSet, image_checksums, image_keys
 
 _Set = TypeVar("_Set", Labelled, ValidationSet)

@@ -19,7 +19,8 @@ from utils.errors import UserError
 from utils.messages import progress
 
 from ..checksums import checksum
-from ..images import MAX_BYTES, Size, decode
+from ..images import MAX_BYTES, decode
+from ..jpeg import Size
 from ..sets import DataError, Labelled, Names, image_checksums
 from .index_cache import Index, cached_index
 from .joined import joined_set_names, manifest_of

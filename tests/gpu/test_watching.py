@@ -146,6 +146,10 @@ WATCHED = {
     "list": lambda: item([0.0, 1.0], 1),
     "dict": lambda: item({}, "p"),
     "dict's key": lambda: Place({}, lambda it: float(*it), lambda it, x: it.clear() or it.update({str(x): 0})),
+    "reordered dict": lambda: Place(
+        collections.OrderedDict.fromkeys([0.25, 0.5, 1.5, 1.0]), lambda it: [*it][-1], lambda it, x: it.move_to_end(x)
+    ),
+    "empty dict": lambda: Place({}, lambda it: it.get("p", 1.0), lambda it, x: x == 1 or it.update({"p": x})),
     "growing list": lambda: Place([], lambda it: it[-1], lambda it, x: it.append(x)),
     "deque": lambda: Place(collections.deque(maxlen=1), lambda it: it[0], lambda it, x: it.append(x)),
     "set": lambda: Place(set(), max, lambda it, x: it.clear() or it.add(x)),

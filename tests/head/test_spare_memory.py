@@ -10,6 +10,7 @@ from helpers import assert_identical, run_train, saved
 
 import heads.tiled.spare
 import utils.options
+import utils.training.optimizers
 from heads import HeadSGD
 from heads.tiled.sweep import Sweep
 from train import Trainer
@@ -99,3 +100,25 @@ def test_a_run_resumes_exactly_with_another_amount_of_spare_memory(crowded, tmp_
 def test_a_cgroup_s_limit_counts_on_the_host(monkeypatch):
     monkeypatch.setattr(heads.tiled.spare, "_room_in_cgroups", lambda: [2**40, 2**20])
     assert heads.tiled.spare._on_host() <= 2**20
+
+
+def test_it_is_given_back_for_the_momentum_of_a_body_that_the_user_thaws(crowded, monkeypatch, capsys):
+    class Thawing(Trainer):
+        def build(self):
+            super().build()
+            self.replicas.requires_grad_(False)
+
+        def train_step(self, batch):
+            self.replicas.requires_grad_(self.step > 2)
+            engines[:] = [branch.engine for branch in self.head.am_branches]
+            super().train_step(batch)
+
+    def tight(*arguments):
+        if any(engine.spare_bytes for engine in engines):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return zero_state(*arguments)
+
+    engines, zero_state = [], utils.training.optimizers._zero_state
+    monkeypatch.setattr(utils.training.optimizers, "_zero_state", tight)
+    run_train(*crowded, trainer=Thawing)
+    assert "gives back what it had borrowed" in capsys.readouterr().err

@@ -179,6 +179,8 @@ class ReplicasComponent(Component):
 
     def backward(self) -> None:
         self.module.backward()
+        for optimizer, flat_gradient in zip(self.optimizers, self.module.gradients, strict=False):
+            optimizer.make_room_for(flat_gradient)  # now, while a lack of memory can still be mended
 
     def sum_gradients(self, dtype: torch.dtype) -> Tensor | None:
         return torch.linalg.vector_norm(self.module.sum_gradients(dtype))

@@ -133,11 +133,15 @@ class ManagedOptimizer:
                 if isinstance(value, Tensor) and key != "step" and value.dtype != parameter.dtype:
                     self.optimizer.state[parameter][key] = value.to(parameter.device)
 
-    def _step_fused(self, flags: Tensor, clipped: bool, flat_gradient: FlatGradient | None) -> None:
+    def make_room_for(self, flat_gradient: FlatGradient | None) -> None:
+        """For the state of parameters that have just been unfrozen."""
         if flat_gradient is None or flat_gradient is not self._flat_gradient:
-            self._allocate_state()  # for parameters that have just been unfrozen
             self._gradients = []  # which would keep the old flat gradient alive
+            self._allocate_state()
         self._flat_gradient = flat_gradient
+
+    def _step_fused(self, flags: Tensor, clipped: bool, flat_gradient: FlatGradient | None) -> None:
+        self.make_room_for(flat_gradient)
         rates = [group["lr"] for group in self.optimizer.param_groups]
         captured = self._capture(clipped, flat_gradient) if flat_gradient and self._graphs.enabled else []
         if captured:
