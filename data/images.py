@@ -187,12 +187,14 @@ class GivenImages:
         item, name = self.items[index], self.name(index)
         if not isinstance(item, Image.Image):
             return decode(_read(name), name, resized_to)
-        if getattr(item, "tile", None) and getattr(item, "fp", None) is None:
+        file = getattr(item, "fp", None)
+        if getattr(item, "tile", None) and (file is None or getattr(file, "closed", False)):
             raise DataError(f"{name} was closed before its pixels were read, as at the end of `with Image.open(...)`")
-        is_only_opened = isinstance(item, JpegImageFile) and item.tile and not item.decoderconfig and item.tell() == 0
-        if is_only_opened:  # it is opened anew, since a draft would shrink the caller's image
-            with _naming_damage(name):
-                return _as_it_looks(Image.open(item.fp), resized_to)  # type: ignore[attr-defined]
+        if file and isinstance(item, JpegImageFile) and item.tile and not item.decoderconfig and item.tell() == 0:
+            with _naming_damage(name):  # it is only opened, and a draft would shrink the caller's image
+                reopened = Image.open(file)
+                reopened.getexif()[ExifTags.Base.Orientation] = _orientation(item)
+                return _as_it_looks(reopened, resized_to)
         if item.mode == "I" and item.format is None:  # which is taken for 16 bits only in a file
             raise DataError(f"{name} has pixels of 32 bits, and must be converted to 8")
         with _naming_damage(name):

@@ -58,7 +58,7 @@ def flag(group: str, default: Any, help: str, limit: Limit | None = None, choice
     return field(default_factory=lambda: list(default) if isinstance(default, list) else default, metadata=metadata)
 
 
-WORKERS_HELP = "loader processes, at most one a core (default: 4 for each GPU, and at least 8)"
+WORKERS_HELP = "loader processes (default: 8, or 4 for each GPU if that is more); never more than the cores"
 GROUPS = ("devices", "data", "the run", "backbone", "head and loss", "optimisation", "augmentation")  # as in --help
 DEVICES, DATA, RUN, BACKBONE, HEAD, TRAINING, AUGMENT = GROUPS
 
@@ -134,7 +134,10 @@ class Options:
         HEAD, None, "count negatives above this cosine as 0 (default: none)", UP_TO_ONE
     )
     workspace_mib: float | None = flag(
-        HEAD, None, f"most scratch memory of each shard (default: {WORKSPACE_MIB}, and memory that is spare)", POSITIVE
+        HEAD,
+        None,
+        f"limit on each shard's scratch memory (default: take {WORKSPACE_MIB}, and borrow spare memory too)",
+        POSITIVE,
     )
     center_dtype: str = flag(HEAD, "fp32", "type in which the centres are stored", choices=("fp32", "bf16"))
     center_std: float = flag(HEAD, 0.01, "standard deviation of the centres at the start", POSITIVE)

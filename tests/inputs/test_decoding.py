@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import jpeg, picture, turned
+from helpers import jpeg, picture, refused, turned
 from PIL import Image, ImageOps
 
 import utils.devices
@@ -108,6 +108,16 @@ def test_every_way_to_a_large_jpeg_gives_the_same_pixels(photo):
     ways = [photo, ChosenImages(flipped, np.zeros(1)), GivenImages([photo.name(0), opened, opened])]
     assert all(np.array_equal(pixels, expected) for pixels in loaded(JoinedImages(ways)))
     assert np.asarray(opened).shape == (281, 401, 3)  # the caller's image is still whole
+
+
+def test_an_opened_jpeg_is_turned_as_its_caller_says_and_a_closed_one_is_named(photo):
+    opened = Image.open(photo.name(0))
+    opened.getexif()[0x0112] = 1
+    assert np.array_equal(loaded(GivenImages([opened]))[0], decode(jpeg(picture(401, 281)), "it", SIZE))
+    with open(photo.name(0), "rb") as file:
+        closed = Image.open(file)
+    with refused("was closed before"):
+        loaded(GivenImages([closed]))
 
 
 def test_a_source_that_crops_gets_the_whole_image(photo):

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import run_train
+from helpers import run_train, series
 from torch import nn
 from trainer_helpers import Untrained
 
@@ -107,3 +107,16 @@ def test_nothing_that_follows_the_neck_or_freezes_it_is_lost(kind):
 def test_too_few_images_for_a_replica_are_named_at_the_start(flags, capsys, more, warns):
     run_train(*flags, *more, trainer=Untrained)
     assert ("BatchNorm sees only" in capsys.readouterr().err) == warns
+
+
+def test_the_batch_size_that_the_warning_names_holds_whole_identities(flags, capsys):
+    run_train(*flags, "--images_per_identity", 3, trainer=Untrained)
+    assert "raise --batch_size to 18," in capsys.readouterr().err
+
+
+def test_on_one_device_dealing_changes_only_the_order_of_the_rows(flags, smooth, tmp_path, monkeypatch):
+    flags += [*smooth, "--gpus", "cpu", "--images_per_identity", 3, "--triplet", 1, "--pad", 2, "--max_steps", 4]
+    run_train(*flags)
+    monkeypatch.setattr(BatchSampler, "dealt", np.arange(12))
+    run_train(*flags, "--out_dir", tmp_path / "in_order")
+    assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "in_order"), rel=1e-4)

@@ -121,7 +121,7 @@ def test_stopped_at_random_moments_by_every_signal_and_error(flags, faces, tmp_p
     assert_identical(saved(run), saved(tmp_path / "whole"))
 
 
-def test_the_best_on_one_set_outlives_another_set_of_the_same_name(flags, faces, tmp_path, monkeypatch):
+def test_the_best_on_one_set_outlives_another_set_of_the_same_name(flags, faces, tmp_path, monkeypatch, capsys):
     val, run = shutil.copytree(faces / "val", tmp_path / "val"), tmp_path / "run"
     score = [0.0]
     after_each_step(monkeypatch, lambda step, _: score.append([0.2, 0.5, 0.1, 0.9, 0.95, 0.8][step - 1]))
@@ -132,6 +132,7 @@ def test_the_best_on_one_set_outlives_another_set_of_the_same_name(flags, faces,
     run_train("--resume", run, "--max_steps", 6)
     assert checkpoint_steps(run) == [2, 5, 6]
     assert (run / "checkpoints/best").resolve() == checkpoint_path(run, 5)
+    assert capsys.readouterr().err.count(f"the earlier best is kept as {checkpoint_path(run, 2)}") == 1
 
 
 def test_a_run_that_ends_while_diverging_fails_and_names_the_last_sound_checkpoint(flags):

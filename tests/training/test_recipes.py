@@ -116,6 +116,9 @@ def test_a_face_recipe_sums_in_16_bits_and_compiles_the_head_if_it_can(
     assert not trainer.replicas.compiled
     assert (trainer.head.am_branches[0].engine.fused is not None) == has_compiler
     assert ("No working C++ compiler" in capsys.readouterr().err) != has_compiler
+    if not has_compiler:
+        with refused("--compile: torch.compile fails here"):
+            run_train("--recipe", recipe, "--data_path", faces / "train", *small, "--compile", trainer=Untrained)
 
 
 def test_one_update_of_reid(market, tmp_path):

@@ -218,6 +218,16 @@ def is_best(run: Path, score: float, scored_on: str, val_path: list[str]) -> boo
     return all(score > rival.score for rival in scored if rival.set in (scored_on, tuple(val_path)))
 
 
+def note_a_new_set(run: Path, scored_on: str, val_path: list[str]) -> None:
+    """Before the first score on it is stored, since `best` will then point at that checkpoint, however it scores."""
+    scored = _scored(_folders(run))
+    if scored and not any(each.set in (scored_on, tuple(val_path)) for each in scored):
+        note(
+            "the validation set's pixels or labels are not those that the run was scored on, so checkpoints/best "
+            f"starts afresh; the earlier best is kept as {_winners(_folders(run))[-1]}"
+        )
+
+
 def best_checkpoint(run: Path) -> Path:
     """By the scores, because `scp -r` and `zip -r` turn the link `best` into a folder, which then goes stale."""
     copy = run / "checkpoints" / "best"

@@ -141,10 +141,10 @@ def finish(components: Components, options: Options, processes: int) -> None:
     components.closed = True
     components.save_buffers()  # so that the first step finds room for their copies
     _set_micro_batches(components.replicas(), options, processes)
-    if options.compile:
-        allow_compilations(8 * len(components.devices))
-        components.replicas()[0].compile()
-    if options.compile or (options.compile_head and not options.plain_head and _can_compile(components.devices[0])):
+    if (options.compile or options.compile_head) and _can_compile(components.devices[0], required=options.compile):
+        if options.compile:
+            allow_compilations(8 * len(components.devices))
+            components.replicas()[0].compile()
         for each in components.heads():
             each.compile()
     for each in components.heads():
@@ -158,13 +158,15 @@ def finish(components: Components, options: Options, processes: int) -> None:
         )
 
 
-def _can_compile(device: torch.device) -> bool:
+def _can_compile(device: torch.device, required: bool) -> bool:
     """Only a trial shows it: that takes Triton, a GPU that it supports, a C or C++ compiler and Python's headers."""
     try:
         torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
     except Exception as error:
-        way_out = "install gcc, g++ and Python's headers, or pass --no_compile_head"
-        note(f"torch.compile fails here ({first_sentence(error)}), so the head is not compiled, and slower: {way_out}")
+        cause, way_out = f"torch.compile fails here ({first_sentence(error)})", "install gcc, g++ and Python's headers"
+        if required:
+            raise UserError(f"--compile: {cause}: {way_out}, or drop the flag") from None
+        note(f"{cause}, so the head is not compiled, and slower: {way_out}, or pass --no_compile_head")
         return False
     return True
 
@@ -183,7 +185,7 @@ def _set_micro_batches(all_replicas: list[Replicas], options: Options, processes
         )
     for each in all_replicas:
         each.micro_batches = pieces
-    warn_of_few_images(all_replicas[0])
+    warn_of_few_images(all_replicas[0], options)
 
 
 def _optimizer_settings(options: Options) -> dict[str, Any]:

@@ -72,6 +72,7 @@ class MemoryGuard:
 
     def __init__(self, components: Components, cluster: Cluster, options: Options) -> None:
         self._components, self._cluster, self._batch_size = components, cluster, options.batch_size
+        self._options = options
         self.spare = SpareMemory(components, enabled=options.workspace_mib is None)
         self._exchanging = False
         self._complaint, self._is_certain = "on another node", True
@@ -96,7 +97,7 @@ class MemoryGuard:
             cause = "a GPU ran out of memory" if self._is_certain else f"cuDNN failed ({self._complaint})"
             pieces = self._components.replicas()[0].micro_batches
             warn(f"{cause}; going on with --micro_batches {pieces}, and the same global batch")
-            warn_of_few_images(self._components.replicas()[0])
+            warn_of_few_images(self._components.replicas()[0], self._options)
 
     def can_retry(self, error: RuntimeError) -> bool:
         """Whether less memory might mend it. If so, the other nodes are told to try again too."""

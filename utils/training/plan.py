@@ -57,15 +57,17 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
         warn("--triplet needs two images of an identity in a batch: pass --images_per_identity 4")
 
 
-def warn_of_few_images(replicas: Replicas) -> None:
+def warn_of_few_images(replicas: Replicas, options: Options) -> None:
     """Dealing and the neck keep the accuracy down to FEWEST_IMAGES. docs/recipes.md has the measurements."""
     first, replica_count = replicas.backbones[0], len(replicas.devices) * replicas.nodes.count
     pieces = replica_count * replicas.micro_batches
     layers = [layer for layer in first.modules() if isinstance(layer, BATCH_NORMS) and layer is not first.neck]
     if pieces > 1 and replicas.batch_size < FEWEST_IMAGES * pieces and any(layer.training for layer in layers):
+        k = options.images_per_identity or 1
+        enough = math.ceil(FEWEST_IMAGES * pieces / k) * k
         warn(
             f"the body's BatchNorm sees only {replicas.batch_size // pieces} images at a time, and fewer than "
-            f"{FEWEST_IMAGES} cost accuracy: raise --batch_size to {FEWEST_IMAGES * pieces}, use fewer --gpus or "
+            f"{FEWEST_IMAGES} cost accuracy: raise --batch_size to {enough}, use fewer --gpus or "
             "--micro_batches, or pass --freeze_bn with pretrained weights"
         )
 

@@ -29,6 +29,7 @@ from utils.checkpoint.storage import (
     all_damaged,
     amend_manifest,
     is_best,
+    note_a_new_set,
     last_sound_checkpoint,
     prune_checkpoints,
     set_aside,
@@ -154,9 +155,9 @@ class Checkpoints:
     def note_scores(self, step: int, result: Result, scores: Scores) -> bool:
         """Returns whether this step is the best so far, and has yet to be saved."""
         facts = {"score": result.headline, "scored_on": result.checksum, "scores": scores}
-        self._scored = {step: facts}
+        self._scored, path = {step: facts}, self._data.val_paths[:1]
+        self._cluster.on_main(lambda: note_a_new_set(self._run, result.checksum, path))
         if self._saved_step != step:
-            path = self._data.val_paths[:1]
             return self._cluster.on_main(lambda: is_best(self._run, result.headline, result.checksum, path))
 
         def amend() -> None:
