@@ -105,7 +105,14 @@ def test_in_pieces_statistics_move_once_a_piece_and_dropout_replays():
         torch.manual_seed(0)
         (embed(images) * weights * torch.rand(1)).sum().backward()  # like sampling, this draws between the passes
 
-    step(lambda images: torch.cat([reference(reference.normalize(piece)) for piece in images.chunk(3)]))
+    def in_pieces_but_for_the_neck(images):
+        pieces, neck = [reference.body(reference.normalize(piece)) for piece in images.chunk(3)], reference.neck
+        for piece in pieces:
+            neck(piece)  # which moves its running statistics
+        whole = torch.cat(pieces)
+        return (whole - whole.mean(0)) / (whole.var(0, correction=0) + neck.eps).sqrt() * neck.weight + neck.bias
+
+    step(in_pieces_but_for_the_neck)
     state_after = torch.get_rng_state()
     step(replicas)
     replicas.backward()

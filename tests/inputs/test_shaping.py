@@ -119,7 +119,7 @@ def test_the_plan_shows_the_labels_and_has_no_false_alarm(flags, faces, tmp_path
     write_identities(tmp_path / "other", range(-3, 0), 4)
     for folder in list((tmp_path / "other").iterdir()):
         folder.rename(folder.with_name(f"other-{folder.name}"))
-    run_train(*flags, "--val_path", tmp_path / "other", "--max_steps", 0)
+    run_train(*flags, "--val_path", tmp_path / "other", "--batch_size", 16, "--max_steps", 0)
     out, err = capsys.readouterr()
     assert "the folder names, such as 'person00', 'person01'" in out
     assert "8 images at least, 8 at the median" in out

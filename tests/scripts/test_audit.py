@@ -34,7 +34,8 @@ def small_tiles(monkeypatch):
 @pytest.fixture(scope="module")
 def run(faces, tmp_path_factory):
     run = tmp_path_factory.mktemp("audited")
-    run_train(*small_run(faces, run), "--num_epochs", 4, "--log_every", 99)
+    learns = ["--optimizer", "adamw", "--lr", 3e-3, "--schedule", "cosine", "--num_epochs", 8]
+    run_train(*small_run(faces, run), *learns, "--log_every", 99)
     return run
 
 

@@ -280,7 +280,7 @@ def run_with_shared_memory_that_fills(*flags):
 
     def transform(image):
         images.append(image)
-        if len(images) > 2 * 12:
+        if len(images) == 2 * 12:  # the second batch has its file already
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         return image
 

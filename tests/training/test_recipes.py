@@ -123,6 +123,7 @@ def test_a_face_recipe_sums_in_16_bits_and_compiles_the_head_if_it_can(
 
 def test_one_update_of_reid(market, tmp_path):
     small = ["--backbone", "resnet18_bnneck", "--feature_dim", 512, "--image_size", "64x32"]
+    small += ["--seed", 4]  # with some seeds, rounding switches a ReLU in float32 and not in the reference's float64
     start, _, batch = one_update("reid", market, tmp_path, *small)
     assert start["centers"].std() == pytest.approx(0.001, rel=0.05)
     assert batch.labels.bincount().max() == 4

@@ -41,18 +41,31 @@ def people(tmp_path):
     return write_specks(tmp_path / "people")
 
 
+def with_a_neck_for_each_slice(*arguments):
+    """As when these runs were made. Only nn.BatchNorm1d itself gets the whole batch."""
+    backbone = speck(*arguments)
+    backbone.neck.__class__ = type("OfASlice", (torch.nn.BatchNorm1d,), {})
+    return backbone
+
+
 def held_out(*flags):
     return list(run_train(*flags, trainer=Untrained).datasets.validation["hold_out"].class_names)
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-held-out", "format-3"])
-def test_it_opens_whole(name, run, people, tmp_path):
+def test_it_opens_whole(name, run, people, tmp_path, monkeypatch):
     stored, data = metrics(run), [] if name in ("format-1", "format-2") else ["--data_path", people]
     assert scores_of(run, *data)["map"] == pytest.approx(stored[-1]["val/map"], abs=2e-3)
     call(export, "--checkpoint", run, "--out", tmp_path / "model.pt")
     exported = torch.load(checkpoint_path(run, 4) / ("backbone.pt" if name == "format-1" else "ema.pt"))
     assert_identical(torch.load(tmp_path / "model.pt"), exported)
     shutil.rmtree(checkpoint_path(run, 4))
+    today = shutil.copytree(run, tmp_path / "today", symlinks=True)
+    run_train("--resume", today, "--max_steps", 4, *data)
+    assert series(today)[:2] == [line["train/loss"] for line in stored[:2]]
+    assert series(today, "train/skipped_steps")[2:] == [0, 0]
+
+    monkeypatch.setitem(BACKBONES, "speck", with_a_neck_for_each_slice)  # so that the stored steps can be repeated
     run_train("--resume", run, "--max_steps", 4, *data)
     assert series(run) == pytest.approx([line["train/loss"] for line in stored], rel=1e-3)
     assert scores_of(run)["map"] == pytest.approx(stored[-1]["val/map"], abs=2e-3)
