@@ -19,7 +19,7 @@ from .measure import hardware, markdown
 
 
 def photo(index: int) -> bytes:
-    """2000x1500 with detail at every scale, so that it is as large as a camera's: about 750 KiB."""
+    """2000x1500 with detail at every scale, so that it is as large as a camera's: about 650 KiB."""
     draw, pixels = np.random.default_rng(index), np.full((1500, 2000, 3), 128, np.float32)
     for width, deviation in [(8, 40), (32, 20), (128, 10), (512, 7), (2000, 4)]:
         noise = draw.normal(128, deviation, (width * 3 // 4, width, 3)).clip(0, 255).astype(np.uint8)

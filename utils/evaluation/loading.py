@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from data import Workers
 from data.images import GivenImages
+from data.jpeg import Size
 from models import Backbone, Loaded, Replicas, build_backbone, load_weights, read_tensors
 from models.pretrained import file_of
 from models.probe import made_up_images
@@ -29,7 +30,6 @@ from utils.user_code import Code, add_code_flag, import_code
 from .embedding import Embedder
 from .onnx_model import OnnxModel
 
-Size = tuple[int, int]  # height, width
 _FACE_BACKBONES = ("iresnet", "mobilefacenet")  # whose published weights all take 112x112
 _RAW_PIXELS = [0.0] * 3, [1 / 255] * 3  # the mean and deviation that leave pixels from 0 to 255 as they are
 

@@ -71,8 +71,7 @@ class MemoryGuard:
     """
 
     def __init__(self, components: Components, cluster: Cluster, options: Options) -> None:
-        self._components, self._cluster, self._batch_size = components, cluster, options.batch_size
-        self._options = options
+        self._components, self._cluster, self._options = components, cluster, options
         self.spare = SpareMemory(components, enabled=options.workspace_mib is None)
         self._exchanging = False
         self._complaint, self._is_certain = "on another node", True
@@ -121,7 +120,7 @@ class MemoryGuard:
 
         all_replicas = self._components.replicas()
         pieces = all_replicas[0].micro_batches
-        most = min(each.most_micro_batches(self._batch_size // self._cluster.count) for each in all_replicas)
+        most = min(each.most_micro_batches(self._options.batch_size // self._cluster.count) for each in all_replicas)
         if pieces >= most and not self._is_certain:
             raise UserError(
                 f"cuDNN fails even in {most} micro-batches ({self._complaint}): it may not support a layer in "
@@ -141,7 +140,7 @@ class MemoryGuard:
         for head in self._components.heads():
             for branch in head.am_branches:
                 if branch.device.type == "cuda":
-                    batch_tensors = 12 * self._batch_size * branch.sub_centers * 4 * branch.weight.shape[1]
+                    batch_tensors = 12 * self._options.batch_size * branch.sub_centers * 4 * branch.weight.shape[1]
                     passing = branch.engine.workspace.passing_bytes if branch.engine.workspace else 0
                     torch.empty(batch_tensors + passing, dtype=torch.uint8, device=branch.device)
         if self._cluster.anyone(False):
