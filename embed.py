@@ -1,11 +1,12 @@
-"""Embed every image under a folder with a trained run, an ONNX file or a file of weights."""
+"""Embed every image of a folder or a table with a trained run, an ONNX file or a file of weights."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from data import find_images
+from data import open_images
+from data.boxes import CroppedImages
 from utils.errors import run_script
 from utils.evaluation.loading import load_model, model_from_flags, model_parser
 from utils.files import output_file
@@ -16,17 +17,27 @@ __all__ = ["load_model", "main"]  # load_model(checkpoint).embed(images) does th
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = model_parser(__doc__)
-    parser.add_argument("--data_path", type=Path, required=True, metavar="FOLDER", help="arranged in any way")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="arrays: paths, embeddings")
+    parser.add_argument(
+        "--data_path",
+        type=Path,
+        required=True,
+        metavar="DATA",
+        help="a folder, arranged in any way; a table; or a .toml",
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="arrays: paths, embeddings, boxes")
     args = parser.parse(argv)
     require_output_file("--out", args.out, [args.checkpoint, *(args.code or []), args.data_path])
     require_no_other_kind("--out", args.out, ".npz")
 
-    images = find_images(args.data_path)
+    images = open_images(args.data_path)
     embeddings, _ = model_from_flags(args).embedder.whole_set(images)  # [N, D]
-    paths = np.fromiter(images.paths, f"U{max(map(len, images.paths))}", len(images))
+    files = images.photos if isinstance(images, CroppedImages) else images
+    paths = np.fromiter(files.paths, f"U{max(map(len, files.paths))}", len(files))
     with output_file(args.out) as file:
-        np.savez(file, paths=paths, embeddings=embeddings.numpy())
+        if isinstance(images, CroppedImages):
+            np.savez(file, paths=paths, embeddings=embeddings.numpy(), boxes=images.boxes)
+        else:
+            np.savez(file, paths=paths, embeddings=embeddings.numpy())
     print(f"wrote {len(images):,} embeddings of {embeddings.shape[1]} features to {args.out}")
 
 

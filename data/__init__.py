@@ -2,9 +2,8 @@
 
 from .builtin import builtin_training_set, builtin_validation_set
 from .checks import describe_labels, identity_warnings, label_warnings, overlap_warnings, seen_warnings
-from .formats.folders import find_images
 from .formats.index_cache import rebuilding_indices
-from .formats.recognize import has_query_and_gallery, open_training_set, open_validation_set
+from .formats.recognize import has_query_and_gallery, open_images, open_training_set, open_validation_set
 from .holding_out import Split, hold_out
 from .identities import Comparison, Identities
 from .loader import Batch, DamagedImages, plain_batches, training_batches
@@ -44,7 +43,6 @@ __all__ = [
     "builtin_training_set",
     "builtin_validation_set",
     "describe_labels",
-    "find_images",
     "has_query_and_gallery",
     "hold_out",
     "identity_warnings",
@@ -52,6 +50,7 @@ __all__ = [
     "image_keys",
     "join_sets",
     "label_warnings",
+    "open_images",
     "open_training_set",
     "open_validation_set",
     "overlap_warnings",

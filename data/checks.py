@@ -32,6 +32,24 @@ def label_warnings(data: Labelled) -> Iterator[str]:
         )
 
 
+def queries_without_match(data: Labelled | QueryGallery) -> tuple[int, int]:
+    """And the number of all queries. A match has the query's identity, and not its camera."""
+    if isinstance(data, Labelled):
+        identities, cameras, queries, gallery = data.labels, data.ranking_cameras(), slice(None), slice(None)
+    else:
+        identities, cameras, gallery = data.identities, data.cameras, slice(data.num_queries, None)
+        queries = np.flatnonzero(identities[: data.num_queries] >= 0)  # type: ignore[assignment]
+    cameras = np.arange(len(identities)) if cameras is None else cameras
+    views = identities.astype(np.int64) * (int(cameras.max()) + 1) + cameras
+
+    def in_the_gallery(keys: np.ndarray) -> np.ndarray:
+        ascending = np.sort(keys[gallery])
+        return ascending.searchsorted(keys[queries], "right") - ascending.searchsorted(keys[queries])
+
+    matches = in_the_gallery(identities) - in_the_gallery(views)
+    return int(np.count_nonzero(matches == 0)), len(matches)
+
+
 def overlap_warnings(train: Labelled, name: str, validation: ValidationSet) -> Iterator[str]:
     if isinstance(validation, Templates):  # its files and its numbers say nothing of who is shown
         return

@@ -112,13 +112,19 @@ def _as_it_looks(image: Image.Image, size: Size | None = None) -> Image.Image:
         image = image.transpose(_TURNS[orientation])
     if image.mode == "F" and not 1 < np.asarray(image).max() <= 255:  # it would come out black or white
         raise ValueError("its pixels are floats that don't run from 0 to 255, and must be converted to 8 bits")
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
-        return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
+        return _stretched(np.asarray(image, np.float32))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     if image.mode in ("L", "RGB"):
         return image
     return image.convert("L" if image.mode == "1" else "RGB")
+
+
+def _stretched(counts: np.ndarray) -> Image.Image:
+    """Over its own range, since a thermal camera uses a sliver of the 16 bits. An even image keeps its brightness."""
+    low, high = (counts.min(), counts.max()) if counts.min() < counts.max() else (0, 2**16 - 1)
+    return Image.fromarray(((counts - low) * (255 / (high - low))).round().clip(0, 255).astype(np.uint8))
 
 
 @dataclass

@@ -7,7 +7,7 @@ page, as the worker touches their reference counts.
 import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Protocol
 
@@ -44,10 +44,18 @@ class Labelled:
     source: str = ""  # of the labels, for the plan
     across_cameras: bool = False  # in validation, a match must come from another camera
     set_names: Sequence[str] = ()  # if several sets were joined: what stands before a / in the class names
+    columns: dict[str, np.ndarray] = field(default_factory=dict)  # that a description keeps: [N] of float32, or of text
 
     @property
     def num_cameras(self) -> int:
         return 0 if self.cameras is None else int(self.cameras.max()) + 1
+
+    def ranking_cameras(self) -> np.ndarray | None:
+        """Those that a match must differ in: only if every image has one, and some identity has been seen by two."""
+        if not self.across_cameras or self.cameras is None or self.cameras.min() < 0:
+            return None
+        views = len(np.unique(self.labels.astype(np.int64) * self.num_cameras + self.cameras))
+        return self.cameras if views > len(np.unique(self.labels)) else None
 
 
 @dataclass
@@ -65,6 +73,7 @@ class QueryGallery:
     cameras: np.ndarray  # [N]
     uses_cameras: bool  # False: `cameras` only tells copies of one file from other files
     class_names: "Names | None" = None  # of the identities, where they compare with a training set's
+    columns: dict[str, np.ndarray] = field(default_factory=dict)  # as in Labelled
 
 
 @dataclass

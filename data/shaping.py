@@ -12,6 +12,7 @@ from PIL import Image
 from utils.errors import UserError
 from utils.messages import note
 
+from .boxes import CroppedImages
 from .images import as_png, load_for_resizing
 from .jpeg import Size
 from .sets import Images, Labelled, Names, QueryGallery, ValidationSet, image_checksums, image_keys
@@ -83,6 +84,19 @@ def innermost(images: Images, index: int) -> tuple[Images, int]:
     return innermost(*images.find(index)) if isinstance(images, JoinedImages) else (images, index)
 
 
+def parts_of(images: Images) -> list[Images]:
+    """All the files and records behind a shaped set."""
+    if isinstance(images, ChosenImages):
+        return parts_of(images.images)
+    return [part for each in images.parts for part in parts_of(each)] if isinstance(images, JoinedImages) else [images]
+
+
+def box_of(images: Images, index: int) -> list[int]:
+    """x1, y1, x2 and y2, or nothing if the image is a whole photo."""
+    images, index = innermost(images, index)
+    return images.boxes[index].tolist() if isinstance(images, CroppedImages) and images.boxes[index].any() else []
+
+
 def encoded_image(images: Images, index: int) -> bytes:
     """Its own bytes where it has any, and otherwise a PNG."""
     images, index = innermost(images, index)
@@ -110,7 +124,18 @@ def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
         np.concatenate(cameras) if num_cameras else None,
         "; ".join(f"{each.source} ({prefix})" for prefix, each in zip(prefixes, sets, strict=True)),
         set_names=[*prefixes, *inner_sets],
+        columns={title: _joined_column(title, sets, paths) for each in sets for title in each.columns},
     )
+
+
+def _joined_column(title: str, sets: Sequence[Labelled], paths: Sequence[Path]) -> np.ndarray:
+    kinds = [each.columns[title].dtype.kind if title in each.columns else None for each in sets]
+    for path, kind in zip(paths, kinds, strict=True):
+        if kind is None:
+            raise UserError(f"{path} has no column {title!r}, as another set does: give all sets the same columns")
+        if kind != kinds[0]:
+            raise UserError(f"the column {title!r} holds numbers in only one of {paths[0]} and {path}: mend its cells")
+    return np.concatenate([each.columns[title] for each in sets])
 
 
 def with_classes(data: Labelled, wanted: np.ndarray) -> Labelled:
@@ -122,6 +147,7 @@ def with_classes(data: Labelled, wanted: np.ndarray) -> Labelled:
         labels=(np.cumsum(wanted, dtype=np.int32) - 1)[data.labels[indices]],
         class_names=Names.of(data.class_names).chosen(wanted),
         cameras=None if data.cameras is None else data.cameras[indices],
+        columns={title: values[indices] for title, values in data.columns.items()},
     )
 
 
@@ -190,4 +216,5 @@ def with_flipped_classes(data: Labelled) -> Labelled:
     labels = np.concatenate([data.labels + copy * len(data.class_names) for copy in range(len(_FLIPS))])
     names = Names.pack(f"{name}{suffix}" for suffix in _FLIPS for name in data.class_names)
     cameras = None if data.cameras is None else np.tile(data.cameras, len(_FLIPS))
-    return Labelled(_FlippedImages(data.images), labels, names, cameras, data.source)
+    columns = {title: np.tile(values, len(_FLIPS)) for title, values in data.columns.items()}
+    return Labelled(_FlippedImages(data.images), labels, names, cameras, data.source, columns=columns)

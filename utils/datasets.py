@@ -10,8 +10,10 @@ from functools import cached_property
 from pathlib import Path
 
 import data
+from data.formats.description import describe
 from models.pretrained import file_of
-from utils.checkpoint.history import History, history_of, trained_identities
+from utils.checkpoint.history import History, history_of, stored_history, trained_identities
+from utils.checkpoint.run_folder import read_class_names
 from utils.checkpoint.storage import DamagedCheckpoint, all_damaged
 from utils.checkpoint.trained import RunOptions
 from utils.cluster import Cluster
@@ -70,7 +72,10 @@ def open_datasets(options: Options) -> Datasets:
         sets = open_training_sets(paths, options.class_depth)
     warnings = [text for each in sets for named in validation.items() for text in data.overlap_warnings(each, *named)]
     if sets:
-        unflipped = join_training_sets(sets, paths, options.min_images)
+        unflipped = join_training_sets(sets, paths, options.min_images, options.resume)
+        if not (options.resume or options.keep_centers) and len(unflipped.labels) == len(unflipped.class_names):
+            cause = f"no class has two images, by {unflipped.source}"
+            raise UserError(f"{' and '.join(paths)}: {cause}; check the labels, and for folders --class_depth")
     else:
         unflipped = data.builtin_training_set(options.num_classes)
         validation = validation or {"builtin": data.builtin_validation_set()}
@@ -132,7 +137,8 @@ def _resumed(options: Options, everything: data.Labelled) -> tuple[History, data
 
 def held_out_set(source: Path, run: RunOptions, paths: Sequence[str]) -> data.Labelled:
     """The identities that a run, or one of its checkpoints, holds out. Its data now lies at `paths`."""
-    everything = join_training_sets(open_training_sets(paths, run.class_depth), paths, run.min_images)
+    sets = open_training_sets(paths, run.class_depth)
+    everything = join_training_sets(sets, paths, run.min_images, stored_history(source)[0].run)
     held_out = history_of(source, everything).split(everything, source, to_train=False).held_out
     if len(held_out.class_names) < 2:
         cause = f"fewer than two of the identities that {source} holds out are in {' and '.join(paths)} and unseen"
@@ -144,8 +150,15 @@ def open_training_sets(paths: Sequence[str], class_depth: int) -> list[data.Labe
     return [data.open_training_set(Path(path), class_depth) for path in paths]
 
 
-def join_training_sets(sets: list[data.Labelled], paths: Sequence[str], min_images: int) -> data.Labelled:
-    train = data.join_sets(sets, [Path(path) for path in paths])
+def join_training_sets(
+    sets: list[data.Labelled], paths: Sequence[str], min_images: int, run: str | Path | None = None
+) -> data.Labelled:
+    """Joined classes are named after their sets. In a `run`, a description that replaces a table keeps its name."""
+    named = list(map(Path, paths))
+    if run and len(sets) > 1 and Path(run, "classes.jsonl").exists():
+        known = {part for name in read_class_names(Path(run)) for part in name.split("/")[:-1]}
+        named = [path if path.name in known else describe(path).path for path in named]
+    train = data.join_sets(sets, named)
     if len(train.class_names) < 2:
         names = f", {str(train.class_names[0])!r}" if len(train.class_names) else " at most"
         raise UserError(

@@ -5,13 +5,18 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError
 
+FOLDER = "folder"  # as a label, unless a column has that title: each image's own folder
+OWN_TABLE = "write a CSV as docs/own-table.md shows"
+Lines = dict[str, tuple[object, str]]  # of a description to complete: keys, each with a value and a hint
+Rows = dict[str, list[str]]  # the values to keep in some columns
+
+_BOXES = (("x1", "y1", "x2", "y2"), ("x", "y", "w", "h"), ("xywh",), ("xyxy",), ())
 _TYPES: dict[str, tuple[type, ...]] = {
     "path": (str,),
     "images": (str,),
@@ -20,6 +25,10 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "where": (dict,),
     "skip_labels": (list, str, int),
     "name_pattern": (str,),
+    "box": (dict,),
+    "query": (dict, str),
+    "gallery": (dict, str),
+    "columns": (list, str, int),
 }
 
 
@@ -31,9 +40,13 @@ class Description:
     images: str | None = None  # a folder, or a template over the columns
     label: str | int | None = None  # a column's title, or its number from 1
     camera: str | int | None = None
-    where: dict[str, list[str]] = field(default_factory=dict)
+    where: Rows = field(default_factory=dict)
     skip_labels: list[str] = field(default_factory=list)
     name_pattern: str | None = None
+    box: dict[str, str | int] | None = None  # a column for each side, in the order of _BOXES; empty for whole photos
+    query: Rows | str | None = None  # or a folder inside `path`
+    gallery: Rows | str | None = None
+    columns: list[str] = field(default_factory=list)
     file: Path | None = None  # the .toml
 
     @property
@@ -45,23 +58,38 @@ class Description:
         """From which its paths count."""
         return (self.file or self.path).parent
 
+    @property
+    def names_identity(self) -> bool:
+        return "(?P<identity>" in (self.name_pattern or "")
+
+    def template_fields(self) -> list[str]:
+        return re.findall(r"\{([^{}\[:!.]+)", self.template or "")
+
+    def named_columns(self) -> list[str | int]:
+        rows = [key for each in (self.where, self.query, self.gallery) if isinstance(each, dict) for key in each]
+        keys = [self.label, self.camera, *rows, *(self.box or {}).values(), *self.columns, *self.template_fields()]
+        return [key for key in keys if key and key != FOLDER]
+
     def allow_only(self, kind: str, *keys: str) -> None:
         for key in _TYPES.keys() - {"path", *keys}:
             if getattr(self, key):
                 raise UserError(f"{self.file}: {key} means nothing for {self.path}, which is {kind}: remove that line")
 
-    def incomplete(self, cause: str, lines: Mapping[str, tuple[object, str]]) -> UserError:
-        """An error that ends in a description to paste. `lines` gives the keys to add, each with a value and a hint."""
-        known = {key: (value, "") for key in _TYPES if (value := getattr(self, key))}
+    def incomplete(self, cause: str, lines: Lines) -> UserError:
+        """An error that ends in a description to paste: this one, with those `lines`."""
+        known: Lines = {key: (value, "") for key in _TYPES if (value := getattr(self, key)) != getattr(_BARE, key)}
         known["path"] = os.path.abspath(self.path), ""
         if self.images:
             known["images"] = os.path.abspath(self.folder / self.images), ""
         name = self.file or f"{self.path.stem}.toml"
         error = UserError(f"{self.path}: {cause}; check the lines below, save them as {name}, and pass that file")
-        for key, (value, hint) in {**known, **lines}.items():
+        for key, (value, hint) in ({"path": known["path"]} | known | lines).items():
             line = f"{key} = {_toml(value)}"
             error.add_note(f"{line}  # {hint}" if hint else line)
         return error
+
+
+_BARE = Description(Path())
 
 
 def describe(path: Path) -> Description:
@@ -89,9 +117,39 @@ def describe(path: Path) -> Description:
         lines["images"] = os.path.expanduser(lines["images"].replace("\\", "/"))
     if "name_pattern" in lines:
         _require_groups(lines["name_pattern"], path)
-    lines["where"] = {column: _texts(values) for column, values in lines.get("where", {}).items()}
-    lines["skip_labels"] = _texts(lines.get("skip_labels", []))
+    if "label" in lines and lines["path"].is_dir():
+        _require_folders(lines, path)
+    if "box" in lines:
+        lines["box"] = _box(lines["box"], path)
+    if "query" in lines or "gallery" in lines:
+        _require_both_parts(lines, path)
+    for key in ("where", "query", "gallery"):
+        if isinstance(lines.get(key), dict):
+            lines[key] = {column: _texts(values) for column, values in lines[key].items()}
+    for key in ("skip_labels", "columns"):
+        lines[key] = _texts(lines.get(key, []))
     return Description(**lines, file=path)
+
+
+def _box(box: dict[str, Any], path: Path) -> dict[str, str | int]:
+    for sides in _BOXES:
+        if set(sides) == set(box) and all(type(key) in (str, int) for key in box.values()):
+            return {side: box[side] for side in sides}
+    raise UserError(f"{path}: box needs a column for each of x1, y1, x2 and y2; or of x, y, w and h; or xywh; or xyxy")
+
+
+def _require_folders(lines: dict[str, Any], path: Path) -> None:
+    label = lines["label"]
+    if "(?P<identity>" in lines.get("name_pattern", ""):
+        raise UserError(f"{path}: both label and name_pattern give the identity: remove one of them")
+    if label != FOLDER and not (isinstance(label, int) and label > 0):
+        raise UserError(f'{path}: a folder has no column {label!r}; write label = "{FOLDER}", or a number of levels')
+
+
+def _require_both_parts(lines: dict[str, Any], path: Path) -> None:
+    kind, example = (str, 'query = "query"') if lines["path"].is_dir() else (dict, 'query = { split = "test" }')
+    if not (isinstance(lines.get("query"), kind) and isinstance(lines.get("gallery"), kind)):
+        raise UserError(f"{path}: query and gallery go together, and for {lines['path']} each is written as {example}")
 
 
 def _require(path: Path, way_out: str) -> None:
@@ -115,6 +173,7 @@ def _texts(values: Any) -> list[str]:
 
 
 def _toml(value: object) -> str:
-    if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_toml(key)} = {_toml(each)}' for key, each in value.items())} }}"
-    return json.dumps(value, ensure_ascii=False, default=str)
+    if not isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    keys = (key if re.fullmatch(r"\w+", key, re.ASCII) else _toml(key) for key in map(str, value))
+    return f"{{ {', '.join(f'{key} = {_toml(each)}' for key, each in zip(keys, value.values(), strict=True))} }}"

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from utils.errors import UserError
+from utils.messages import listed
 
 MARKET = re.compile(r"(-1|\d{1,18})_c(\d{1,9})", re.IGNORECASE)  # 0002_c1s1_000451_03.jpg; VeRi and Duke too
 _MSMT17 = re.compile(r"(\d{1,18})_\d{3}_(\d\d)_\d{4}[a-z]", re.IGNORECASE)  # 0000_000_01_0303morning_0015_0.jpg
@@ -18,6 +19,7 @@ VALIDATION = ("val", "valid", "validation", "dev")
 TEST = ("test", "testing", "eval", "evaluation")
 QUERY, GALLERY = ("query", "probe"), ("gallery", "database")
 PARTS = frozenset(TRAINING + VALIDATION + TEST + QUERY + GALLERY)
+_PART = re.compile(rf"(bounding_box_|images?_)?({'|'.join(PARTS)})([_ -]?(images?|imgs?|set|data)|20\d\d)?")
 
 Named = tuple[str | None, str | None]  # identity, camera
 
@@ -78,9 +80,28 @@ def disagreement(folders: Sequence[str], identities: Sequence[str | None]) -> st
 
 
 def names_a_part(folder: str) -> bool:
-    """Such as train, test_images or bounding_box_test."""
-    words = set(re.findall(r"[a-z]+|\d+", folder.lower()))
-    return bool(words & PARTS) and all(word in PARTS or word in _FILLERS or len(word) == 4 for word in words)
+    return _PART.fullmatch(folder.lower()) is not None
 
 
-_FILLERS = ("image", "images", "img", "imgs", "set", "bounding", "box", "all", "faces", "split")
+def recurring_folders(folders: Collection[str]) -> str:
+    """Of distinct folders such as day/ada: the inner names that every outer folder has, if those are most of them."""
+    nested, inner = [folder.rpartition("/") for folder in folders if "/" in folder], dict[str, set[str]]()
+    if 2 * len(nested) <= len(folders):
+        return ""
+    for outer, _, name in nested:
+        inner.setdefault(outer, set()).add(name)
+    everywhere = set.intersection(*inner.values())
+    if len(inner) < 2 or len(everywhere) < 2 or 2 * len(everywhere) <= len({name for _, _, name in nested}):
+        return ""
+    return f"the same {len(everywhere):,} folders, {listed(sorted(everywhere), 4)}, recur under each outer one"
+
+
+def pattern_for(name: str) -> tuple[str, str]:
+    """For a refusal: a name_pattern that fits that file's name, and its hint."""
+    stem = name.rpartition("/")[2].rpartition(".")[0]
+    identity = "[^_]+(?=_)" if "_" in stem[1:] else f".{{{(len(stem) + 1) // 2}}}"
+    taken = re.search(identity, stem)
+    return (
+        f"^(?P<identity>{identity})",
+        f"the identity in a file's name: of {name!r}, this takes {taken and taken[0]!r}",
+    )

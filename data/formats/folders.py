@@ -10,9 +10,21 @@ from utils.messages import note, progress
 
 from ..images import ImageFiles, is_image_name
 from ..sets import Labelled, Names, number_cameras, number_classes
-from .description import Description
-from .file_names import disagreement, is_a_run, is_folder, is_hidden, list_folder, look_into, parse_name
+from .description import FOLDER, Description
+from .file_names import (
+    disagreement,
+    is_a_run,
+    is_folder,
+    is_hidden,
+    list_folder,
+    look_into,
+    parse_name,
+    pattern_for,
+    recurring_folders,
+)
 from .index_cache import Index, cached_index
+
+WHICH_FOLDERS = FOLDER, "if those are the identities; write 1 if the outer folders are, or 2 if no two are the same"
 
 
 class FolderWalk:
@@ -70,17 +82,25 @@ def find_images(root: Path) -> ImageFiles:
     return ImageFiles(str(root), paths)
 
 
-def read_folder(root: Path, class_depth: int, pattern: str | None = None) -> Labelled:
-    """An image's class is the first `class_depth` folders of its path, unless `pattern` takes it from its name."""
-    index = cached_index(root, ("folder", class_depth, pattern), lambda: _scan(root, class_depth, pattern))
-    return index.labelled_files(str(root))
+def read_folder(description: Description, class_depth: int) -> Labelled:
+    """An image's class is the first `class_depth` folders of its path, unless the description says otherwise."""
+    root, label = description.path, description.label
+    settings = "folder", class_depth, label, description.name_pattern
+    return cached_index(root, settings, lambda: _scan(description, class_depth)).labelled_files(str(root))
 
 
-def _scan(root: Path, class_depth: int, pattern: str | None) -> Index:
-    walk, all_deeper = FolderWalk(root), True
+def folder_label(path: str, label: str | int) -> str:
+    """The image's own folder, or that number of folders from the top."""
+    folders = path.split("/")[:-1]
+    return "/".join(folders[:label] if isinstance(label, int) else folders[-1:])
+
+
+def _scan(description: Description, class_depth: int) -> Index:
+    root, label, pattern = description.path, description.label, description.name_pattern
+    walk, all_deeper, own_folders = FolderWalk(root), not label, set[str]()
     classes, identities, cameras = list[str](), list[str | None](), list[str | None]()
     shared: dict[str | None, Any] = {}  # one string for each name
-    by_name = "(?P<identity>" in (pattern or "") or _is_flat_and_named(root)
+    by_name = description.names_identity or (not label and _is_flat_and_named(root))
 
     def in_classes() -> Iterator[str]:
         nonlocal all_deeper
@@ -92,7 +112,9 @@ def _scan(root: Path, class_depth: int, pattern: str | None) -> Index:
             if identity == "-1" if by_name else not folders:
                 walk.pass_over(path)
                 continue
-            name = identity if by_name else "/".join(folders[:class_depth])
+            name = identity if by_name else folder_label(path, label or class_depth)
+            if not (label or by_name):
+                own_folders.add("/".join(folders))
             for names, value in ((classes, name), (identities, identity), (cameras, camera)):
                 names.append(shared.setdefault(value, value))
             all_deeper &= len(folders) > class_depth and not by_name
@@ -102,12 +124,10 @@ def _scan(root: Path, class_depth: int, pattern: str | None) -> Index:
     if not classes:
         if not is_image_name(walk.example):
             raise UserError(f"{root} holds no folders of images: put each identity's images in a folder of its own")
-        lines = {
-            "name_pattern": ("^(?P<identity>[^_]+)_", f"the part of a name such as {walk.example} that is the identity")
-        }
-        raise Description(root).incomplete(
-            "it holds no folders of images, so only their names can give the labels", lines
-        )
+        cause = "it holds no folders of images, so only their names can give the labels"
+        raise description.incomplete(cause, {"name_pattern": pattern_for(walk.example)})
+    if cause := recurring_folders(own_folders):
+        raise description.incomplete(cause, {"label": WHICH_FOLDERS})
     labels, class_names = number_classes(classes)
     notes = walk.notes()
     if all_deeper:
@@ -115,7 +135,7 @@ def _scan(root: Path, class_depth: int, pattern: str | None) -> Index:
             f"{root}: all images lie deeper than its {len(class_names):,} class folders; "
             f"if the inner folders are the classes, pass --class_depth {class_depth + 1}"
         )
-    if cause := disagreement(classes, identities):
+    if not label and (cause := disagreement(classes, identities)):
         way_out = "to believe the names, pass a .toml with path and name_pattern = '(?P<identity>^-?\\d+)'"
         notes.append(f"{root}: {cause}, and the folders are believed; {way_out}")
     source = "the file names" if by_name else "the folder names"

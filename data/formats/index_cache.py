@@ -1,24 +1,30 @@
 """Keeps the index of a large data set, so that only the first run has to scan it."""
 
 import hashlib
+import json
 import os
 import time
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from utils.messages import note
 
+from ..boxes import CroppedImages
 from ..images import ImageFiles
 from ..sets import Labelled, Names
 
-VERSION = 3
+VERSION = 4
 WORTH_CACHING = 100_000  # images
+_ARRAYS = ("places", "text", "labels", "cameras", "checksums", "boxes")
+_NAMES = ("class_names", "watched", "notes")
+_FACTS = ("root", "source", "num_queries", "has_camera_column")
 _REBUILDING = ContextVar("rebuilding", default=False)
 
 
@@ -35,10 +41,19 @@ class Index:
     source: str = ""  # of the labels
     checksums: np.ndarray | None = None  # [N], if the scan read the images anyway
     checksum_cache: Path | None = None  # for the others, which are read only when a run needs them
+    boxes: np.ndarray | None = None  # [N, 4]
+    columns: dict[str, np.ndarray] = field(default_factory=dict)
+    num_queries: int = 0  # which come first, if the rest is their gallery
+    has_camera_column: bool = False
 
-    def labelled_files(self, root: str) -> Labelled:
-        images = ImageFiles(root, Names(self.text, self.places), self.checksum_cache)
-        return Labelled(images, self.labels, self.class_names, self.cameras, self.source)
+    def files(self, root: str | None = None) -> ImageFiles | CroppedImages:
+        files = ImageFiles(root or self.root, Names(self.text, self.places), self.checksum_cache)
+        return files if self.boxes is None else CroppedImages(files, self.boxes)
+
+    def labelled_files(self, root: str | None = None) -> Labelled:
+        return Labelled(
+            self.files(root), self.labels, self.class_names, self.cameras, self.source, columns=self.columns
+        )
 
 
 @contextmanager
@@ -81,11 +96,11 @@ def _stamps(paths: Iterable[str]) -> np.ndarray:
 def _load(file: Path) -> Index | None:
     try:
         with np.load(file) as saved:
-            names = [Names(saved[f"text{i}"], saved[f"starts{i}"]) for i in range(3)]
-            if np.array_equal(_stamps(names[1]), saved["stamps"]):
-                arrays, cameras = (saved[name] for name in ("places", "text", "labels")), saved.get("cameras")
-                index = Index(*arrays, *names, cameras, *saved["facts"].tolist())  # type: ignore[call-arg, arg-type]
-                return replace(index, checksums=saved.get("checksums"), checksum_cache=file.with_suffix(".int64"))
+            fields: dict[str, Any] = {name: Names(saved[f"{name}.text"], saved[f"{name}.starts"]) for name in _NAMES}
+            if np.array_equal(_stamps(fields["watched"]), saved["stamps"]):
+                fields |= {name: saved.get(name) for name in _ARRAYS} | json.loads(saved["facts"].item())
+                fields["columns"] = {title: saved[f"column{i}"] for i, title in enumerate(fields["columns"])}
+                return Index(**fields, checksum_cache=file.with_suffix(".int64"))
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         pass  # absent or damaged: the scan makes it anew
     return None
@@ -99,12 +114,12 @@ def _save(index: Index, file: Path, scan_started: int) -> None:
     changed = stamps[:, 0] + (stamps[:, 0] % 10**9 == 0) * 2 * 10**9  # some file systems count whole seconds
     if changed.max() > scan_started:  # the scan may have missed that change
         return
-    arrays = {"places": index.places, "text": index.text, "labels": index.labels, "stamps": stamps}
-    arrays |= {"facts": np.array([index.root, index.source])}
-    optional = {"cameras": index.cameras, "checksums": index.checksums}
-    arrays |= {name: array for name, array in optional.items() if array is not None}
-    for i, names in enumerate((index.class_names, index.watched, index.notes)):
-        arrays |= {f"text{i}": names.text, f"starts{i}": names.starts}
+    facts = {name: getattr(index, name) for name in _FACTS} | {"columns": list(index.columns)}
+    arrays = {"stamps": stamps, "facts": np.array(json.dumps(facts))}
+    arrays |= {name: getattr(index, name) for name in _ARRAYS if getattr(index, name) is not None}
+    arrays |= {f"column{i}": values for i, values in enumerate(index.columns.values())}
+    for name in _NAMES:
+        arrays |= {f"{name}.text": getattr(index, name).text, f"{name}.starts": getattr(index, name).starts}
     partial = file.with_suffix(f".{os.getpid()}.npz")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

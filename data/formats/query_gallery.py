@@ -2,36 +2,33 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+
+import numpy as np
 
 from utils.messages import note
 
-from ..images import ImageFiles
-from ..sets import Names, QueryGallery, number_classes
+from ..sets import Images, Labelled, Names, QueryGallery, number_classes
+from ..shaping import box_of
 
 JUNK = "-1"
 
 
-class Shot(NamedTuple):
-    path: str  # from the set's root, or absolute
-    identity: str
-    camera: str | None
+def query_and_gallery(source: Path, both: Labelled, num_queries: int) -> QueryGallery:
+    """The queries come first in `both`."""
+    is_junk = np.array([name == JUNK for name in both.class_names])
+    identities, cameras = np.where(is_junk[both.labels], -1, both.labels), both.cameras
+    uses_cameras = cameras is not None and bool(0 <= cameras.min() < cameras.max())
+    if cameras is None or not uses_cameras:
+        cause = "all images come from one camera"
+        if cameras is None or cameras.min() < 0:
+            cause = "not every row or file name gives a camera"
+        note(f"{source}: {cause}, so matches count from any camera, unlike in papers on re-identifying people")
+        cameras = number_classes(_fingerprint(both.images, index) for index in range(len(identities)))[0]
+    names = Names.of(both.class_names)
+    return QueryGallery(both.images, num_queries, identities, cameras, uses_cameras, names, both.columns)
 
 
-def query_and_gallery(source: Path, queries: list[Shot], gallery: list[Shot]) -> QueryGallery:
-    shots = queries + gallery
-    identities, names = number_classes(shot.identity for shot in shots)
-    identities[[shot.identity == JUNK for shot in shots]] = -1
-    images = ImageFiles(str(source if source.is_dir() else source.parent), Names.pack(shot.path for shot in shots))
-    cameras: list[object] = [shot.camera for shot in shots]
-    uses_cameras = None not in cameras and len(set(cameras)) > 1
-    if not uses_cameras:
-        cause = "not every file name gives a camera" if None in cameras else "all images come from one camera"
-        note(f"{source}: {cause}, so matches count from any camera, and the scores are not comparable with papers'")
-        cameras = [_fingerprint(images.name(index)) for index in range(len(shots))]
-    return QueryGallery(images, len(queries), identities, number_classes(cameras)[0], uses_cameras, names)
-
-
-def _fingerprint(path: str) -> tuple[str, int]:
+def _fingerprint(images: Images, index: int) -> tuple:
     """Equal for a query and its own copy in the gallery."""
-    return os.path.basename(path), os.path.getsize(path) if os.path.exists(path) else -1
+    path = images.name(index)
+    return os.path.basename(path), os.path.getsize(path) if os.path.exists(path) else -1, *box_of(images, index)

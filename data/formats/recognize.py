@@ -4,17 +4,23 @@ from pathlib import Path
 
 from utils.errors import UserError
 
-from ..sets import Labelled, ValidationSet
+from ..boxes import CroppedImages
+from ..checks import queries_without_match
+from ..images import ImageFiles
+from ..sets import Labelled, QueryGallery, ValidationSet
 from ..shaping import without_labels
 from .archives import require_packed
 from .description import Description, describe
-from .folders import read_folder
+from .folders import find_images, read_folder
 from .ijb import is_ijb, read_ijb
 from .recordio import read_recordio
 from .reid import read_query_and_gallery, read_training_part, reid_layout
 from .several_sets import require_one_set
-from .tables.labelled import read_training_table, read_validation_table
+from .tables.columns import closed_set_lines
+from .tables.labelled import read_table_of_images, read_training_table, read_validation_table
 from .verification_bin import read_bin
+
+_KEYS_OF_FOLDERS = "skip_labels", "name_pattern", "label", "query", "gallery"
 
 
 def open_training_set(path: Path, class_depth: int = 1) -> Labelled:
@@ -24,13 +30,36 @@ def open_training_set(path: Path, class_depth: int = 1) -> Labelled:
 
 def open_validation_set(path: Path, class_depth: int = 1) -> ValidationSet:
     description = describe(path)
-    return without_labels(_read_validation_set(description, class_depth), description.skip_labels, path)
+    found = without_labels(_read_validation_set(description, class_depth), description.skip_labels, path)
+    if isinstance(found, Labelled | QueryGallery):
+        _require_matches(found, description)
+    return found
+
+
+def open_images(path: Path) -> ImageFiles | CroppedImages:
+    """To embed: all under a folder, or all that a table lists."""
+    description = describe(path)
+    return find_images(description.path) if description.path.is_dir() else read_table_of_images(description)
 
 
 def has_query_and_gallery(path: Path) -> bool:
-    root = describe(path).path
-    layout = reid_layout(root)
-    return layout is not None and all((root / part).exists() for part in layout[1:])
+    description = describe(path)
+    layout = reid_layout(description.path)
+    return description.query is not None or (
+        layout is not None and all((description.path / part).exists() for part in layout[1:])
+    )
+
+
+def _require_matches(found: Labelled | QueryGallery, description: Description) -> None:
+    without, count = queries_without_match(found)
+    if count and 2 * without <= count:
+        return
+    cause = f"{without:,} of its {count:,} queries have no match, so its scores would mean little"
+    is_table = description.path.is_file() and description.path.suffix.lower() != ".rec"
+    if is_table and isinstance(found, Labelled) and (lines := closed_set_lines(description)):
+        raise description.incomplete(f"{cause}, unless they search the training rows", lines)
+    way_out = "check its labels and cameras, or say with query and gallery in a .toml which images search which"
+    raise UserError(f"{description.path}: {cause}; {way_out}")
 
 
 def _read_labelled(description: Description, class_depth: int) -> Labelled:
@@ -43,13 +72,13 @@ def _read_labelled(description: Description, class_depth: int) -> Labelled:
     if is_ijb(path):
         raise UserError(f"{path} holds IJB's pairs of templates, not classes: pass it as --val_path")
     if path.is_dir():
-        description.allow_only("a folder", "skip_labels", "name_pattern")
-        if layout := reid_layout(path):
-            return read_training_part(path, layout[0], description.name_pattern)
+        description.allow_only("a folder", *_KEYS_OF_FOLDERS)
+        if layout := reid_layout(path, description):
+            return read_training_part(path, layout[0], description)
         if path.name in ("bounding_box_train", "image_train"):
-            return read_training_part(path.parent, path.name, description.name_pattern)
+            return read_training_part(path.parent, path.name, description)
         require_one_set(description, class_depth)
-        return read_folder(path, class_depth, description.name_pattern)
+        return read_folder(description, class_depth)
     if path.suffix.lower() == ".bin":
         raise UserError(f"{path} holds pairs, not classes: pass it as --val_path")
     return read_training_table(description)
@@ -63,9 +92,9 @@ def _read_validation_set(description: Description, class_depth: int) -> Validati
     if is_ijb(path):
         description.allow_only("an IJB root")
         return read_ijb(path)
-    if layout := reid_layout(path):
-        description.allow_only("a folder", "skip_labels", "name_pattern")
-        return read_query_and_gallery(path, *layout[1:], description.name_pattern)
+    if layout := reid_layout(path, description):
+        description.allow_only("a folder", *_KEYS_OF_FOLDERS)
+        return read_query_and_gallery(description, *layout[1:])
     if path.is_dir() or path.suffix.lower() == ".rec":
         return _read_labelled(description, class_depth)
     require_packed(path)

@@ -24,7 +24,6 @@ from ..jpeg import Size
 from ..sets import DataError, Labelled, Names, image_checksums
 from .index_cache import Index, cached_index
 from .joined import joined_set_names, manifest_of
-from .text_files import numbered_lines
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
 _PART = struct.Struct("<4sI")  # the magic; 3 bits of kind and 29 of length
@@ -127,13 +126,14 @@ def _parse(payload: bytes) -> tuple[float, int]:
 def _read_idx(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Keys and offsets."""
     keys, offsets = array("q"), array("q")
-    for number, line in numbered_lines(path):
-        try:
-            key, offset = map(int, line.split())
-            keys.append(key)
-            offsets.append(offset)
-        except (ValueError, OverflowError):
-            raise UserError(f"{path}, line {number}: expected a key and an offset; mend or delete this file") from None
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            for key, offset in filter(None, map(str.split, file)):
+                keys.append(int(key))
+                offsets.append(int(offset))
+    except (OSError, ValueError, OverflowError) as error:
+        cause = f"after {len(offsets):,} entries, expected a key and an offset in UTF-8 ({str(error)[:80]})"
+        raise UserError(f"{path}: {cause}; mend or delete this file") from None
     return np.array(keys, np.int64), np.array(offsets, np.int64)
 
 

@@ -5,7 +5,11 @@ import itertools
 import struct
 
 import numpy as np
+import pytest
 from PIL import Image
+
+from data import open_training_set
+from utils.errors import UserError
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 
@@ -65,3 +69,16 @@ def make(root, lines, image="{p}_{s}.png", name="train.txt", above=()):
         else lines
     )
     return write(root / name, "\n".join([*above, *rows]).encode())
+
+
+def offered(path, cause, open_set=open_training_set, fill=("", "")):
+    """The description that the refusal prints, with `fill` as a replacement, saved in a folder of its own."""
+    with pytest.raises(UserError, match=cause) as caught:
+        open_set(path)
+    text = "\n".join(caught.value.__notes__)
+    assert fill[0] in text
+    return write(path.parent / ".far/away.toml", text.replace(*fill, 1).encode())
+
+
+def described(path, *lines):
+    return write(path.with_suffix(".toml"), "\n".join([f'path = "{path.name}"', *lines]).encode())

@@ -10,7 +10,7 @@ import zlib
 
 import numpy as np
 import pytest
-from data_helpers import MAGIC, contents, encoded, record, shades, write, write_records
+from data_helpers import MAGIC, contents, described, encoded, record, shades, write, write_records
 from helpers import refused
 from PIL import Image, ImageOps
 
@@ -83,6 +83,12 @@ def test_images_load_as_they_look():
     assert corner(stored, exif=exif) == (255, 255, 255)
 
 
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM"])
+def test_sixteen_bits_are_stretched_over_their_own_range(format):
+    thermal = Image.fromarray(np.array([[51_300, 51_340, 51_450, 51_500]], np.uint16))
+    assert np.asarray(decode(encoded(format=format, image=thermal), "x")).tolist() == [[0, 51, 191, 255]]
+
+
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "TIFF"])
 def test_every_exif_orientation_equals_pillow_s(format):
     stored, exif = Image.fromarray(np.arange(0, 240, 10, np.uint8).reshape(4, 6)), Image.Exif()
@@ -145,16 +151,17 @@ def test_a_cut_off_rec_names_the_record_and_a_short_idx_is_noted(tmp_path, capsy
     [
         ("é/a b.png 10\nc,d.png 9\n", "utf-8"),
         ('path,label\r\né/a b.png,10\r\n\r\n"c,d.png", 9\r\n', "utf-8-sig"),
-        ("é\\a b.png\t10\r\nc,d.png\t9", "utf-16"),
-        ("sep=;\rid;camera;file\r10;1;é/a b.png\r9;2;c,d.png\r;;\r", "cp1252"),
-        ("# made by hand\n10 é/a b.png\n9   c,d.png  \n", "utf-8"),
+        ("é\\a b.png\t10\r\nc,d.png\t9", "utf-8"),
+        ("sep=;\rid;camera;file\r10;1;é/a b.png\r9;2;c,d.png\r;;\r", "utf-8"),
+        ('# made by hand\n10 "é/a b.png"\n9   c,d.png  \n', "utf-8"),
         ("0\t10\té/a b.png\n1\t9\tc,d.png\n", "utf-8"),
     ],
 )
 def test_list_files(tmp_path, text, encoding):
     write(tmp_path / "é/a b.png", encoded(1))
     write(tmp_path / "c,d.png", encoded(2))
-    labelled = open_validation_set(write(tmp_path / "list.lst", text.encode(encoding)))
+    path = write(tmp_path / "list.lst", text.encode(encoding))
+    labelled = open_training_set(described(path, f"label = {1 if '10 ' in text or '10;' in text else 2}"))
     assert contents(labelled) == [("10", 1), ("9", 2)]
     assert labelled.labels.tolist() == [1, 0]
 
@@ -164,7 +171,7 @@ def test_list_files(tmp_path, text, encoding):
     [
         ("", "lists no images"),
         ("a.png 1\na.png\n", "line 2"),
-        ("a.png 1 2\n", "which of 3 columns is the label"),
+        ("a.png 1 2\n", "column 2 or column 3 could be the label"),
         ("b.png 1\n", "b.png, which is missing"),
     ],
 )
@@ -264,7 +271,7 @@ def test_damaged_bytes_give_only_clear_errors(tmp_path, name):
     write_records(tmp_path, RECORDS)
     write(tmp_path / "Al/Al_0001.png")
     write(tmp_path / "a.bin", pickle.dumps(([np.frombuffer(encoded(), np.uint8), encoded()], np.array([True])), 4))
-    write(tmp_path / "list.csv", b'path,label\n"Al/Al_0001.png",a\nAl/Al_0001.png,2\n')
+    write(tmp_path / "list.csv", b'path,label\n"Al/Al_0001.png",a\nAl/Al_0001.png,a\n')
     write(tmp_path / "pairs.txt", b"1 1\nAl 1 1\nAl 1 Al 1\n")
     opened = tmp_path / {"train.idx": "train.rec", "Al/Al_0001.png": "list.csv"}.get(name, name)
     sound, draw, refusals = (tmp_path / name).read_bytes(), random.Random(name), 0

@@ -5,12 +5,13 @@ import shutil
 import time
 
 import pytest
-from data_helpers import encoded, record, write, write_records
+from data_helpers import GRID, RIGHT, contents, described, encoded, make, record, write, write_records
 from helpers import run_train
 
-from data import checksums, image_checksums, open_training_set
+from data import checksums, image_checksums, open_training_set, open_validation_set
 from data.formats import index_cache
 from data.formats.folders import FolderWalk
+from data.formats.tables import labelled
 
 
 @pytest.fixture(autouse=True)
@@ -54,18 +55,54 @@ def test_checksums_are_read_once_and_follow_their_set(tmp_path, monkeypatch):
 def test_changes_that_keep_the_size_and_the_time(tmp_path):
     for name in ("a/1.png", "a/2.png", "b/3.png"):
         write(tmp_path / "set" / name)
-    listing = write(tmp_path / "list.txt", b"set/a/1.png 1\nset/b/3.png 2")
+    listing = write(tmp_path / "list.txt", b"set/a/1.png 1\nset/b/3.png 2\nset/b/3.png 2")
     rec = write_records(tmp_path / "rec", [record([0], encoded()), record([1], encoded())])
     assert labels(tmp_path / "set") == ["a", "a", "b"]
-    assert labels(listing) == ["1", "2"]
+    assert labels(listing) == ["1", "2", "2"]
     assert labels(rec) == ["0", "1"]
     keeping_times(tmp_path / "set/a", (tmp_path / "set/a/2.png").unlink)
-    keeping_times(listing, lambda: listing.write_text("set/a/1.png 2\nset/b/3.png 1"))
+    keeping_times(listing, lambda: listing.write_text("set/a/1.png 2\nset/b/3.png 1\nset/b/3.png 1"))
     swapped = [record([1], encoded()), record([0], encoded())]
     keeping_times(rec, lambda: rec.write_bytes(b"".join(swapped)))
     assert labels(tmp_path / "set") == ["a", "b"]
-    assert labels(listing) == ["2", "1"]
+    assert labels(listing) == ["2", "1", "1"]
     assert labels(rec) == ["1", "0"]
+
+
+@pytest.mark.parametrize(
+    ("row", "before", "moved", "after"),
+    [
+        ("{p}/{s}.png {p}", "{p}/{s}.png", "?", "images/{name}"),
+        ("{p}/{s}.png {p}", "images/{p}/{s}.png", "images", "photos"),
+        ("{p}_{s} {p}", "{p}_{s}.png", "*.png", "{stem}.bmp"),
+        ("{p}/{s} {p}", "images/{p}/{s}.png", "images/2/1.png", "images/2/1.bmp"),
+    ],
+)
+def test_a_table_s_images_move_or_change_their_extension(tmp_path, row, before, moved, after):
+    path = make(tmp_path, row, before)
+    labels(path)
+    for old in list(tmp_path.glob(moved)):
+        os.renames(old, tmp_path / after.format(name=old.name, stem=old.stem))
+    assert contents(open_training_set(path)) == RIGHT
+
+
+def test_all_that_a_description_adds_comes_back_from_the_cache(tmp_path, monkeypatch):
+    lines = [
+        'box = { xywh = "bbox" }',
+        'columns = ["age", "side"]',
+        "query = { cam = 0 }",
+        "gallery = { cam = [1, 2] }",
+    ]
+    path = described(
+        make(tmp_path, "{p}_{s}.png,{p},{s},0 0 2 3,{row},L{s}", above=["path,id,cam,bbox,age,side"]), *lines
+    )
+    time.sleep(0.02)
+    open_validation_set(path)
+    monkeypatch.delattr(labelled, "_scan")
+    found = open_validation_set(path)
+    assert (found.num_queries, found.images.load(0).size) == (4, (2, 3))
+    assert found.columns["age"][:4].tolist() == [0, 3, 6, 9]
+    assert found.columns["side"][4:].tolist() == [f"L{s}" for _, s in GRID if s]
 
 
 def test_links_whose_targets_come_and_go(tmp_path):

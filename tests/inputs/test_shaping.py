@@ -4,12 +4,19 @@ import json
 import shutil
 
 import pytest
-from data_helpers import GRID, RIGHT, contents, encoded, make, write
+from data_helpers import GRID, RIGHT, contents, described, encoded, make, offered, write
 from helpers import assert_identical, call, metrics, refused, run_train, saved, series, write_identities
 
 import evaluate
 import export
-from data import hold_out, join_sets, open_training_set, open_validation_set, without_small_classes
+from data import (
+    has_query_and_gallery,
+    hold_out,
+    join_sets,
+    open_training_set,
+    open_validation_set,
+    without_small_classes,
+)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +47,73 @@ def test_identities_may_be_called_test_or_train(tmp_path):
     for name in ("ada", "bob", "test", "cy", "train"):
         write(tmp_path / name / "train/1.png")
         write(tmp_path / name / "test/2.png")
-    assert len(open_training_set(tmp_path).class_names) == 5
+    assert len(open_training_set(offered(tmp_path, "test, train, recur", fill=('"folder"', "1"))).class_names) == 5
+
+
+@pytest.mark.parametrize("name", ["test_000{p}", "val{p}", "Test Case {p}"])
+def test_identities_whose_names_start_like_a_split_s(tmp_path, name):
+    make(tmp_path, [], name + "/{s}.png")
+    assert open_training_set(tmp_path).labels.tolist() == [p for p, _ in GRID]
+
+
+@pytest.mark.parametrize("class_depth", [1, 2])
+def test_inner_folders_that_recur_are_asked_about(tmp_path, class_depth):
+    for light in ("day", "night"):
+        make(tmp_path, [], "set/" + light + "/{p}/{s}.png")
+
+    def classes(label):
+        path = offered(
+            tmp_path / "set",
+            "the same 4 folders",
+            lambda path: open_training_set(path, class_depth),
+            ('"folder"', label),
+        )
+        return contents(open_training_set(path, class_depth))
+
+    assert classes('"folder"') == 2 * RIGHT
+    assert classes("1") == [(light, shade) for light in ("day", "night") for _, shade in RIGHT]
+    assert classes("2") == [(f"{light}/{name}", shade) for light in ("day", "night") for name, shade in RIGHT]
+    listing = write(
+        tmp_path / "list.txt", "\n".join(f"set/{x}/{p}/{s}.png" for x in ("day", "night") for p, s in GRID).encode()
+    )
+    assert contents(open_training_set(offered(listing, "the same 4 folders"))) == 2 * RIGHT
+
+
+def test_alphabets_whose_letters_are_numbered_alike_do_not_recur(tmp_path):
+    for alphabet, count in {"greek": 2, "latin": 5}.items():
+        for letter in range(count):
+            write(tmp_path / f"{alphabet}/character{letter}/1.png")
+    assert len(open_training_set(tmp_path, 2).class_names) == 7
+
+
+@pytest.mark.parametrize(
+    ("image", "cause", "name"),
+    [
+        ("000{p}00{s}.png", "only their names can give the labels", "000{}"),  # as CUHK01's
+        ("x{p}_{s}_a.png", "only their names can give the labels", "x{}"),
+        ("cam_{s}/00{p}_45.png", "its folders are cameras", "00{}"),
+        ("cam{s}/{p}/1.png", "its folders are cameras", "{}"),
+    ],
+)
+def test_the_description_for_a_folder_works(tmp_path, image, cause, name):
+    make(tmp_path, [], f"set/{image}")
+    found = open_training_set(offered(tmp_path / "set", cause))
+    assert sorted(contents(found)) == [(name.format(label), shade) for label, shade in RIGHT]
+
+
+@pytest.mark.parametrize(("query", "gallery"), [("query", "test"), ("probes", "known/all")])
+def test_a_root_whose_parts_have_other_names(tmp_path, query, gallery):
+    for part, people, cameras in (("train", "12", "12"), (query, "34", "1"), (gallery, "34", "12")):
+        for name in (f"{person}_1_c{camera}_9.png" for person in people for camera in cameras):
+            write(tmp_path / "set" / part / name)
+    lines = [] if gallery == "test" else [f'query = "{query}"', f'gallery = "{gallery}"']
+    path = described(tmp_path / "set", r"name_pattern = '^(?P<identity>\d+)_\d+_c(?P<camera>\d+)'", *lines)
+    assert list(open_training_set(path).class_names) == ["1", "2"]
+    assert has_query_and_gallery(path)
+    found = open_validation_set(path)
+    assert found.num_queries == 2
+    assert found.identities.tolist() == [0, 1, 0, 0, 1, 1]
+    assert found.cameras.tolist() == [0, 0, 0, 1, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +204,11 @@ def test_the_plan_warns_of_misreadings(flags, faces, tmp_path, capsys):
         run_train(*flags, *more, "--max_steps", 0, "--out_dir", tmp_path / f"run{len(list(tmp_path.iterdir()))}")
         return capsys.readouterr().err
 
-    assert "12 of the 12 classes have one image" in warnings("--data_path", make(tmp_path, "{p}_{s}.png {row}"))
+    singles = described(make(tmp_path, "{p}_{s}.png {row}"), "label = 2")
+    with refused("no class has two images, by column 2"):
+        warnings("--data_path", singles)
+    make(tmp_path, [f"{p}_{s}.png {min(row, 10)}" for row, (p, s) in enumerate(GRID)])
+    assert "10 of the 11 classes have one image" in warnings("--data_path", singles)
     rows = [f"{p}_{s}.png w{p}" for p, s in GRID] + ["0_0.png new_whale"] * 8
     assert "'new_whale' holds 40% of the images" in warnings("--data_path", make(tmp_path, rows))
     shutil.copytree(faces / "train/person03", tmp_path / "val/person03")

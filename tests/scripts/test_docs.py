@@ -24,7 +24,7 @@ def test_a_fork_with_a_new_loss_and_data_source(flags, tmp_path):
     with open(root / "heads/losses.py", "a") as losses:
         losses.write(f"\n\n{loss}")
     (root / "data/formats/npz.py").write_text(source)
-    edit(root / "data/formats/recognize.py", "from .folders import read_folder\n", "from .npz import read_npz\n")
+    edit(root / "data/formats/recognize.py", "from .ijb import is_ijb, read_ijb\n", "from .npz import read_npz\n")
     for kind in ("Labelled", "ValidationSet"):
         edit(root / "data/formats/recognize.py", f"-> {kind}:\n    path = description.path\n", dispatch)
 

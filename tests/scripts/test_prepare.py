@@ -224,8 +224,8 @@ def test_training_prints_a_command_that_works(tmp_path, open_set):
         arguments = shlex.split(str(caught.value).split("python -m tools.prepare")[1])
         call(prepare, *arguments, "--num_workers", 0)
         assert sorted(unpack(arguments[-1])) == sorted(NAMED)
-    few = {"a/0.jpg": picture(0), "b/0.jpg": picture(1), "backup.zip": b"", "a/more.tar": b""}
-    assert len(open_set(write_files(tmp_path / "folders", few)).images) == 2
+    few = {"a/0.jpg": picture(0), "a/1.jpg": picture(2), "b/0.jpg": picture(1), "backup.zip": b"", "a/more.tar": b""}
+    assert len(open_set(write_files(tmp_path / "folders", few)).images) == 3
 
 
 def test_side_files_follow_the_idx_and_are_checked(market, tmp_path):
@@ -326,6 +326,8 @@ def test_align(shape):
 
 
 LOOSE = {f"{'ab'[i // 2]}/my {i % 2}.jpg": picture(i, shape=(90, 70, 3)) for i in range(4)}
+XS_FIRST = [0, 2, 4, 6, 8, 1, 3, 5, 7, 9]
+CELEBA = [f"{point}_{axis}" for point in ("lefteye", "righteye", "nose", "leftmouth", "rightmouth") for axis in "xy"]
 
 
 def landmark_lines(gap=" ", end="", name=str, order=slice(None), names=LOOSE):
@@ -341,6 +343,10 @@ def landmark_lines(gap=" ", end="", name=str, order=slice(None), names=LOOSE):
         ("own", landmark_lines("\t", name=lambda name: name[:-4])),
         ("own.zip", landmark_lines(end=" 0.99", name=lambda name: name.replace("/", "\\"))),
         ("own.zip", landmark_lines(";").replace(".", ",").replace(",jpg", ".jpg")),
+        ("own", landmark_lines(",", end=",frontal") + "c/no face.jpg\n"),
+        ("own", "file,x1,x2,x3,x4,x5,y1,y2,y3,y4,y5,w,h\n" + landmark_lines(",", ",7,9", order=XS_FIRST)),
+        ("own", f"4\n{' '.join(CELEBA[::-1])}\n" + landmark_lines(order=slice(None, None, -1))),
+        ("own", f"id,path,{','.join(CELEBA)}\n" + landmark_lines(",", name=lambda name: f"7,{name}")),
     ],
 )
 def test_packing_with_landmarks(tmp_path, source, text):
@@ -359,10 +365,11 @@ def test_packing_with_landmarks(tmp_path, source, text):
         (landmark_lines(names=list(LOOSE)[:3]), "1 of 4 images.*b/my 1.jpg has no landmarks"),
         (landmark_lines(names=["my 0.jpg", "my 1.jpg"]), "line 1: its name fits several images"),
         (landmark_lines(names=[*LOOSE, "a/my 0.jpg"]), "lines 1 and 5: two faces"),
-        (landmark_lines(order=[0, 2, 4, 6, 8, 1, 3, 5, 7, 9]), "all five x before the y"),
+        (landmark_lines(order=XS_FIRST), "all five x before the y"),
         (landmark_lines(name=lambda name: f"{name} 7"), "another number before"),
-        (landmark_lines(end=" 1 2 3 4"), "line 1: expected"),
-        (landmark_lines(order=slice(8)), "line 1: expected"),
+        (landmark_lines(end=" 1 2 3 4"), "has 14 columns of numbers: expected"),
+        (landmark_lines(order=slice(8)), "has 8 columns of numbers: expected"),
+        (landmark_lines() + "c/1.jpg 1 2 3 4 five 6 7 8 9 10", "line 5: expected"),
     ],
 )
 def test_landmarks_that_are_refused(tmp_path, text, message):

@@ -41,6 +41,15 @@ def people(tmp_path):
     return write_specks(tmp_path / "people")
 
 
+def write_tables_of_specks(people):
+    views = [(person, view, f"person{person}/{view}.ppm") for person in range(9) for view in range(4)]
+    animals = [f"{path},kind{person},a{person}{view // 2}" for person, view, path in views if person < 5]
+    boxes = [f"{path},p{person},{'tr' if view else 'te'},0,0,4,4" for person, view, path in views if person >= 5]
+    (people / "animals.csv").write_text("\n".join(["file,class,animal_id", *animals]))
+    (people / "boxes.csv").write_text("\n".join(["path,label,split,x,y,w,h", *boxes]))
+    return [people / "animals.csv", people / "boxes.csv"]
+
+
 def with_a_neck_for_each_slice(*arguments):
     """As when these runs were made. Only nn.BatchNorm1d itself gets the whole batch."""
     backbone = speck(*arguments)
@@ -94,6 +103,24 @@ def test_its_held_out_identities_are_never_trained_ones(run, people, tmp_path):
         shutil.rmtree(folder)
     assert scores_of(run, "--data_path", people)["queries"] == 8
     assert held_out("--resume", run, "--data_path", people) == ["person3", "person7"]
+
+
+@pytest.mark.parametrize("name", ["format-2-tables"])
+def test_one_whose_tables_are_now_refused_resumes_with_descriptions(run, people, tmp_path, monkeypatch):
+    """Release 8faf59b trained it on these two tables: on the column `class`, on all rows and on whole photos."""
+    tables, stored = write_tables_of_specks(people), metrics(run)
+    with refused("could be the label"):
+        run_train("--resume", run, "--data_path", *tables)
+    lines = ['label = "class"'], ['where = { split = ["tr", "te"] }', "box = {}"]
+    descriptions = [table.with_suffix(".toml") for table in tables]
+    for table, description, more in zip(tables, descriptions, lines, strict=True):
+        description.write_text("\n".join([f'path = "{table.name}"', *more]))
+    assert scores_of(run, "--data_path", *descriptions)["map"] == pytest.approx(stored[-1]["val/map"], abs=2e-3)
+    shutil.rmtree(checkpoint_path(run, 4))
+    monkeypatch.setitem(BACKBONES, "speck", with_a_neck_for_each_slice)
+    run_train("--resume", run, "--max_steps", 3, "--data_path", *descriptions)
+    run_train("--resume", run, "--max_steps", 4)
+    assert series(run) == pytest.approx([line["train/loss"] for line in stored], rel=1e-3)
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-2"])

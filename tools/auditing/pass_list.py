@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from data import Images, Labelled, open_training_set
+from data import Labelled, open_training_set
 from data.formats.joined import manifest_of
 from data.formats.recordio import Records, side_files
 from data.images import ImageFiles
-from data.shaping import ChosenImages, JoinedImages, encoded_image, innermost, with_classes
+from data.shaping import ChosenImages, encoded_image, innermost, parts_of, with_classes
 from tools.packing.output import unfinished, write_set
 from utils.errors import UserError
 from utils.files import write_durably
@@ -29,10 +29,13 @@ SETS = manifest_of(Path(TABLE)).name
 def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], out: Path) -> Path:
     """`indices` are ascending. It gives the path to train on."""
     cameras = None if data.cameras is None else data.cameras[indices]
-    passed = replace(data, images=ChosenImages(data.images, indices), labels=data.labels[indices], cameras=cameras)
+    images = ChosenImages(data.images, indices)
+    passed = replace(data, images=images, labels=data.labels[indices], cameras=cameras, columns={})
+    if data.columns:
+        note(f"the list of images that pass leaves out the columns {', '.join(data.columns)}")
     passed = with_classes(passed, np.bincount(passed.labels, minlength=len(data.class_names)) > 0)
 
-    parts = _parts(data.images)
+    parts = parts_of(data.images)
     if all(isinstance(part, ImageFiles) for part in parts):
         (out / SETS).unlink(missing_ok=True)  # of a list that has been deleted
         write_csv(out / TABLE, _rows(passed))
@@ -81,9 +84,3 @@ def _select_records(rec: Path, offsets: np.ndarray, folder: Path) -> None:
     for source, name in zip([*side_files(rec), rec], [*side_files(link), link], strict=True):
         if source.exists():
             name.symlink_to(source.resolve())
-
-
-def _parts(images: Images) -> list[Images]:
-    if isinstance(images, ChosenImages):
-        return _parts(images.images)
-    return [part for each in images.parts for part in _parts(each)] if isinstance(images, JoinedImages) else [images]

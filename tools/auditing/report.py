@@ -6,11 +6,14 @@ import html
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from data import DataError, Labelled
+from data.boxes import CroppedImages
+from data.shaping import box_of, parts_of
 from utils.files import output_file, write_output
 from utils.messages import progress
 
@@ -46,6 +49,14 @@ class Findings:
     def image_name(self, row: int) -> str:
         return self.data.images.name(int(self.features.indices[row]))
 
+    @cached_property
+    def box_title(self) -> list[str]:
+        """Only a set with boxes has that column."""
+        return ["box"] if any(isinstance(part, CroppedImages) for part in parts_of(self.data.images)) else []
+
+    def box(self, index: int) -> list[str]:
+        return [str(box_of(self.data.images, index) or "") for _ in self.box_title]
+
     def members(self, label: int) -> np.ndarray:
         """The rows of that class's images."""
         return np.arange(*np.searchsorted(self.features.labels, [label, label + 1]))
@@ -75,12 +86,12 @@ def _as_text(cell: str | int | float) -> str | int | float:
 
 
 def _image_rows(found: Findings) -> Iterator[Row]:
-    yield "path", "label", "cosine", "nearest_class", "nearest_cosine"
+    yield "path", "label", "cosine", "nearest_class", "nearest_cosine", *found.box_title
     scores = found.scores
     for row in scores.worst_first():
         own = found.names[found.features.labels[row]], round(float(scores.cosine[row]), 4)
         nearest = found.names[scores.nearest[row]], round(float(scores.nearest_cosine[row]), 4)
-        yield found.image_name(row), *own, *nearest
+        yield found.image_name(row), *own, *nearest, *found.box(int(found.features.indices[row]))
 
 
 def _class_rows(found: Findings) -> Iterator[Row]:
@@ -98,9 +109,10 @@ def _class_rows(found: Findings) -> Iterator[Row]:
 
 def _not_audited(found: Findings) -> Iterator[Row]:
     def row(index: int, reason: str) -> Row:
-        return found.data.images.name(index), str(found.data.class_names[found.data.labels[index]]), reason
+        label = str(found.data.class_names[found.data.labels[index]])
+        return found.data.images.name(index), label, reason, *found.box(index)
 
-    yield "path", "label", "reason"
+    yield "path", "label", "reason", *found.box_title
     yield from (row(index, complaint) for index, complaint in found.features.damaged.items())
     yield from (row(int(index), "the run does not know its class") for index in found.unknown)
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from data.formats.file_names import is_hidden, names_a_part, parse_name
-from data.formats.tables.labels import JUNK
+from data.formats.file_names import is_hidden, names_a_part, parse_name, recurring_folders
+from data.formats.tables.cells import JUNK
 from data.images import MAX_BYTES, is_image_name
 from utils.errors import UserError
 from utils.messages import note
@@ -33,6 +33,7 @@ class Sample:
     label: str
     camera: str | None = None
     checksum: int = 0  # if its source knows it by other content than `encoded`
+    is_crop: bool = False  # to a description's box
 
 
 @dataclass
@@ -180,6 +181,8 @@ def _wrapper(path: Path, folders: set[str], class_depth: int) -> str:
         if class_depth == 1:
             raise UserError(f"{path} holds the parts of a set, not identities: {found}; unpack it, and name one part")
         note(f"{path}: the classes of all its parts are used, {found}; to keep them apart, unpack it and name one")
+    if cause := recurring_folders(list(map("/".join, inner))):
+        raise UserError(f"{path}: {cause}, so either could be the identities; unpack it, and name its folder")
     if all(len(parts) > class_depth for parts in inner):
         note(
             f"{path}: all images lie deeper than its class folders; "

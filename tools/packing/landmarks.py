@@ -9,19 +9,26 @@ from pathlib import Path
 import numpy as np
 
 from data.alignment import misfit
-from data.formats.text_files import numbered_lines
+from data.formats.description import Description
+from data.formats.tables.cells import JUNK, is_number, to_number
+from data.formats.tables.table import Table
+from data.formats.tables.titles import IMAGES, is_listed, plain_title
 from data.images import is_image_name
 from utils.errors import UserError
-from utils.messages import note, progress
+from utils.messages import note
 
-_GAP = r'[\s,;|"]'
-_NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan)"
-_ROWS = [  # spaces come last, because a name may hold them
-    re.compile(rf'[\s"]*({name})((?:{gap}{_NUMBER}){{10,11}}){_GAP}*', re.IGNORECASE)
-    for name, gap in ((r'[^,;|\t"]+?', rf'[ "]*[,;|\t]{_GAP}*+'), (r'(?<=")[^"]+', f"{_GAP}+"), (".+?", f"{_GAP}+"))
+_EXPECTED = "expected an image's name, x1 y1 ... x5 y5, and at most a score; or titles that name those columns"
+_POINTS = (
+    "left_?eye|eye_?left",
+    "right_?eye|eye_?right",
+    "nose",
+    "left_?mouth|mouth_?left",
+    "right_?mouth|mouth_?right",
+)
+_TITLES = [  # ways to name the ten columns
+    [f"({point})_?{axis}|{axis}_?({point})" for point in points for axis in "xy"]
+    for points in (_POINTS, "12345", "01234")
 ]
-_EXPECTED = "expected an image's name, x1 y1 ... x5 y5, and at most a score"
-_MOST_LINES_ABOVE = 3
 _OTHER_ORDERS = {  # of a line's numbers
     "all five x before the y": [0, 5, 1, 6, 2, 7, 3, 8, 4, 9],
     "each y before its x": [1, 0, 3, 2, 5, 4, 7, 6, 9, 8],
@@ -32,21 +39,21 @@ _OTHER_ORDERS = {  # of a line's numbers
 
 class Landmarks:
     def __init__(self, path: Path) -> None:
-        self.path, self.example = path, ""
-        hashes, points, lines, first_rows = array("q"), array("f"), array("i"), list[list[float]]()
-        for number, line in progress(numbered_lines(path), desc=f"reading {path}", unit=" lines"):
-            if row := _parse(line):
-                self.example = self.example or row[0]
-                hashes.append(_hash(_plain(row[0])))
-                points.extend(row[1][:10])
-                lines.append(number)
-                if len(first_rows) < 200:
-                    first_rows.append(row[1])
-            elif not _says_nothing(line, may_be_header=not lines and number <= _MOST_LINES_ABOVE):
-                raise UserError(f"{path}, line {number}: {_EXPECTED}; correct that line")
-        if not lines:
-            raise UserError(f"{path} lists no landmarks: {_EXPECTED} on each line")
-        self._require_a_face_s_order(first_rows)
+        self.path = path
+        table = Table(Description(path), _is_title, are_paths=lambda starts: not is_number(starts[0].split()[0]))
+        name, numbers = _columns(table)
+        self.example = table.top[0][name]
+        self._require_a_face_s_order([[to_number(row[i]) for i in numbers] for row in table.top[:200]])
+        hashes, points, lines = array("q"), array("f"), array("i")
+        for line_numbers, cells in table.chunks(may_end_early=True):
+            for line, image, *point in zip(line_numbers, cells[name], *(cells[i] for i in numbers[:10]), strict=True):
+                if not all(is_number(cell) or cell in JUNK for cell in point):
+                    raise UserError(f"{path}, line {line}: {_EXPECTED}; correct that line")
+                hashes.append(_hash(_plain(image)))
+                points.extend(map(to_number, point))
+                lines.append(line)
+        for message in table.notes:
+            note(message)
         self.points = np.frombuffer(points, np.float32).reshape(-1, 5, 2)
         self._lines = np.frombuffer(lines, np.int32)
         self._rows = np.argsort(hashes, kind="stable").astype(np.int32)
@@ -97,20 +104,22 @@ class Landmarks:
             note(f"{self.path}: its points fit a face badly; they must be the eyes, the nose and the mouth's corners")
 
 
-def _parse(line: str) -> tuple[str, list[float]] | None:
-    if line.count(";") >= 10 or line.count("\t") >= 10:
-        line = re.sub(r"(?<=\d),(?=\d)", ".", line)  # decimal commas
-    match = None if line.startswith("#") else next(filter(None, (row.fullmatch(line) for row in _ROWS)), None)
-    if not match or (not is_image_name(match[1]) and any(map(is_image_name, re.split(_GAP, match[1])))):
-        return None
-    return match[1], [float(cell) for cell in re.split(f"{_GAP}+", match[2])[1:]]
+def _is_title(cell: str) -> bool:
+    return is_listed(cell) or any(re.fullmatch(title, plain_title(cell)) for titles in _TITLES for title in titles)
 
 
-def _says_nothing(line: str, may_be_header: bool) -> bool:
-    """A comment, a count, titles, or a name alone: that image is reported as one without landmarks."""
-    cells = re.split(f"{_GAP}+", line.strip(' \t,;|"'))
-    is_header = may_be_header and not any(map(is_image_name, cells))
-    return line.startswith("#") or is_image_name(cells[-1]) or is_header
+def _columns(table: Table) -> tuple[int, list[int]]:
+    """Of the name, and of the points: by their titles, or else the columns of numbers in their order."""
+    columns = range(table.width)
+    name = min(columns, key=lambda i: (not is_image_name(table.top[0][i]), table.titles[i] not in IMAGES))
+    for titles in _TITLES:
+        found = [[i for i in columns if re.fullmatch(title, table.titles[i])] for title in titles]
+        if all(len(each) == 1 for each in found):
+            return name, [each[0] for each in found]
+    numbers = [i for i in columns if i != name and any(map(is_number, table.column(i)))]
+    if len(numbers) not in (10, 11):
+        raise UserError(f"{table.path} has {len(numbers)} columns of numbers: {_EXPECTED}")
+    return name, numbers
 
 
 def _plain(name: str) -> str:

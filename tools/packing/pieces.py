@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 
 from data import DamagedImages, DataError, Labelled
 from data.alignment import align
+from data.boxes import CroppedImages
 from data.checksums import checksum
 from data.formats.recordio import MAX_IMAGE_BYTES, Records
 from data.images import ImageFiles, as_png, decode
@@ -84,12 +85,14 @@ class PieceMaker(Dataset):
         images, inner = innermost(self.data.images, index)
         try:
             encoded = encoded_image(images, inner)
+            known = images.checksum(inner) if isinstance(images, CroppedImages) else 0
         except DataError as error:
             return LeftOut(str(error))
         name = images.name(inner)
         path = os.path.abspath(name) if isinstance(images, ImageFiles) else ""
-        known = int(images.content[inner]) if isinstance(images, Records) else 0  # a packed set may be packed again
-        return Sample(name, path, encoded, str(self.data.labels[index]), None if camera < 0 else str(camera), known)
+        known = int(images.content[inner]) if isinstance(images, Records) else known  # a packed set may be packed again
+        label, is_crop = str(self.data.labels[index]), isinstance(images, CroppedImages)
+        return Sample(name, path, encoded, label, None if camera < 0 else str(camera), known, is_crop)
 
     def _add(self, sample: Sample, piece: Piece) -> bytes:
         """The bytes for its record."""
@@ -104,7 +107,7 @@ class PieceMaker(Dataset):
         piece.cameras.extend([sample.camera])
         piece.checksums.append(sample.checksum or checksum(sample.encoded))
         piece.sizes[image.height, image.width] += 1
-        piece.encoded_anew += encoded is not sample.encoded
+        piece.encoded_anew += sample.is_crop or encoded is not sample.encoded
         return encoded
 
 
@@ -115,6 +118,10 @@ def images_in(piece: Path) -> Iterator[bytes]:
 
 
 def _aligned(image: Image.Image, sample: Sample, landmarks: Landmarks, piece: Piece) -> Image.Image:
+    if sample.is_crop:
+        raise UserError(
+            "--landmarks and a description's box both say where the face is: write box = {}, or drop the flag"
+        )
     if not sample.path:
         raise DataError(f"{sample.name} has no file name by which to find its landmarks")
     if (row := landmarks.row_of(sample.path)) is None:

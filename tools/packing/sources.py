@@ -78,6 +78,8 @@ def _open_trainable(path: Path, class_depth: int) -> Source:
     data = open_training_set(path, class_depth)
     if has_query_and_gallery(path):
         note(f"{path}: only the training part is packed; to validate as before, train with --val_path {path}")
+    if data.columns:
+        note(f"{path}: a packed set has no place for the columns {', '.join(data.columns)}, which are left out")
     indices = range(len(data.images))
     jobs = (indices[start : start + JOB_IMAGES] for start in indices[::JOB_IMAGES])
     return Source(path, jobs, len(indices), data.class_names, data)

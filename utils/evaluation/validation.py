@@ -124,7 +124,7 @@ def score(
         scores, roc = template_scores(data, features)
         return "1:1 verification of templates", scores, roc.curves()
     if isinstance(data, Labelled):
-        protocol = "each image against all others" + (", across cameras" if _is_across_cameras(data) else "")
+        protocol = "each image against all others" + ("" if data.ranking_cameras() is None else ", across cameras")
     else:
         protocol = "query against gallery, " + ("across cameras" if data.uses_cameras else "cameras ignored")
     queries, gallery = queries_and_gallery(data, features)
@@ -143,16 +143,9 @@ def score(
 def queries_and_gallery(data: Labelled | QueryGallery, features: Tensor) -> tuple[Embedded, Embedded]:
     if isinstance(data, Labelled):  # with a camera of its own, an image is no match for itself
         everything = Embedded(features, torch.from_numpy(data.labels), torch.arange(len(features)))
-        if _is_across_cameras(data):
-            everything = everything._replace(cameras=torch.from_numpy(data.cameras))
+        if (cameras := data.ranking_cameras()) is not None:
+            everything = everything._replace(cameras=torch.from_numpy(cameras))
         return everything, everything
     everything = Embedded(features, torch.from_numpy(data.identities), torch.from_numpy(data.cameras))
     split = data.num_queries
     return everything.rows(slice(split), features.device), everything.rows(slice(split, None), features.device)
-
-
-def _is_across_cameras(data: Labelled) -> bool:
-    """Only if every image has a camera, and some identity has been seen by two."""
-    if not data.across_cameras or data.cameras is None or data.cameras.min() < 0:
-        return False
-    return len(np.unique(np.stack([data.labels, data.cameras]), axis=1).T) > len(np.unique(data.labels))

@@ -1,196 +1,232 @@
-"""Which of a table's columns hold the image, the label and the camera, and which rows count."""
+"""The rule of docs/data.md: what each column of a table means, or a refusal with the description that would say it."""
 
 import os
-import re
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import Literal
 
 from utils.errors import UserError
 
 from ...images import is_image_name
-from ..file_names import PARTS, TEST, TRAINING, VALIDATION, disagreement, parse_name
-from .locate import folders_holding
-from .separators import is_number
+from ..description import FOLDER, OWN_TABLE, Description, Lines
+from ..file_names import GALLERY, PARTS, QUERY, TEST, TRAINING, VALIDATION
+from .cells import DIFFERENT, JUNK, SAME, is_number, numbers_in
+from .locate import folders_holding, image_folder
 from .table import Table
-from .titles import LABELS, plain_title, role_of
+from .titles import BOXES, CAMERAS, FLAGS, HARMLESS, IMAGES, LABELS, MARKS, SPLITS, is_listed
 
-FOLDER = "folder"  # as a description's label, unless a column has that title: each image's folder
-_NO_PHOTOS = re.compile("mask|thumb|depth|segment|url", re.IGNORECASE)
+Purpose = Literal["training", "validation", "embedding"]
+Where = dict[int, set[str]]  # the values to keep in some columns, in lower case
+Doubts = dict[str, Lines]  # each thing that a table leaves open, and the lines that would settle it
 
 
 @dataclass
 class Columns:
-    label: int | None  # None: the images' paths give the identity
+    images: list[int]  # two in a list of pairs, and none with a template
+    label: int | None  # or the flag of a pair; None if the paths give the identity
     camera: int | None
-    split: int | None  # which says train, val, query and so on, unless the description's `where` settles that
+    parts: list[Where]  # the rows that count; or the queries, and then the gallery
 
 
 def image_columns(table: Table) -> list[int]:
-    """Known by their extensions, or else by the files that they name. A template needs none."""
-    description, columns = table.description, range(table.width)
-    if not table.sample:
-        raise UserError(f"{table.path} lists no images: each line needs an image's path and a label")
-    if description.template:
-        return [i for i in columns if 2 * sum(map(is_image_name, table.column(i))) > len(table.sample)][:1]
-    if table.has_extensions:
-        found = [i for i in columns if 2 * sum(map(is_image_name, table.column(i))) > len(table.sample)]
-        photos = [
-            i
-            for i in found
-            if not (table.titles and _NO_PHOTOS.search(table.titles[i])) and "://" not in table.sample[0][i]
-        ]
-        if len(photos) == 2 and table.width == 2 and not folders_holding(table.column(photos[1]), description):
-            return photos[:1]  # the labels only look like files
-        return photos or found or [next(i for i in columns if any(map(is_image_name, table.column(i))))]
-    taken = set(_described(table))
-    varied = [i for i in columns if i not in taken and (len(set(table.column(i))) > 2 or len(table.sample) < 5)]
-    varied.sort(key=lambda i: (_role(table, i) != "image", -len(set(table.column(i)))))
-    if found := [i for i in varied[:4] if folders_holding(table.column(i), description)]:
-        most = len(set(table.column(found[0])))  # labels 1, 2, ... may happen to be the names of files too
-        return sorted(i for i in found if i == found[0] or (len(set(table.column(i))) > 0.7 * most and table.width > 2))
-    first = next(iter(varied), 0)
-    key = table.titles[first] if table.titles and table.titles[first] else f"c{first + 1}"
-    template = os.path.abspath(table.path.parent / f"FOLDER/{{{key}}}.jpg")
-    lines = {"images": (template, f"where the image of a row is; {{{key}}} is such as {table.sample[0][first]!r}")}
-    raise description.incomplete("no column names image files in its folder or near it", lines)
-
-
-def find_columns(table: Table, images: list[int]) -> Columns:
+    """Those whose cells have an image's extension, or else name files that exist."""
     description = table.description
-    label, camera = _described(table)
-    filtered = set(map(table.find, description.where))
-    free = [i for i in table.used_columns() if i not in (*images, label, camera)]
-    free = [i for i in free if i not in filtered or len(free) == 1 or _role(table, i) == "label"]
-    paths = [path.replace("\\", "/") for path in table.column(images[0])] if images else []
-    free = [i for i in free if not is_image_name(table.sample[0][i]) or table.width == 2]
-    named, folders = [parse_name(path, description.name_pattern) for path in paths], list(map(os.path.dirname, paths))
-    folders = folders if all(folders) and _could_be_labels(folders) else []  # if they may be the identities
-    identities, cameras = zip(*named, strict=True) if named else ((), ())
-
-    values = {i: {cell.lower() for cell in table.column(i)} - {""} for i in free}
-    splits = [i for i in free if _role(table, i) == "split" or (values[i] and values[i] <= PARTS)]
-    if free == splits and not (folders and values[free[0]] <= PARTS if free else True) and not any(identities):
-        splits = []  # the only column is the label, whatever it is called
-    split = next((i for i in splits if any(table.column(i))), None)
-    if camera is None:
-        by_values = (i for i in free if not table.titles and len(free) > 1 and _equals(table.column(i), cameras))
-        by_values = (i for i in by_values if not _equals(table.column(i), identities))
-        camera = next((i for i in free if _role(table, i) == "camera"), next(by_values, None))
-    free = [i for i in free if i not in (camera, *splits) and _role(table, i) != "measure"]
-    if not description.label and not (description.name_pattern and any(identities)):
-        label = _label_column(table, free, images, identities, folders, camera)
-        if label is not None and folders and _crosses(table.column(label), folders):
-            way_out = f'if the folders are the identities, pass a .toml with path and label = "{FOLDER}"'
-            table.notes.append(f"{table.path}: the labels of {table.name(label)} cut across the folders; {way_out}")
-    is_settled = any(_role(table, i) == "split" or set(map(str.lower, table.column(i))) <= PARTS for i in filtered)
-    return Columns(label, camera, None if is_settled else split)
+    if description.template:
+        return []
+    columns = [i for i in range(table.width) if i != _described_label(table) and "://" not in table.top[0][i]] or [0]
+    if table.has_extensions:
+        found = [i for i in columns if 2 * sum(map(is_image_name, table.column(i))) > len(table.top)]
+    else:
+        columns.sort(key=lambda i: (table.titles[i] not in IMAGES, table.titles[i] in LABELS, -_variety(table, i)))
+        most = 2 if table.width > 2 and table.titles[columns[0]] not in IMAGES else 1  # labels may name files too
+        found = sorted(i for i in columns[:most] if folders_holding(table.column(i), description))
+    if not found:
+        line = os.path.abspath(table.path.parent / f"FOLDER/{{c{columns[0] + 1}}}.jpg"), _about(table, columns)
+        cause = f"no column names images in its folder or near it (if a second file names them, {OWN_TABLE})"
+        raise description.incomplete(cause, {"images": line})
+    return found
 
 
-def part_for(table: Table, column: int, values: set[str], training: bool) -> set[str] | None:
-    """The values of the split column whose rows count. None means all, which is noted."""
-    title = plain_title(table.titles[column]) if table.titles else ""
-    if len(values) == 2 and values <= {"0", "1", "false", "true"} and re.search("train|test|val", title):
-        return {"1", "true"} if ("train" in title) == training else {"0", "false"}
-    for words in (TRAINING[:3], TRAINING) if training else (VALIDATION, TEST):
-        if chosen := values & set(words):
-            return chosen
-    if len(values) > 1 or values & PARTS:
-        example = f'where = {{ {table.key(column)} = "{min(values)}" }}'
-        table.notes.append(
-            f"{table.path}: all rows are used, though {table.name(column)} calls them "
-            f"{' or '.join(sorted(values)[:6])}; to choose, pass a .toml with path and {example}"
+def find_columns(table: Table, images: list[int], purpose: Purpose) -> Columns:
+    description, doubts = table.description, Doubts()
+    label, named, box = _described_label(table), set(map(table.find, description.named_columns())), _box(table)
+    free = [i for i in range(table.width) if i not in (*images, label) and (table.titles[i] or any(table.column(i)))]
+    cameras = [table.find(description.camera)] if description.camera else _titled(table, free, CAMERAS)
+    marks = _titled(table, free, MARKS["query"] + MARKS["gallery"])
+    rest = [i for i in free if i not in (*cameras, *marks, *box.values()) and table.titles[i] not in CAMERAS]
+    parts = [_where(table, description.where)]
+
+    if box and description.box is None:
+        hint = "in pixels; write xyxy for xywh if a cell has two corners, and box = {} to keep the whole photos"
+        doubts["it has boxes"] = {"box": ({side: table.key(i) for side, i in box.items()}, hint)}
+    if purpose == "embedding":
+        label = None  # so that rows without one stay
+    else:
+        if not (description.label or description.names_identity):
+            label = _label(table, images, rest, named, doubts)
+        if len(cameras) > 1:
+            doubts["several columns could be the camera"] = {"camera": (table.key(cameras[0]), _about(table, cameras))}
+        if description.query is None and not named.issuperset(marks):
+            doubts["it marks queries or a gallery"] = {part: _marked(table, marks, part) for part in MARKS}
+        parts = _parts(table, [i for i in rest if _is_split(table, i)], purpose, doubts)
+    if len(images) > 1 and not (len(images) == 2 and label is not None and _has_flags(table, label)):
+        column = (_titled(table, images, IMAGES) or images)[0]
+        template = os.path.abspath(image_folder(table.column(column), description, []) / f"{{c{column + 1}}}")
+        lines: Lines = {"images": (template, f"which column to load; {_about(table, images)}")}
+        lines |= {} if label is None else {"label": (table.key(label), "the identity")}
+        doubts[f"{len(images)} columns name images, and none says by 1 or 0 whether a pair matches"] = lines
+    if doubts:
+        lines = {key: line for each in reversed(doubts.values()) for key, line in each.items()}
+        raise description.incomplete(", and ".join(doubts), lines)
+    return Columns(images, label, next(iter(cameras), None), parts)
+
+
+def closed_set_lines(description: Description) -> Lines:
+    """For a refusal: that the test rows search the training rows, if the table has both."""
+    table = Table(description)
+    for column in (i for i in range(table.width) if _is_split(table, i)):
+        values, key = _values(table, column), table.key(column)
+        if (queries := _first_of(values, VALIDATION, TEST)) and (gallery := _first_of(values, TRAINING)):
+            return {"query": ({key: queries}, "the rows that search"), "gallery": ({key: gallery}, "those searched")}
+    return {}
+
+
+def _label(table: Table, images: list[int], columns: list[int], named: set[int], doubts: Doubts) -> int | None:
+    """Beside the columns that we list or the description names, just one may be left."""
+    is_pairs, has_titles = len(images) == 2, any(table.titles)
+    wanted = FLAGS if is_pairs else LABELS
+    rest = [i for i in columns if table.titles[i] not in SPLITS and not _is_harmless(table, i)]
+    if not (is_pairs or _titled(table, images, IMAGES)):  # then an image_id may be what names the images
+        rest += [i for i in _titled(table, columns, IMAGES) if i not in rest]
+    rest = [i for i in rest if i not in named or table.titles[i] in wanted] or rest
+    if len(rest) == 1 and not _is_split(table, rest[0]):
+        others = [title for i, title in enumerate(table.titles) if i not in images]
+        is_plain = not has_titles or (len(columns) == 1 and not is_pairs and not any(map(is_listed, others)))
+        if is_plain or table.titles[rest[0]] in wanted:
+            return rest[0]
+    if is_pairs and not columns:
+        raise UserError(f"{table.path} has two images on each line: add a third column, 1 if they show one identity")
+    if not has_titles and not columns:
+        return None
+    if not has_titles and len(columns) == 2 and table.path.suffix.lower() == ".lst":
+        if images == [2] and table.top[0][0].isdecimal() and _variety(table, 0) == len(table.top):  # MXNet's: number, label, path
+            return 1
+        if images == [1] and set(table.column(0)) == {"1"}:  # InsightFace's: 1, path, label
+            return 2
+
+    def likelihood(i: int) -> tuple[bool, ...]:
+        return is_pairs and _has_flags(table, i), _variety(table, i) < len(table.top), table.titles[i] in wanted
+
+    choices = [i for i in rest or columns if not _is_split(table, i)]
+    choices.sort(key=lambda i: (likelihood(i), _variety(table, i)), reverse=True)
+    meaning = "the column that is 1 for one identity" if is_pairs else f'the identity, or "{FOLDER}"'
+    lines: Lines = {
+        "label": (table.key(choices[0]) if rest and choices else FOLDER, f"{meaning}; {_about(table, choices)}")
+    }
+    if len(choices) > 1 and not is_pairs:
+        lines["# camera"] = table.key(choices[1]), "if a column is the camera"
+        lines["# where"] = {table.key(choices[-1]): table.column(choices[-1])[0]}, "if only some rows count"
+    if len(choices) > 4:
+        lines["# box"] = (
+            dict(zip(("x1", "y1", "x2", "y2"), map(table.key, sorted(choices[1:])), strict=False)),
+            "if any",
         )
-    return None
+    cause = f"{' or '.join(map(table.name, choices[:4]))} could be the label" if choices else "no column is the label"
+    doubts[cause + (" (a name with spaces needs quotes)" if table.separator == " " and not has_titles else "")] = lines
+    return next(iter(choices), None)
 
 
-def _label_column(
-    table: Table,
-    free: list[int],
-    images: list[int],
-    identities: tuple[str | None, ...],
-    folders: list[str],
-    camera: int | None,
-) -> int | None:
-    candidates = [i for i in free if _could_be_labels(table.column(i))]
-    titles = [plain_title(title) for title in table.titles] or [""] * table.width
-    titled = [i for i in free if _role(table, i) == "label"]
-    # A column called id or name often numbers the rows, or names the images.
-    titled = [
-        i
-        for i in titled
-        if titles[i] not in ("id", "name") or i in candidates or (free == [i] and not _counts_rows(table.column(i)))
-    ]
-    preferred = [i for title in LABELS for i in titled if titles[i] == title] or titled[: len(titled) == 1]
-    as_named = [i for i in candidates if _equals(table.column(i), identities)]
-    if table.path.suffix == ".lst" and not table.titles and table.width > 2 and images == [table.width - 1]:
-        preferred = [1]  # MXNet's: number, label, path
-    if folders and all(_counts_rows(table.column(i)) for i in free):
-        return None
-    if len(table.used_columns()) - len(images) == 1 and free:
-        return free[0]
-    if chosen := preferred or (as_named if len(as_named) == 1 else []):
-        if others := [table.name(i) for i in candidates if i != chosen[0]]:
-            table.notes.append(
-                f"{table.path}: the labels are {table.name(chosen[0])}, and not {' or '.join(others[:5])}; "
-                "to choose another, pass a .toml with path and label"
-            )
-        return chosen[0]
-    # Without titles, only the first column may be taken for the rows' numbers.
-    distinct = [
-        i for i in free if i and all(map(str.isalnum, cells := table.column(i))) and len(set(cells)) == len(cells)
-    ]
-    if len(candidates) == 1 and not any(map(role_of, table.titles)) and not distinct:
-        return candidates[0]
-    if images and not candidates and (all(identities) or (table.width == 1 and "/" in table.sample[0][0])):
-        return None
-
-    def about(i: int) -> str:
-        return f"{table.key(i)!r} has {', '.join(map(repr, list(dict.fromkeys(table.column(i)))[:3]))}"
-
-    choices = sorted(candidates or free or range(table.width), key=lambda i: -len(set(table.column(i))))
-    choices.sort(key=lambda i: not _equals(table.column(i), tuple(folders)))
-    likeliest = (
-        FOLDER
-        if folders and all(_crosses(table.column(i), folders) or i in images for i in choices)
-        else table.key(choices[0])
+def _parts(table: Table, splits: list[int], purpose: Purpose, doubts: Doubts) -> list[Where]:
+    """The description's own rows, within the purpose's part of any split that those don't mention."""
+    description = table.description
+    where, query, gallery = (
+        _where(table, each) for each in (description.where, description.query, description.gallery)
     )
-    hint = f"the identity: column {'; '.join(map(about, choices[:6]))}" + f'; or "{FOLDER}"' * bool(folders)
-    lines = {"label": (likeliest, hint)}
-    if camera is not None:
-        lines["camera"] = table.key(camera), ""
-    error = table.description.incomplete(f"it does not say which of {table.width} columns is the label", lines)
-    if camera is None and len(choices) > 1:
-        error.add_note(f"# camera = {table.key(choices[1])!r}  # if a column holds the camera")
-    raise error
+    searches = description.query is not None and purpose == "validation"
+    if not (searches or splits or where):
+        splits = list(query)  # or the queries would be trained on
+    is_settled = any(i in where or (searches and (i in query or i in gallery)) for i in splits)
+    values = {} if is_settled else {i: found for i in splits if len(found := _values(table, i)) > 1}
+    if values:
+        split, words = next(iter(values.items()))
+        is_clear = len(values) == 1 and set(words) <= PARTS | set(map(str.lower, JUNK))
+        queries, searched = _first_of(words, QUERY), _first_of(words, GALLERY[:1], GALLERY)
+        if is_clear and queries and searched and purpose == "validation" and not searches:
+            return [where | {split: set(queries)}, where | {split: set(searched)}]
+        part = _first_of(words, TRAINING[:3], TRAINING) if purpose == "training" else _first_of(words, VALIDATION, TEST)
+        if not (is_clear and part):
+            hint = f"keep the values for {purpose}, and delete the others; {_about(table, list(values))}"
+            line = description.where | {str(table.key(split)): words[:30]}, hint
+            doubts[f"{table.name(split)} does not say which rows are for {purpose}"] = {"where": line}
+        where[split] = set(part)
+    return [where | query, where | gallery] if searches else [where]
 
 
-def _described(table: Table) -> tuple[int | None, int | None]:
-    """The label's column and the camera's, where the description names them."""
-    label, camera = table.description.label, table.description.camera
-    is_folder = label == FOLDER and FOLDER not in map(plain_title, table.titles)
-    return table.find(label) if label and not is_folder else None, table.find(camera) if camera else None
+def _box(table: Table) -> dict[str, int]:
+    """By the titles of its sides, or a column that has four numbers in each cell."""
+    titles = [title.replace("_", "") for title in table.titles]
+    for sides, spellings in BOXES.items():
+        for endings in map(str.split, spellings):
+            for prefix in (title.removesuffix(endings[0]) for title in titles if title.endswith(endings[0])):
+                if all(prefix + ending in titles for ending in endings):
+                    return {side: titles.index(prefix + end) for side, end in zip(sides.split(), endings, strict=True)}
+    for i in range(table.width):
+        cells = [numbers_in(cell) for cell in set(table.column(i)) - JUNK]
+        if cells and all(len(cell) == 4 and all(map(is_number, cell)) for cell in cells):
+            return {"xywh": i}
+    return {}
 
 
-def _crosses(cells: list[str], folders: list[str]) -> bool:
-    """Whether a label lies in several folders, and a folder also holds several labels."""
-    return len(set(zip(cells, folders, strict=True))) > max(len(set(cells)), len(set(folders)))
+def _marked(table: Table, marks: list[int], part: str) -> tuple[object, str]:
+    """With a mark for one part alone, the other rows are the other part."""
+    own = _titled(table, marks, MARKS[part])
+    column = (own or marks)[0]
+    return {table.key(column): [value for value in _values(table, column) if (value in SAME) == bool(own)]}, "its rows"
 
 
-def _role(table: Table, column: int) -> str | None:
-    return role_of(table.titles[column]) if table.titles else None
+def _is_split(table: Table, column: int) -> bool:
+    values = {cell.lower() for cell in table.column(column)} - {""}
+    return table.titles[column] in SPLITS or (bool(values) and values <= PARTS)
 
 
-def _could_be_labels(cells: list[str]) -> bool:
-    """Labels repeat, differ, and are no fractions."""
-    cells = [cell for cell in cells if cell]
-    has_fractions = any(is_number(cell) and re.search(r"[.,]\d*[1-9]\d*$", cell) for cell in cells)
-    return 1 < len(set(cells)) < len(cells) and not has_fractions
+def _is_harmless(table: Table, column: int) -> bool:
+    is_row_name = column == 0 and not table.titles[0] and any(table.titles)  # as pandas and R write it
+    return (is_row_name or table.titles[column] in HARMLESS) and not _is_split(table, column)
 
 
-def _counts_rows(cells: list[str]) -> bool:
-    return all(map(str.isdecimal, cells)) and all(int(b) == int(a) + 1 for a, b in pairwise(cells[:1000]))
+def _has_flags(table: Table, column: int) -> bool:
+    """A few spoilt cells are named later."""
+    others = [cell for cell in table.column(column) if cell.lower() not in SAME + DIFFERENT]
+    return 2 * len(others) < len(table.top) and not any(map(is_number, others))
 
 
-def _equals(cells: list[str], named: tuple[str | None, ...]) -> bool:
-    """Whether the column groups the images as their file names do."""
-    return bool(named) and all(named) and not disagreement(cells, named)
+def _described_label(table: Table) -> int | None:
+    label = table.description.label
+    return None if not label or (label == FOLDER and FOLDER not in table.titles) else table.find(label)
+
+
+def _where(table: Table, rows: object) -> Where:
+    items = rows.items() if isinstance(rows, dict) else ()
+    return {table.find(key): {value.lower() for value in values} for key, values in items}
+
+
+def _values(table: Table, column: int) -> list[str]:
+    """From all the rows, in lower case."""
+    return sorted({cell.lower() for _, cells in table.chunks() for cell in set(cells[column])})
+
+
+def _first_of(values: list[str], *choices: tuple[str, ...]) -> list[str]:
+    """The values among the first of those groups of words that has any."""
+    return next(filter(None, ([value for value in values if value in words] for words in choices)), [])
+
+
+def _titled(table: Table, columns: list[int], titles: list[str]) -> list[int]:
+    return [i for i in columns if table.titles[i] in titles]
+
+
+def _variety(table: Table, column: int) -> int:
+    return len(set(table.column(column)))
+
+
+def _about(table: Table, columns: list[int]) -> str:
+    examples = {i: [cell[:30] for cell in dict.fromkeys(table.column(i))][:3] for i in columns[:8]}
+    return "; ".join(f"{table.name(i)} has {', '.join(map(repr, cells))}" for i, cells in examples.items())

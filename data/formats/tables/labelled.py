@@ -1,160 +1,128 @@
-"""A table with an image and its label on each row."""
+"""A table with an image on each row."""
 
 import os
 from array import array
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from utils.errors import UserError
-from utils.messages import note
 
+from ...boxes import CroppedImages
+from ...images import ImageFiles, is_image_name
 from ...sets import Column, Labelled, Names, ValidationSet
-from ..description import Description
-from ..file_names import GALLERY, QUERY, parse_name
+from ..description import FOLDER, OWN_TABLE, Description
+from ..file_names import parse_name, recurring_folders
 from ..index_cache import Index, cached_index
 from ..joined import joined_set_names
-from ..query_gallery import Shot, query_and_gallery
-from .columns import FOLDER, Columns, find_columns, image_columns, part_for
-from .labels import JUNK, cameras_of, classes_of
-from .pairs import read_lfw_pairs, read_pairs
-from .rows import ImagePaths, chosen_rows
+from ..query_gallery import query_and_gallery
+from .cells import cameras_of, classes_of, values_of
+from .columns import Purpose, find_columns, image_columns
+from .pairs import read_pairs
+from .rows import ImagePaths, boxes_of, chosen_rows
 from .table import Table
 
 
-def read_training_table(description: Description, root: Path | None = None) -> Labelled:
-    """`root` is the images' folder, if the caller knows it."""
-
-    def scan() -> Index:
-        table = Table(description)
-        images = [] if (lfw := read_lfw_pairs(table)) else image_columns(table)
-        if lfw or read_pairs(table, images):
-            raise UserError(f"{table.path} holds pairs, not classes: pass it as --val_path")
-        columns = find_columns(table, images)
-        return _scan(table, images, columns, _rows_to_keep(table, columns, _parts(table, columns), training=True), root)
-
-    return replace(_cached(description, ("training", root), scan), set_names=joined_set_names(description.path))
+def read_training_table(description: Description) -> Labelled:
+    table = Table(description)
+    if read_pairs(table, "training"):
+        raise UserError(f"{table.path} holds pairs, not classes: pass it as --val_path")
+    labelled = _index(table, "training").labelled_files()
+    if not description.label and np.bincount(labelled.labels).max() < 2:
+        cause = f"no class has two images, by {labelled.source} (if the labels are in a second file, {OWN_TABLE})"
+        raise description.incomplete(cause, {"label": (FOLDER, "each image's folder, or a column's title or number")})
+    return replace(labelled, set_names=joined_set_names(description.path))
 
 
 def read_validation_table(description: Description) -> ValidationSet:
     table = Table(description)
-    images = [] if (lfw := read_lfw_pairs(table)) else image_columns(table)
-    if pairs := lfw or read_pairs(table, images):
-        for message in table.notes:
-            note(message)
+    if pairs := read_pairs(table, "validation"):
         return pairs
-    columns = find_columns(table, images)
-    parts = _parts(table, columns)
-    if parts & set(QUERY) and parts & set(GALLERY):
-        return _query_and_gallery(table, images, columns, parts)
-    keep = _rows_to_keep(table, columns, parts, training=False)
-    labelled = _cached(description, "validation", lambda: _scan(table, images, columns, keep))
-    return replace(labelled, across_cameras=columns.camera is not None)
+    index = _index(table, "validation")
+    if index.num_queries:
+        return query_and_gallery(table.path, index.labelled_files(), index.num_queries)
+    return replace(index.labelled_files(), across_cameras=index.has_camera_column)
 
 
-def shots_of(labelled: Labelled) -> list[Shot]:
-    names = list(map(str, labelled.class_names))
-    cameras = np.full(len(labelled.labels), -1) if labelled.cameras is None else labelled.cameras
-    return [
-        Shot(os.path.abspath(labelled.images.name(i)), names[label], None if camera < 0 else str(camera))
-        for i, (label, camera) in enumerate(zip(labelled.labels, cameras, strict=True))
-    ]
+def read_table_of_images(description: Description) -> ImageFiles | CroppedImages:
+    """Every row that the description's `where` keeps, with a label or without."""
+    return _index(Table(description), "embedding").files()
 
 
-def _query_and_gallery(table: Table, images: list[int], columns: Columns, parts: set[str]) -> ValidationSet:
-    """Read together, so that both parts number their cameras alike; then once more for the queries alone."""
-    assert columns.split is not None
-    gallery = next(word for word in GALLERY if word in parts)
-    both = _labelled(_scan(table, images, columns, {columns.split: {*QUERY, gallery}}))
-    for message in table.notes:
-        note(message)
-    rows = chosen_rows(table, {columns.split: {*QUERY, gallery}}, columns.label, _junk(table, columns))
-    is_query = [cell.lower() in QUERY for _, cells in rows for cell in cells[columns.split]]
-    shots = list(zip(shots_of(both), is_query, strict=True))
-    if not any(is_query) or all(is_query):
-        raise UserError(f"{table.path}: its {gallery if any(is_query) else 'query'} rows have no labels: add them")
-    return query_and_gallery(table.path, [s for s, query in shots if query], [s for s, query in shots if not query])
+def _index(table: Table, purpose: Purpose) -> Index:
+    description = table.description
+    settings = "table", purpose, os.path.abspath(table.path), os.path.abspath(description.folder), description
+    return cached_index(table.path, settings, lambda: _scan(table, purpose))
 
 
-def _parts(table: Table, columns: Columns) -> set[str]:
-    """The split column's values in the whole file, since a small part may be missing from the sample."""
-    if columns.split is None:
-        return set()
-    return {cell.lower() for _, cells in table.chunks() for cell in set(cells[columns.split])}
-
-
-def _rows_to_keep(table: Table, columns: Columns, parts: set[str], training: bool) -> dict[int, set[str]]:
-    if columns.split is None:
-        return {}
-    part = part_for(table, columns.split, parts, training)
-    return {columns.split: part} if part else {}
-
-
-def _junk(table: Table, columns: Columns) -> frozenset[str]:
-    """Among other negative labels, or beside 1 alone, -1 is one more label."""
-    labels = set() if columns.label is None else set(table.column(columns.label)) - {"-1"}
-    is_label = labels == {"1"} or any(label[:1] == "-" and label[1:].isdecimal() for label in labels)
-    return JUNK - {"-1"} if is_label else JUNK
-
-
-def _cached(description: Description, purpose: object, scan: Callable[[], Index]) -> Labelled:
-    settings = "table", purpose, os.path.abspath(description.path), os.path.abspath(description.folder), description
-    return _labelled(cached_index(description.path, settings, scan))
-
-
-def _labelled(index: Index) -> Labelled:
-    return index.labelled_files(index.root)
-
-
-def _scan(
-    table: Table, images: list[int], columns: Columns, keep: dict[int, set[str]], root: Path | None = None
-) -> Index:
-    pattern, image = table.description.name_pattern, next(iter(images), 0)
-    image_paths = ImagePaths(table, [image], root)
-    named = [parse_name(path, pattern) for path in image_paths.sample]
-    names_identity, names_camera = ((any if pattern else all)(side) for side in zip(*named, strict=True))
-    names_identity &= table.description.label != FOLDER
-    if columns.label is None and not names_identity and image_paths.sample[0].count("/") > 1:
-        table.notes.append(
-            f"{table.path}: an image's class is its whole folder, such as {os.path.dirname(image_paths.sample[0])}"
-        )
-    if len(images) > 1:
-        table.notes.append(f"{table.path}: the images are {table.name(image)}, and not {table.name(images[1])}")
-
+def _scan(table: Table, purpose: Purpose) -> Index:
+    columns = find_columns(table, image_columns(table), purpose)
+    description, image_paths, image = table.description, ImagePaths(table), next(iter(columns.images), None)
+    pattern, kept = description.name_pattern, {key: Column() for key in description.columns}
     text, lengths, labels, cameras = bytearray(), array("q", [0]), Column(), Column()
-    for chunk in chosen_rows(table, keep, columns.label, _junk(table, columns)):
-        paths, cells = image_paths(chunk, image), chunk[1]
-        joined = "".join(paths)
-        text += os.fsencode(joined)
-        lengths.extend(map(len, paths if joined.isascii() else map(os.fsencode, paths)))  # type: ignore[arg-type]
-        if columns.label is not None:
-            labels.extend(cells[columns.label])
-        else:
-            labels.extend(_identity_of(path, pattern, names_identity, table) for path in paths)
-        if columns.camera is not None:
-            cameras.extend(cells[columns.camera])
-        elif names_camera:
-            cameras.extend(parse_name(path, pattern)[1] or "" for path in paths)
+    boxes, ends, watched = [np.zeros((0, 4), np.int32)], list[int](), dict[str, None]()
+    by_name = names_camera = False
+    for part in columns.parts:
+        for chunk in chosen_rows(table, part, columns.label):
+            paths, cells = image_paths(chunk, image), chunk[1]
+            if not text:
+                identities, named_cameras = zip(*(parse_name(path, pattern) for path in paths), strict=True)
+                by_name = not description.label and (description.names_identity or all(identities))
+                names_camera = any(named_cameras) if pattern else all(named_cameras)
+                watched |= dict.fromkeys(["", *paths[::50]])  # they go if the images move
+            if image is None or not is_image_name(cells[image][0]):  # a folder changes with a file's extension
+                watched |= dict.fromkeys(map(os.path.dirname, paths))
+            joined = "".join(paths)
+            text += os.fsencode(joined)
+            lengths.extend(map(len, paths if joined.isascii() else map(os.fsencode, paths)))  # type: ignore[arg-type]
+            if columns.label is not None:
+                labels.extend(cells[columns.label])
+            else:
+                labels.extend("" if purpose == "embedding" else _identity_of(path, by_name, table) for path in paths)
+            if columns.camera is not None:
+                cameras.extend(cells[columns.camera])
+            elif names_camera:
+                cameras.extend(parse_name(path, pattern)[1] or "" for path in paths)
+            if description.box:
+                boxes.append(boxes_of(table, chunk))
+            for key, column in kept.items():
+                column.extend(cells[table.find(key)])
+        ends.append(len(labels))
 
-    starts = np.frombuffer(lengths, np.int64)
-    source = "the file names" if names_identity else "the images' folders"
-    source = source if columns.label is None else table.name(columns.label)
-    watched = [table.path, image_paths.root] if image_paths.root != table.path.parent else [table.path]
+    source = "the file names" if by_name else "the images' folders"
+    if columns.label is not None:
+        source = table.name(columns.label)
+    elif not by_name and (cause := recurring_folders(labels.distinct())):
+        if not description.label:
+            line = FOLDER, f"if an image's own folder is its identity; otherwise {OWN_TABLE}"
+            raise description.incomplete(cause, {"label": line})
+        labels = Column(os.path.basename(folder or "") for folder in labels)
+    all_boxes, starts = np.concatenate(boxes), np.frombuffer(lengths, np.int64)
+    if whole := np.count_nonzero(~all_boxes.any(axis=1)):
+        table.notes.append(f"{table.path}: {whole:,} rows have no box, so their whole photos are used")
+    root = os.path.abspath(image_paths.root)
+    if root == os.path.abspath(table.path.parent):  # runs and descriptions come and go there
+        del watched[""]
     return Index(
         np.cumsum(starts, out=starts),
         np.frombuffer(text, np.uint8),
         *classes_of(labels, table.path, table.notes),
-        watched=Names.pack(map(os.path.abspath, watched)),
-        notes=Names.pack(table.notes),
-        cameras=cameras_of(cameras) if columns.camera is not None or names_camera else None,
-        root=os.path.abspath(image_paths.root),
+        watched=Names.pack([os.path.abspath(table.path), *(os.path.join(root, path) for path in watched)]),
+        notes=Names.pack(dict.fromkeys(table.notes)),
+        cameras=cameras_of(cameras) if len(cameras) else None,
+        root=root,
         source=f"{source} of {table.path.name}",
+        boxes=all_boxes if description.box else None,
+        columns={str(key): values_of(column) for key, column in kept.items()},
+        num_queries=ends[0] if len(ends) > 1 else 0,
+        has_camera_column=columns.camera is not None,
     )
 
 
-def _identity_of(path: str, pattern: str | None, by_name: bool, table: Table) -> str:
-    if not (identity := parse_name(path, pattern)[0] if by_name else os.path.dirname(path)):
-        raise UserError(f"{table.path} lists {path}, whose name gives no identity: add a column of labels")
+def _identity_of(path: str, by_name: bool, table: Table) -> str:
+    if not (identity := parse_name(path, table.description.name_pattern)[0] if by_name else os.path.dirname(path)):
+        way_out = "add a column of labels, or pass a .toml with path and a name_pattern that fits"
+        raise UserError(
+            f"{table.path} lists {path}, whose {'name' if by_name else 'path'} gives no identity: {way_out}"
+        )
     return identity

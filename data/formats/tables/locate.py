@@ -30,45 +30,37 @@ class Completer:
 
 
 def folders_holding(names: Sequence[str], description: Description) -> list[Path]:
-    """The nearest folders that hold those images. Usually there is one."""
+    """The nearest folders that hold most of those images, or else the table's own if it holds any."""
     names = [name.replace("\\", "/") for name in dict.fromkeys(names) if name]
     own = description.folder / description.images if description.images else description.path.parent
+    own = description.folder if description.template else own
     probes = names[:: max(1, len(names) // 10)]
-    if description.template:
-        own = description.folder
-    if any(map(Completer(own), names[:100] + probes)):
-        return [own]
-    if description.images:
-        return []
-    for folders in _folders_near(own):
+    for folders in [[own]] if description.images else _folders_near(own):
         held = {folder: _count_held(folder, probes) for folder in folders}
         if found := [folder for folder in folders if held[folder] == max(1, *held.values())]:
-            part = re.split(r"[_-]", description.path.stem)[0]  # val.csv goes with val/ or val_images/
-            return [
-                folder for folder in found if re.fullmatch(rf"{re.escape(part)}([_-]ima?ge?s)?", folder.name)
-            ] or found
-    return []
+            part = re.escape(re.split(r"[_-]", description.path.stem)[0])  # val.csv goes with val/ or val_images/
+            return [folder for folder in found if re.fullmatch(rf"{part}([_-]ima?ge?s)?", folder.name)] or found
+    return [own] if any(map(Completer(own), names[:100] + probes)) else []
 
 
-def image_folder(names: Sequence[str], description: Description, notes: list[str], first_wins: bool = False) -> Path:
+def image_folder(names: Sequence[str], description: Description, notes: list[str]) -> Path:
     found, path = folders_holding(names, description), description.path
     if not found and (other := folders_holding([os.path.splitext(name)[0] for name in names], description)):
         cause = f"it lists {names[0]}, but the images in {other[0]} have another extension"
         raise UserError(f"{path}: {cause}; replace it in the list, or delete it there")
     if not found and description.images:
         missing = description.folder / ("" if description.template else description.images) / names[0]
-        raise UserError(f"{path} lists {missing}, which is missing: correct images in {description.file}")
+        way_out = f"correct images in {description.file}" if description.file else "restore it"
+        raise UserError(f"{path} lists {missing}, which is missing: {way_out}")
     if not found:
         hint = 'the folder that the listed paths count from, or a template such as "train/{c1}.jpg"'
         cause = f"it lists {names[0]}, which is missing from its folder and from those near it"
         raise description.incomplete(cause, {"images": (os.path.abspath(path.parent / "FOLDER"), hint)})
-    others = ", ".join(os.path.abspath(folder) for folder in found[1:4])
-    if others and not first_wins:
-        cause = f"{len(found)} folders near it hold images of the listed names"
-        raise description.incomplete(cause, {"images": (os.path.abspath(found[0]), f"or {others}")})
+    if len(found) > 1:
+        line = os.path.abspath(found[0]), f"or {', '.join(map(os.path.abspath, found[1:4]))}"
+        raise description.incomplete(f"{len(found)} folders near it hold images of the listed names", {"images": line})
     if found[0] != path.parent and not description.images:
-        but = f"; they are also in {others}, which a .toml with path and images can choose" if others else ""
-        notes.append(f"{path}: its images are read from {found[0]}{but}")
+        notes.append(f"{path}: its images are read from {found[0]}")
     return found[0]
 
 
@@ -84,6 +76,7 @@ def _count_held(folder: Path, names: Sequence[str]) -> int:
 
 def _folders_near(own: Path) -> Iterator[list[Path]]:
     """In rings. Outside the table's folder only folders with telling names count, since others may be other sets."""
+    yield [own]
     inner = _subfolders(own)
     yield inner
     yield [folder for each in inner for folder in _subfolders(each)]

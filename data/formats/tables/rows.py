@@ -1,33 +1,34 @@
-"""The rows of a table that count, and their images' paths. Whatever is passed over is counted in the table's notes."""
+"""The rows of a table that count, and their images' paths and boxes."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from itertools import compress
 from pathlib import Path
+
+import numpy as np
 
 from utils.errors import UserError
 
 from ...images import is_image_name
+from .cells import JUNK, numbers_in, to_number
+from .columns import Where
 from .locate import Completer, image_folder
-from .table import Table
-from .titles import plain_title
-
-Chunk = tuple[Sequence[int], list[Sequence[str]]]  # line numbers, and cells by column
+from .table import Chunk, Table
 
 
-def chosen_rows(
-    table: Table, keep: Mapping[int, set[str]], label: int | None = None, junk: frozenset[str] = frozenset()
-) -> Iterator[Chunk]:
-    """Those whose cells are in `keep`, and in the description's `where`, and whose label is not `junk`."""
-    where = {table.find(key): {value.lower() for value in values} for key, values in table.description.where.items()}
-    passed_over: dict[int, Counter[str]] = {}
+def chosen_rows(table: Table, where: Where, label: int | None = None) -> Iterator[Chunk]:
+    """A row without a label is passed over too. Among other negative labels, -1 is one more."""
+    has_negatives = label is not None and any(re.fullmatch(r"-(?!1$)\d+", cell) for cell in table.column(label))
+    junk = JUNK - {"-1"} if has_negatives else JUNK
+    passed_over: dict[int, Counter[str]] = defaultdict(Counter)
     count = 0
     for numbers, cells in table.chunks():
-        for column, wanted in [*where.items(), *keep.items(), *([(label, None)] if label is not None else [])]:
-            values = cells[column]
-            stays = [value.lower() in wanted for value in values] if wanted else [value not in junk for value in values]
-            if not all(stays):
-                passed_over.setdefault(column, Counter()).update(compress(values, (not each for each in stays)))
+        for column, wanted in [*where.items(), *([] if label is None else [(label, None)])]:
+            values = set(cells[column])
+            if unwanted := values & junk if wanted is None else {x for x in values if x.lower() not in wanted}:
+                passed_over[column].update(value for value in cells[column] if value in unwanted)
+                stays = [value not in unwanted for value in cells[column]]
                 numbers, cells = list(compress(numbers, stays)), [list(compress(each, stays)) for each in cells]
         count += len(numbers)
         if numbers:
@@ -38,44 +39,42 @@ def chosen_rows(
         others = ", among others" if len(found) > 5 else ""
         reasons.append(f"{rows} whose {table.name(column)} is {' or '.join(map(repr, list(found)[:5]))}{others}")
     if not count:
-        raise UserError(f"{table.path}: no row is left after passing over {', and '.join(reasons)}: check the labels")
+        raise UserError(f"{table.path}: no row is left after passing over {', and '.join(reasons)}: check that column")
     table.notes += [f"{table.path}: passed over {reason}" for reason in reasons]
 
 
 class ImagePaths:
-    """Called on a chunk, it gives its images' paths from `root`, with their extensions."""
+    """Called on a chunk, it gives its images' paths with their extensions. The first chunk shows where they lie."""
 
-    def __init__(self, table: Table, columns: Sequence[int], root: Path | None = None) -> None:
-        self._table, self._template = table, table.description.template
-        by_column: list[Sequence[str]] = list(zip(*table.sample, strict=True))
-        self.sample = [name for column in columns for name in self._names(by_column, column)]
-        self.root = root or image_folder(self.sample, table.description, table.notes)
-        self.lacks_extensions = not any(map(is_image_name, self.sample))
-        self._complete = Completer(self.root)
+    def __init__(self, table: Table) -> None:
+        self._table, self.root = table, Path()
+        self._complete: Completer | None = None
 
-    def __call__(self, chunk: Chunk, column: int) -> list[str]:
-        names = self._names(chunk[1], column)
-        paths = list(map(self._complete, names)) if self.lacks_extensions else names
-        if None in paths or not all(map(is_image_name, paths)):  # type: ignore[arg-type]
-            row = next(row for row, path in enumerate(paths) if not (path and is_image_name(path)))
-            cause = f"has no image in {self.root}" if self.lacks_extensions else "is not the name of an image"
-            raise UserError(f"{self._table.path}, line {chunk[0][row]}: {names[row][:80]!r} {cause}; mend or delete it")
-        return paths  # type: ignore[return-value]
+    def __call__(self, chunk: Chunk, column: int | None) -> list[str]:
+        """Without a `column`, the description's template gives them."""
+        table, (numbers, cells) = self._table, chunk
+        names = [name.replace("\\", "/") for name in (self._filled(cells) if column is None else cells[column])]
+        if self._complete is None:
+            self.root = image_folder(names, table.description, table.notes)
+            self._complete = Completer(self.root)
+        if all(map(is_image_name, names)):
+            return names
+        paths = [name if is_image_name(name) else self._complete(name) for name in names]
+        if None in paths:
+            row = paths.index(None)
+            cause = f"{names[row][:80]!r} names no image in {self.root}"
+            raise UserError(f"{table.path}, line {numbers[row]}: {cause}; mend or delete that line")
+        return list(filter(None, paths))
 
-    def _names(self, cells: Sequence[Sequence[str]], column: int) -> list[str]:
-        if not self._template:
-            return [name.replace("\\", "/") for name in cells[column]]
-        table = self._table
-        keys = {f"c{i + 1}": i for i in range(table.width)}
-        keys |= {key: i for i, title in enumerate(table.titles) for key in (plain_title(title), title)}
-        used = {key: i for key, i in keys.items() if f"{{{key}" in self._template}
+    def _filled(self, cells: list[list[str]]) -> list[str]:
+        description = self._table.description
+        fields = {key: map(_Cell, cells[self._table.find(key)]) for key in description.template_fields()}
         try:
-            rows = ({key: _Cell(row[i]) for key, i in used.items()} for row in zip(*cells, strict=True))
-            return [self._template.format_map(row).replace("\\", "/") for row in rows]
+            rows = zip(*fields.values(), strict=True)
+            return [str(description.template).format_map(dict(zip(fields, row, strict=True))) for row in rows]
         except (LookupError, ValueError, AttributeError, TypeError) as error:
-            known = ", ".join(f"{{{key}}}" for key in table.titles or keys)
-            cause = f"the template in images fails on {table.path} ({error!r})"
-            raise UserError(f"{table.description.file}: {cause}; its columns are {known}") from None
+            cause = f"the template in images fails on {self._table.path} ({error!r})"
+            raise UserError(f'{description.file}: {cause}; write one such as "train/{{c1}}.jpg"') from None
 
 
 class _Cell(str):
@@ -83,3 +82,21 @@ class _Cell(str):
 
     def __format__(self, spec: str) -> str:
         return format(int(self), spec) if spec and self.isdecimal() else super().__format__(spec)
+
+
+def boxes_of(table: Table, chunk: Chunk) -> np.ndarray:
+    """int32 [n, 4] of x1, y1, x2 and y2. A row whose box is empty gets zeros, which stand for the whole photo."""
+    sides = {side: chunk[1][table.find(key)] for side, key in (table.description.box or {}).items()}
+    boxes = np.zeros((len(chunk[0]), 4), np.int32)
+    for row, cells in enumerate(zip(*sides.values(), strict=True)):
+        if JUNK.issuperset(cells):
+            continue
+        numbers = list(map(to_number, numbers_in(cells[0]) if len(cells) == 1 else cells))
+        x1, y1, x2, y2 = numbers if len(numbers) == 4 else [np.nan] * 4
+        if "w" in sides or "xywh" in sides:
+            x2, y2 = x1 + x2, y1 + y2
+        if not (x2 - x1 > 1 and y2 - y1 > 1 and max(map(abs, numbers)) < 1e9):
+            cause = f"{', '.join(cells)[:80]!r} is no box of {', '.join(sides)} in pixels, larger than one pixel"
+            raise UserError(f"{table.path}, line {chunk[0][row]}: {cause}; mend it, or box in {table.description.file}")
+        boxes[row] = np.floor(np.array([x1, y1, x2, y2]) + 0.5)
+    return boxes

@@ -1,153 +1,183 @@
-"""From a text file to rows of cells: its separator, its header, and what stands above that."""
+"""From a text file to rows of cells: its separator, its titles, and what stands above them."""
 
+import csv
 import re
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
 
 from utils.errors import UserError
 from utils.messages import progress
 
 from ...images import is_image_name
-from ..description import Description
-from ..text_files import TextFile
-from .separators import EXTENSION, Split, commonest, find_separator, is_number
-from .titles import is_known_title, plain_title
+from ..description import OWN_TABLE, Description
+from .cells import is_number
+from .locate import folders_holding
+from .titles import is_listed, plain_title
 
-MOST_LINES_ABOVE = 10
-_IMAGE_NAME = re.compile(rf"\S(?:{EXTENSION})(?![\w.])", re.IGNORECASE)
+_TOP, _MOST_ABOVE = 1000, 30  # lines: those that show the layout, and those that may stand above the first row
+_LONGEST_LINE, _CHUNK = 2**20, 256
+_OTHER_FORMATS = (".xml", ".json", ".jsonl", ".yaml", ".yml", ".xls", ".xlsx", ".mat", ".npy", ".npz", ".pkl", ".h5")
+
+Row = list[str]
+Chunk = tuple[Sequence[int], list[list[str]]]  # the numbers of some lines, and their cells by column
 
 
 class Table:
-    """Its layout is settled from a sample: the first lines, and runs of lines from all over the file."""
+    """`is_title` knows a header by a cell. `are_paths` says whether texts such as "Ada King/1.jpg" are one cell."""
 
-    def __init__(self, description: Description) -> None:
+    def __init__(
+        self,
+        description: Description,
+        is_title: Callable[[str], bool] = is_listed,
+        are_paths: Callable[[list[str]], bool] | None = None,
+    ) -> None:
         self.description, self.path = description, description.path
-        self._text = TextFile(self.path)
-        lines = self._sample_lines()
-        self.lines = [(number, line) for number, line in lines if not _is_comment(line)]
-        with_images = [line for _, line in self.lines if _names_an_image(line)]
-        self.has_extensions = bool(with_images) and len(self.lines) - len(with_images) <= max(10, len(with_images))
-        if not self.lines:
-            raise UserError(f"{self.path} lists no images: each line needs an image's path and a label")
-
-        rows = with_images if self.has_extensions else [line for _, line in self.lines]
-        above = list(takewhile(lambda line: not _names_an_image(line), (line for _, line in lines)))
         self.notes: list[str] = []  # for the user, from all that reads this table
-        header = above[-1] if above else ""
-        self._split, split_titles = find_separator(rows, header, self.has_extensions, description, self.notes)
-        self.width = commonest([len(self._split(line)) for line in rows])
-        self._first = self._first_row()
-        self.titles, self._header = list[str](), ""
-        self.announced: int | None = None  # by a count above the table
-        self._read_above([line for number, line in lines if number < self._first], split_titles)
-        body = [self._split(line) for number, line in self.lines if number >= self._first and line != self._header]
-        self.sample = [row for row in body if len(row) == self.width]
+        self.separator = _separator_of(self.path)
+        rows = [list(map(str.strip, row)) for _, row in islice(self._lines(), _TOP)]
+        are_paths = are_paths or (lambda starts: bool(folders_holding(starts, description)))
+        starts = [_with_one_path(row)[0] for row in rows if any(map(is_image_name, row)) and row[0] != "#"]
+        self._joins_words = self.separator == " " and bool(starts) and are_paths(starts)
+        rows = list(map(_with_one_path, rows)) if self._joins_words else rows
+
+        named = [
+            plain_title(key) for key in description.named_columns() if isinstance(key, str) and not key.isdecimal()
+        ]
+        self._read_top(rows, lambda cell: is_title(cell) or plain_title(cell) in named)
+
+    def rows(self) -> Iterator[tuple[int, Row]]:
+        """Each with the number of its line."""
+        return islice(self._lines(), self._above, None)
+
+    def _lines(self) -> Iterator[tuple[int, Row]]:
+        """All that are not blank."""
+        with _opened(self.path) as file:
+            lines = map(str.strip, map(str.expandtabs, file)) if self.separator == " " else file
+            reader, number = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True), 0
+            try:
+                for row in reader:
+                    number = reader.line_num
+                    if "".join(row).strip():
+                        yield number, row
+            except csv.Error as error:
+                raise UserError(f"{self.path}, after line {number}: {error}; mend the next row's quotes") from None
+
+    def chunks(self, may_end_early: bool = False) -> Iterator[Chunk]:
+        """All the rows, some at a time. With `may_end_early`, a row may have its first cell alone."""
+        all_rows, count = self.rows(), 0
+        with progress(desc=f"reading {self.path}", unit=" rows") as bar:
+            while chunk := list(islice(all_rows, _CHUNK)):
+                rows = [row if len(row) == self.width else self._fitted(n, row, may_end_early) for n, row in chunk]
+                yield [number for number, _ in chunk], [list(map(str.strip, each)) for each in zip(*rows, strict=True)]
+                count += len(rows)
+                bar.update(len(rows))
+        if len(self.counts_above) == 1 and self.counts_above != [count]:
+            self.notes.append(f"{self.path} has {count:,} rows, but announces {self.counts_above[0]:,}: is it cut off?")
 
     def column(self, index: int) -> list[str]:
-        """Its cells in the sample."""
-        return [row[index] for row in self.sample]
-
-    def used_columns(self) -> list[int]:
-        """Without those that a separator at the end of each line makes."""
-        return [i for i in range(self.width) if any(self.column(i)) or (self.titles and self.titles[i])]
-
-    def name(self, index: int) -> str:
-        return f"column {self.titles[index]!r}" if self.titles and self.titles[index] else f"column {index + 1}"
+        """Its cells at the top of the table."""
+        return [row[index] for row in self.top]
 
     def key(self, index: int) -> str | int:
         """By which a description names that column."""
-        title = self.titles[index] if self.titles else ""
-        return title if title and self.titles.count(title) == 1 else index + 1
+        return self._header[index] if self.titles[index] and self.titles.count(self.titles[index]) == 1 else index + 1
+
+    def name(self, index: int) -> str:
+        return f"column {self.key(index)!r}"
 
     def find(self, key: str | int) -> int:
         """The column that a description names."""
-        for titles, wanted in ((self.titles, key), (list(map(plain_title, self.titles)), plain_title(str(key)))):
-            if isinstance(key, str) and titles.count(str(wanted)) == 1:
-                return titles.index(str(wanted))
+        if isinstance(key, str) and self.titles.count(plain_title(key)) == 1:
+            return self.titles.index(plain_title(key))
         number = str(key).removeprefix("c")
         if number.isdecimal() and 1 <= int(number) <= self.width:
             return int(number) - 1
-        titles_hint = f"a title of {', '.join(self.titles)}, or " if self.titles else ""
-        cause = f"{self.path} has no column {key!r}, or several"
-        raise UserError(f"{self.description.file}: {cause}; give {titles_hint}a number from 1 to {self.width}")
+        choices = ", ".join(repr(self.key(i)) for i in range(self.width))
+        raise UserError(
+            f"{self.description.file}: {self.path} has no column {key!r}, or several; choose from {choices}"
+        )
 
-    def chunks(self) -> Iterator[tuple[Sequence[int], list[Sequence[str]]]]:
-        """All the rows, some at a time: their line numbers, and their cells by column."""
-        count, split, width = 0, self._split, self.width
-        with progress(desc=f"reading {self.path}", total=self._text.line_count, unit=" lines") as bar:
-            for block in self._text.blocks(512):
-                block = [
-                    (number, line)
-                    for number, line in block
-                    if number >= self._first and line != self._header and not (line[0] == "#" and _is_comment(line))
-                ]
-                rows = [split(line) for _, line in block]
-                if set(map(len, rows)) - {width}:
-                    rows = [self._fitted(row, *line) for row, line in zip(rows, block, strict=True)]
-                if rows:
-                    yield [number for number, _ in block], list(zip(*rows, strict=True))
-                count += len(rows)
-                bar.update(len(rows))
-        if self.announced not in (None, count):
-            self.notes.append(f"{self.path} has {count:,} rows, but announces {self.announced:,}: is it cut off?")
-            self.announced = None
-
-    def _fitted(self, row: list[str], number: int, line: str) -> list[str]:
-        if len(row) > self.width and not any(row[self.width :]):
-            return row[: self.width]
-        if len(row) != self.width:
+    def _fitted(self, number: int, row: Row, may_end_early: bool) -> Row:
+        row = _with_one_path(row) if self._joins_words else row
+        if "".join(row[self.width :]).strip() or (len(row) < self.width and not (may_end_early and len(row) == 1)):
             cause = f"it has {len(row)} columns, and the others have {self.width}"
-            raise UserError(f"{self.path}, line {number}: {line[:80]!r}: {cause}; mend or delete that line")
-        return row
+            way_out = f"mend or delete that line, and put quotes around a cell that holds {self.separator!r}"
+            raise UserError(f"{self.path}, line {number}: {self.separator.join(row)[:80]!r}: {cause}; {way_out}")
+        return row[: self.width] + [""] * (self.width - len(row))
 
-    def _sample_lines(self) -> list[tuple[int, str]]:
-        blocks = self._text.blocks(1000)
-        lines = next((block for block in blocks if block), [])
-        last, gap = lines[-1][0] if lines else 0, max(0, self._text.line_count // 100 - 50)
-        return lines + [line for block in self._text.blocks(50, gap) for line in block if line[0] > last]
+    def _read_top(self, rows: list[Row], is_title: Callable[[str], bool]) -> None:
+        """The first row names an image. Without extensions, it has no title, and has numbers as the last rows do."""
+        with_images = [row for row in rows if any(map(is_image_name, row)) and not row[0].startswith("#")]
+        self.has_extensions = bool(with_images) and len(rows) - len(with_images) <= max(_MOST_ABOVE, len(with_images))
+        body = with_images if self.has_extensions else rows[len(rows) // 2 :]
+        self.width = Counter(map(len, body)).most_common(1)[0][0] if body else 0
 
-    def _first_row(self) -> int:
-        """Its line's number. Without extensions, a header is known by its titles, or by words above numbers."""
-        last = self._split(self.lines[-1][1])
-        given = [self.description.label, self.description.camera, *self.description.where]
-        named = {plain_title(key) for key in given if isinstance(key, str)}
-        first = None
-        for number, line in self.lines[: MOST_LINES_ABOVE + 1]:
-            row = self._split(line)
+        def has_title(row: Row) -> bool:
+            return any(is_title(cell) and cell not in rows[-1] for cell in row)
+
+        def is_row(row: Row) -> bool:
             if self.has_extensions:
-                if any(map(is_image_name, row)) and (len(row) == self.width or line.count(" ") < 3):
-                    return number
-            elif len(row) == self.width:
-                is_above_numbers = any(is_number(b) and not is_number(a) for a, b in zip(row, last, strict=False))
-                if any(is_known_title(cell) or plain_title(cell) in named for cell in row if cell not in last):
-                    first = None
-                elif first is None and not (is_above_numbers and not any(map(is_number, row))):
-                    first = number
-        if first is None:
-            raise UserError(f"{self.path} lists no images at its top: each line needs an image's path and a label")
-        return first
+                return row is with_images[0]
+            return len(row) >= min(self.width, 3) and not has_title(row) and _numerals(row) >= min(map(_numerals, body))
 
-    def _read_above(self, lines: list[str], split_titles: Split) -> None:
-        # The header is the last line with titles that we know, or else the last that could be one.
-        for line in reversed(sorted(lines, key=lambda line: any(map(is_known_title, split_titles(line))))):  # noqa: C413
-            titles = split_titles(line.lstrip("# "))
-            while len(titles) > self.width and not titles[-1]:
-                titles.pop()
-            is_header = len(titles) == self.width and titles.count("") <= self.width // 2
-            if is_header and not any(map(is_number, titles)) and not self.titles:
-                is_no_prose = all(re.fullmatch(r"[\w -]+", title) for title in titles)
-                if not line.startswith("#") or (is_no_prose and sum(map(is_known_title, titles)) > 1):
-                    self.titles, self._header = titles, line
-            elif (count := line.strip(",;|\t ")).isdecimal() and len(count) < 12:
-                self.announced = int(count)
-            elif not _is_comment(line):
-                self.notes.append(f"{self.path}: passed over the line {line[:60]!r}, above the table")
+        self._above = next((place for place, row in enumerate(rows[:_MOST_ABOVE]) if is_row(row)), len(rows))
+        self.top = [row for row in rows[self._above :] if len(row) == self.width]
+        if not self.top:
+            raise UserError(f"{self.path} lists no images in its first lines: name another table, or {OWN_TABLE}")
+        self._header, self.counts_above = [""] * self.width, list[int]()
+        for row in sorted(rows[: self._above], key=has_title)[::-1]:  # the nearest with a title comes first
+            cells = list(filter(None, row))
+            if has_title(row) and len(row) == self.width - 1 > 2:  # R and CelebA give the first column no title
+                row = ["", *row]
+            fits = len(row) >= self.width and not any(row[self.width :]) and not any(map(is_number, row))
+            if fits and not any(self._header) and (has_title(row) or len(cells) > 1) and row[0] != "#":
+                self._header = row[: self.width]
+            elif all(cell.isdecimal() and len(cell) < 12 for cell in cells):
+                self.counts_above = list(map(int, cells))
+            else:
+                self.notes.append(f"{self.path}: passed over {' '.join(cells)[:60]!r}, above the table")
+        self.titles = list(map(plain_title, self._header))  # empty, where a column has none
 
 
-def _is_comment(line: str) -> bool:
-    return line.startswith(("# ", "sep=")) or (line.startswith("#") and not _names_an_image(line))
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            yield file
+    except OSError as error:
+        raise UserError(f"{path} can't be read ({error.strerror}): check the path") from None
+    except UnicodeError:
+        command = f"`iconv -f ENCODING -t UTF-8 {path.name} > new-{path.name}`, where ENCODING is such as GBK or UTF-16"
+        raise UserError(f"{path} is not text in UTF-8: save it as that, or run {command}") from None
 
 
-def _names_an_image(line: str) -> bool:
-    """A web address is no file."""
-    return _IMAGE_NAME.search(re.sub(r"https?://[^\s,;|]*", "", line)) is not None
+def _separator_of(path: Path) -> str:
+    """The first that divides most lines, and leaves the names of their images whole."""
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise UserError(f"{path} is {path.suffix[1:].upper()}, which is not read: {OWN_TABLE}")
+    with _opened(path) as file:
+        lines = [line for _ in range(3 * _MOST_ABOVE) if (line := file.readline(_LONGEST_LINE)).strip()]
+        if lines and re.match(r'\s*(<|\{|\[\s*([\[{"]|$))', lines[0]):
+            raise UserError(f"{path} is XML or JSON, which is not read: {OWN_TABLE}")
+        if any("\0" in line or len(line) == _LONGEST_LINE for line in lines):
+            raise UnicodeError
+    with_images = [line for line in lines if any(map(is_image_name, re.split(r'[\s;|,"]', line)))]
+    for separator in "\t;|,":
+        rows = [[cell.strip('" \n') for cell in line.split(separator)] for line in with_images or lines]
+        if 2 * sum(len(row) > 1 and (not with_images or any(map(is_image_name, row))) for row in rows) > len(rows):
+            return separator
+    return " "
+
+
+def _with_one_path(words: Row) -> Row:
+    """The words up to the first name of an image, as one cell."""
+    end = next((place + 1 for place, word in enumerate(words) if is_image_name(word)), 1)
+    return [" ".join(words[:end]), *words[end:]]
+
+
+def _numerals(row: Row) -> tuple[bool, bool]:
+    return any(map(is_number, row)), any(map(str.isdecimal, "".join(row)))

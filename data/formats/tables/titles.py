@@ -1,37 +1,33 @@
-"""The titles by which a table's columns are known."""
+"""The titles that are read without a description. docs/data.md lists them, and a test compares the two."""
 
 import re
 
-# In order of preference, where a table has several.
-LABELS = ("label", "identity", "pid", "person_id", "class", "class_id", "person", "id")
-_OTHER_LABELS = re.compile(
-    r"(individual|identity|person|subject|vehicle|animal|landmark|product|item|class|label|face|celeb|speaker|instance)"
-    r"s?_?(id|name|label|index|idx|group|no|number)?|target|vid|name"
-)
-_IMAGES = re.compile(r"(image|img|file|photo|picture|pic)?_?(path|name|file|filename|id)?_?(\d|a|b|left|right)?")
-_CAMERAS = re.compile(r"cam(era)?_?(id|no|number|name|index|idx)?|cid")
-_SPLITS = re.compile(
-    r"(\w+_)?(split|subset|partition)|set|phase|usage|evaluation_status|(is_?)?(train(ing)?|test|val(id)?)(_(img|image|set))?"
-)
-_FLAGS = re.compile(r"(is_?)?(same|match|genuine|positive|diff|mismatch|impost[eo]r)(_?\w+)?|flag|label|target|gt|y")
-_MEASURES = re.compile(
-    r"(\w+_)?(score|quality|conf|confidence|width|height|date|time|timestamp|frame|index|row|[xywh]\d?)"
-)
+# fmt: off
+IMAGES = ["path", "file", "filename", "file_name", "filepath", "file_path", "image", "img", "image_path", "img_path",
+          "image_name", "image_id"]
+LABELS = ["label", "identity", "id", "class", "class_id", "pid", "person", "person_id", "identity_id", "individual",
+          "individual_id", "subject", "subject_id", "animal_id", "vehicle_id", "landmark_id", "product_id"]
+FLAGS = ["label", "same", "is_same", "issame", "match", "is_match", "target", "flag", "is_different"]
+CAMERAS = ["camera", "cam", "camera_id", "cam_id", "camid"]
+SPLITS = ["split", "subset", "partition", "set", "phase", "original_split", "is_train", "is_test", "is_val"]
+HARMLESS = ["image_id", "index", "unnamed_0", "super_class_id", "species", "dataset", "date", "time", "timestamp",
+            "orientation", "viewpoint", "quality", "score", "confidence", "width", "height", "fold", "url", "note",
+            "notes", "comment", "comments"]
+
+# These are never read by themselves. They let a refusal offer the line for them.
+MARKS = {"query": ["is_query", "query"], "gallery": ["is_gallery", "gallery"]}
+BOXES = {  # without underscores, and after any prefix
+    "x1 y1 x2 y2": ["x1 y1 x2 y2", "xmin ymin xmax ymax", "x0 y0 x1 y1", "left top right bottom"],
+    "x y w h": ["x y w h", "x y width height", "left top width height", "x1 y1 w h", "xmin ymin width height"],
+    "xywh": ["box"],
+}
+# fmt: on
 
 
 def plain_title(title: str) -> str:
-    return re.sub(r"[\W_]+", "_", title.lower()).strip("_")
+    """PersonID, person-id and Person Id are all person_id."""
+    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", title).lower().strip("_")
 
 
-def role_of(title: str) -> str | None:
-    """label, image, camera, split, flag or measure."""
-    title = plain_title(title)
-    if title in LABELS or _OTHER_LABELS.fullmatch(title):
-        return "label"
-    patterns = {"camera": _CAMERAS, "split": _SPLITS, "flag": _FLAGS, "measure": _MEASURES, "image": _IMAGES}
-    found = (role for role, pattern in patterns.items() if pattern.fullmatch(title))
-    return next(found, None) if len(title) > 2 else None
-
-
-def is_known_title(title: str) -> bool:
-    return role_of(title) is not None
+def is_listed(title: str) -> bool:
+    return plain_title(title) in (*IMAGES, *LABELS, *FLAGS, *CAMERAS, *SPLITS, *HARMLESS)

@@ -1,0 +1,49 @@
+"""Images that are parts of photos."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from .checksums import checksum
+from .images import ImageFiles
+from .sets import DataError
+
+_SCATTER = np.array(
+    [0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F, 0x369DEA0F31A53F85]
+)  # any large odd ones
+
+
+@dataclass
+class CroppedImages:
+    """Two boxes on one photo are two images, so a box counts in the keys and the checksums."""
+
+    photos: ImageFiles
+    boxes: np.ndarray  # int32 [N, 4] of x1, y1, x2 and y2 in the upright photo; zeros for all of it
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    def name(self, index: int) -> str:
+        return self.photos.name(index)
+
+    def keys(self) -> np.ndarray:
+        return self.photos.keys() ^ (self.boxes @ _SCATTER).astype(np.uint32)[:, None]
+
+    def checksums(self) -> np.ndarray:
+        whole = self.photos.checksums()
+        return np.where(whole == 0, 0, whole ^ (self.boxes @ _SCATTER))
+
+    def checksum(self, index: int) -> int:
+        return checksum(self.photos.read(index)) ^ int((self.boxes[index : index + 1] @ _SCATTER)[0])
+
+    def load(self, index: int) -> Image.Image:
+        """What lies beyond the photo's edge is left out."""
+        photo, box = self.photos.load(index), self.boxes[index]
+        if not box.any():
+            return photo
+        x1, y1, x2, y2 = box.clip(0, photo.size * 2).tolist()
+        if x1 == x2 or y1 == y2:
+            cause = f"its box {box.tolist()} lies outside its {photo.width}x{photo.height} pixels"
+            raise DataError(f"{self.name(index)} can't be cropped, because {cause}")
+        return photo.crop((x1, y1, x2, y2))
