@@ -116,6 +116,12 @@ def test_what_is_no_box_is_named(tmp_path, box):
         open_training_set(described(make(tmp_path, "{p}_{s}.png,{p}," + box), "label = 2", "box = { xywh = 3 }"))
 
 
+def test_thousands_are_not_taken_for_decimals(tmp_path):
+    table = make(tmp_path, '{p}_{s}.png,{p},"1,001",0,4,4', above=["path,label,x,y,w,h"])
+    with refused("line 2: '1,001, 0, 4, 4' is no box"):
+        open_training_set(offered(table, "it has boxes"))
+
+
 def shades_of(found):
     shades = [found.images.load(i).getpixel((0, 0))[0] for i in range(len(found.images))]
     return shades[: found.num_queries], shades[found.num_queries :]

@@ -195,6 +195,13 @@ def test_labels_that_a_spreadsheet_has_touched(tmp_path, capsys):
     assert "'0' and '0.0'" in said
 
 
+@pytest.mark.parametrize(("one", "other"), [("Zoë B", "Zoe\u0308 B"), ("Zoë B", "Zoë\xa0B"), ("7", "\uff17")])
+def test_one_label_in_two_unicode_forms(tmp_path, one, other):
+    found = open_training_set(make(tmp_path, [f"0_0.png,{one}", f"0_1.png,{other}", "1_0.png,x²"]))
+    assert found.labels.tolist() == [0, 0, 1]
+    assert found.class_names[1] == "x²"
+
+
 @pytest.mark.parametrize("header", ["", "path,identity,split", "path,identity,use", "path,identity,dataset"])
 def test_a_split_column(tmp_path, capsys, header):
     path = make(tmp_path, [f"{p}_{s}.png,{p},{'Test' if p > 1 else 'Train'}" for p, s in GRID], above=[header])
@@ -386,6 +393,7 @@ def test_columns_that_are_not_what_they_seem(tmp_path, header, row):
     ("header", "row"),
     [
         (["a,b,is_different"], "{0},{1},{2:d}"),
+        ([], "{0},{1},{3:.2E}"),
         ([], "{0}\n{1}"),
         ([], '"{0}" "{1}" {3:d}'),
         (["image,masked_image,label"], "{0},{1},{3:d}"),

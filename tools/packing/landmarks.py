@@ -1,9 +1,11 @@
 """A file of five landmarks for each image. Names are kept as hashes, so that a line costs 60 bytes."""
 
+import math
 import os
 import re
 from array import array
 from hashlib import blake2b
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -43,14 +45,15 @@ class Landmarks:
         table = Table(Description(path), _is_title, are_paths=lambda starts: not is_number(starts[0].split()[0]))
         name, numbers = _columns(table)
         self.example = table.top[0][name]
-        self._require_a_face_s_order([[to_number(row[i]) for i in numbers] for row in table.top[:200]])
+        self._require_a_face_s_order([[to_number(row[i], table.separator) for i in numbers] for row in table.top[:200]])
         hashes, points, lines = array("q"), array("f"), array("i")
         for line_numbers, cells in table.chunks(may_end_early=True):
             for line, image, *point in zip(line_numbers, cells[name], *(cells[i] for i in numbers[:10]), strict=True):
-                if not all(is_number(cell) or cell in JUNK for cell in point):
+                found = [to_number(cell, table.separator) for cell in point]
+                if not JUNK.issuperset(compress(point, map(math.isnan, found))):  # which marks a detector's failure
                     raise UserError(f"{path}, line {line}: {_EXPECTED}; correct that line")
                 hashes.append(_hash(_plain(image)))
-                points.extend(map(to_number, point))
+                points.extend(found)
                 lines.append(line)
         for message in table.notes:
             note(message)

@@ -1,6 +1,7 @@
 """What a table's cells mean: classes, cameras, flags and numbers, also after a spreadsheet has rewritten them."""
 
 import re
+from unicodedata import normalize
 
 import numpy as np
 
@@ -8,8 +9,9 @@ from ...sets import Column, Names
 
 JUNK = frozenset({"", "-1", "-1.0", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "<NA>", "null", "NULL", "None"})
 JUNK |= {"#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!"}  # a spreadsheet's errors
-SAME = ("1", "1.0", "true", "yes", "same", "match", "genuine", "positive")
-DIFFERENT = ("0", "0.0", "-1", "false", "no", "different", "diff", "mismatch", "impostor", "imposter", "negative")
+YES, NO = ("true", "yes"), ("false", "no")
+SAME = ("same", "match", "genuine", "positive")
+DIFFERENT = ("different", "diff", "mismatch", "impostor", "imposter", "negative")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0*")
 _CAMERA = re.compile(r"^(c|cam|camera)?[_ ]?0*(\d+)([.,]0*)?$")
@@ -20,9 +22,17 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
 
-def to_number(cell: str) -> float:
-    """With a decimal point or a decimal comma. Anything else is NaN."""
-    return float(cell.replace(",", ".")) if is_number(cell) else np.nan
+def to_number(cell: str, separator: str) -> float:
+    """NaN for anything else. In a table that commas split, a comma may mark thousands, so it is no decimal point."""
+    return float(cell.replace(",", ".")) if is_number(cell) and separator not in cell else np.nan
+
+
+def to_flag(cell: str, is_turned: bool = False) -> bool | None:
+    """Whether a pair matches. A title such as is_different turns 1 and yes around, but not the word same."""
+    word, number = cell.lower(), to_number(cell, ";")
+    if word in YES + NO or number in (-1, 0, 1):
+        return (word in YES or number == 1) != is_turned
+    return word in SAME if word in SAME + DIFFERENT else None
 
 
 def numbers_in(cell: str) -> list[str]:
@@ -32,10 +42,13 @@ def numbers_in(cell: str) -> list[str]:
 
 def classes_of(labels: Column, source: object, notes: list[str]) -> tuple[np.ndarray, Names]:
     names, respelt = labels.distinct(), None
-    plain = [match[1] if (match := _WHOLE_NUMBER.fullmatch(name)) else name for name in names]
+    whole = [match[1] if (match := _WHOLE_NUMBER.fullmatch(name)) else name for name in names]
+    plain = [normalize("NFKC", name) for name in whole]  # accents, spaces and digits each have several code points
     if twice := _spelt_twice(names, plain):
         notes.append(f"{source}: some labels are spelt in two ways, such as {twice}; each such pair is one class")
-        names, respelt = plain, dict(zip(names, plain, strict=True))
+        spelling = dict(sorted(zip(plain, whole, strict=True), reverse=True))  # whatever the order of the rows
+        respelt = {name: spelling[key] for name, key in zip(names, plain, strict=True)}
+        names = list(spelling.values())
     if twice := _spelt_twice(names, [name.casefold().lstrip("0") for name in names]):
         way_out = "if they are one identity, spell them alike"
         notes.append(f"{source}: labels such as {twice} differ only in case or zeros, and stay apart; {way_out}")
@@ -50,11 +63,12 @@ def cameras_of(cameras: Column) -> np.ndarray:
     return cameras.numbered(respelt)[0]
 
 
-def values_of(cells: Column) -> np.ndarray:
+def values_of(cells: Column, separator: str) -> np.ndarray:
     """[N] of float32 if all are numbers or missing, which gives NaN; and otherwise of text."""
     rows, texts = cells.numbered()
-    if all(text in JUNK or is_number(text) for text in texts):
-        return np.array(list(map(to_number, texts)), np.float32)[rows]
+    numbers = np.array([to_number(text, separator) for text in texts], np.float32)
+    if JUNK.issuperset(texts.chosen(np.isnan(numbers))):
+        return numbers[rows]
     return np.array(list(texts))[rows]
 
 

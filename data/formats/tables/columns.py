@@ -9,7 +9,7 @@ from utils.errors import UserError
 from ...images import is_image_name
 from ..description import FOLDER, OWN_TABLE, Description, Lines
 from ..file_names import GALLERY, PARTS, QUERY, TEST, TRAINING, VALIDATION
-from .cells import DIFFERENT, JUNK, SAME, is_number, numbers_in
+from .cells import JUNK, is_number, numbers_in, to_flag
 from .locate import folders_holding, image_folder
 from .table import Table
 from .titles import BOXES, CAMERAS, FLAGS, HARMLESS, IMAGES, LABELS, MARKS, SPLITS, is_listed
@@ -108,7 +108,9 @@ def _label(table: Table, images: list[int], columns: list[int], named: set[int],
     if not has_titles and not columns:
         return None
     if not has_titles and len(columns) == 2 and table.path.suffix.lower() == ".lst":
-        if images == [2] and table.top[0][0].isdecimal() and _variety(table, 0) == len(table.top):  # MXNet's: number, label, path
+        if (
+            images == [2] and table.top[0][0].isdecimal() and _variety(table, 0) == len(table.top)
+        ):  # MXNet's: number, label, path
             return 1
         if images == [1] and set(table.column(0)) == {"1"}:  # InsightFace's: 1, path, label
             return 2
@@ -180,7 +182,9 @@ def _marked(table: Table, marks: list[int], part: str) -> tuple[object, str]:
     """With a mark for one part alone, the other rows are the other part."""
     own = _titled(table, marks, MARKS[part])
     column = (own or marks)[0]
-    return {table.key(column): [value for value in _values(table, column) if (value in SAME) == bool(own)]}, "its rows"
+    return {
+        table.key(column): [value for value in _values(table, column) if bool(to_flag(value)) == bool(own)]
+    }, "its rows"
 
 
 def _is_split(table: Table, column: int) -> bool:
@@ -195,8 +199,7 @@ def _is_harmless(table: Table, column: int) -> bool:
 
 def _has_flags(table: Table, column: int) -> bool:
     """A few spoilt cells are named later."""
-    others = [cell for cell in table.column(column) if cell.lower() not in SAME + DIFFERENT]
-    return 2 * len(others) < len(table.top) and not any(map(is_number, others))
+    return list(map(to_flag, table.column(column))).count(None) <= 1 + len(table.top) // 10
 
 
 def _described_label(table: Table) -> int | None:

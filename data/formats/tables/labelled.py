@@ -113,7 +113,7 @@ def _scan(table: Table, purpose: Purpose) -> Index:
         root=root,
         source=f"{source} of {table.path.name}",
         boxes=all_boxes if description.box else None,
-        columns={str(key): values_of(column) for key, column in kept.items()},
+        columns={str(key): values_of(column, table.separator) for key, column in kept.items()},
         num_queries=ends[0] if len(ends) > 1 else 0,
         has_camera_column=columns.camera is not None,
     )

@@ -13,13 +13,12 @@ from utils.messages import note
 
 from ...images import ImageFiles, is_image_name
 from ...sets import Names, Pairs
-from .cells import DIFFERENT, SAME
+from .cells import to_flag
 from .columns import Purpose, find_columns, image_columns
 from .locate import Completer, folders_holding, image_folder
 from .rows import ImagePaths, chosen_rows
 from .table import Row, Table
 
-_YES_OR_NO = (*SAME[:4], *DIFFERENT[:5])  # whose meaning a title such as is_different turns around
 _CALLED_PAIRS = re.compile(r"(?<![A-Za-z])pairs?(list)?(?![a-z])|Pairs?(?![a-z])|(?<![A-Z])PAIR")
 _FOLDS = {str(number) for number in range(11)}
 
@@ -70,10 +69,10 @@ def _read_flagged_pairs(table: Table, images: list[int]) -> Pairs:
     image_paths, names, same = ImagePaths(table), list[str](), list[bool]()
     for chunk in chosen_rows(table, columns.parts[0]):
         names += [name for pair in zip(*(image_paths(chunk, i) for i in images), strict=True) for name in pair]
-        for number, flag in zip(chunk[0], map(str.lower, chunk[1][columns.label]), strict=True):
-            if flag not in SAME + DIFFERENT:
-                raise UserError(f"{table.path}, line {number}: {flag[:80]!r} is neither 1 for a match nor 0: mend it")
-            same.append((flag in SAME) != bool(is_turned and flag in _YES_OR_NO))
+        for number, cell in zip(chunk[0], chunk[1][columns.label], strict=True):
+            if (flag := to_flag(cell, bool(is_turned))) is None:
+                raise UserError(f"{table.path}, line {number}: {cell[:80]!r} is neither 1 for a match nor 0: mend it")
+            same.append(flag)
     return _pairs(table, image_paths.root, names, same)
 
 

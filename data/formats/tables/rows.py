@@ -91,7 +91,7 @@ def boxes_of(table: Table, chunk: Chunk) -> np.ndarray:
     for row, cells in enumerate(zip(*sides.values(), strict=True)):
         if JUNK.issuperset(cells):
             continue
-        numbers = list(map(to_number, numbers_in(cells[0]) if len(cells) == 1 else cells))
+        numbers = [to_number(cell, table.separator) for cell in (numbers_in(cells[0]) if len(cells) == 1 else cells)]
         x1, y1, x2, y2 = numbers if len(numbers) == 4 else [np.nan] * 4
         if "w" in sides or "xywh" in sides:
             x2, y2 = x1 + x2, y1 + y2

@@ -117,7 +117,7 @@ class Table:
         self.width = Counter(map(len, body)).most_common(1)[0][0] if body else 0
 
         def has_title(row: Row) -> bool:
-            return any(is_title(cell) and cell not in rows[-1] for cell in row)
+            return any(is_title(cell) and (row is rows[-1] or cell not in rows[-1]) for cell in row)
 
         def is_row(row: Row) -> bool:
             if self.has_extensions:
