@@ -22,8 +22,8 @@ SETS = {  # the table's name, its header, a row, and an image
     ),
     "wildlife-datasets": (
         "metadata.csv",
-        "image_id,identity,path,date,orientation,species,split,dataset",
-        "{row},{p},images/{p}/{s}.jpg,2020-01-0{s},left,zebra,train,Plains{half}",
+        "image_id,identity,path,date,orientation,species,split,dataset,cluster_id",
+        "{row},{p},images/{p}/{s}.jpg,2020-01-0{s},left,zebra,train,Plains{half},c{s}",
         "images/{p}/{s}.jpg",
     ),
 }

@@ -11,8 +11,8 @@ FLAGS = ["label", "same", "is_same", "issame", "match", "is_match", "target", "f
 CAMERAS = ["camera", "cam", "camera_id", "cam_id", "camid"]
 SPLITS = ["split", "subset", "partition", "set", "phase", "original_split", "is_train", "is_test", "is_val"]
 HARMLESS = ["image_id", "index", "unnamed_0", "super_class_id", "species", "dataset", "date", "time", "timestamp",
-            "orientation", "viewpoint", "quality", "score", "confidence", "width", "height", "fold", "url", "note",
-            "notes", "comment", "comments", "remarks", "description"]
+            "orientation", "viewpoint", "keypoints", "segmentation", "cluster_id", "quality", "score", "confidence",
+            "width", "height", "fold", "url", "note", "notes", "comment", "comments", "remarks", "description"]
 
 # These are never read by themselves. They let a refusal offer the line for them.
 MARKS = {"query": ["is_query", "query"], "gallery": ["is_gallery", "gallery"]}
