@@ -17,13 +17,8 @@ __all__ = ["load_model", "main"]  # load_model(checkpoint).embed(images) does th
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = model_parser(__doc__)
-    parser.add_argument(
-        "--data_path",
-        type=Path,
-        required=True,
-        metavar="DATA",
-        help="a folder, arranged in any way; a table; or a .toml",
-    )
+    sources = "a folder, arranged in any way; a table; or a .toml"
+    parser.add_argument("--data_path", type=Path, required=True, metavar="DATA", help=sources)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="arrays: paths, embeddings, boxes")
     args = parser.parse(argv)
     require_output_file("--out", args.out, [args.checkpoint, *(args.code or []), args.data_path])

@@ -53,7 +53,12 @@ def queries_without_match(data: Labelled | QueryGallery) -> tuple[int, int]:
 def overlap_warnings(train: Labelled, name: str, validation: ValidationSet) -> Iterator[str]:
     if isinstance(validation, Templates):  # its files and its numbers say nothing of who is shown
         return
-    if images := _shared_images(train.images, validation.images):
+    images = _shared_images(train.images, validation.images)
+    if isinstance(validation, QueryGallery):
+        gallery = range(validation.num_queries, len(validation.images))
+        if images and images == list(map(validation.images.name, gallery)):  # a closed set, which is meant to be so
+            return
+    if images:
         yield (
             f"{len(images):,} images of the validation set {name} are also trained on, such as {images[0]}, "
             "so its scores will be too high"

@@ -128,7 +128,10 @@ def describe(path: Path) -> Description:
             lines[key] = {column: _texts(values) for column, values in lines[key].items()}
     for key in ("skip_labels", "columns"):
         lines[key] = _texts(lines.get(key, []))
-    return Description(**lines, file=path)
+    description = Description(**lines, file=path)
+    if description.template and not description.template_fields():
+        raise UserError(f'{path}: images is a template, but it names no column; write one such as "train/{{c1}}.jpg"')
+    return description
 
 
 def _box(box: dict[str, Any], path: Path) -> dict[str, str | int]:

@@ -6,10 +6,10 @@ from utils.errors import UserError
 
 from ..boxes import CroppedImages
 from ..checks import queries_without_match
-from ..images import ImageFiles
+from ..images import ImageFiles, is_image_name
 from ..sets import Labelled, QueryGallery, ValidationSet
-from ..shaping import without_labels
-from .archives import require_packed
+from ..shaping import parts_of, without_labels
+from .archives import kind_of, require_packed
 from .description import Description, describe
 from .folders import find_images, read_folder
 from .ijb import is_ijb, read_ijb
@@ -39,15 +39,21 @@ def open_validation_set(path: Path, class_depth: int = 1) -> ValidationSet:
 def open_images(path: Path) -> ImageFiles | CroppedImages:
     """To embed: all under a folder, or all that a table lists."""
     description = describe(path)
-    return find_images(description.path) if description.path.is_dir() else read_table_of_images(description)
+    path = description.path
+    if path.is_dir():
+        description.allow_only("a folder", *_KEYS_OF_FOLDERS)
+        return find_images(path)
+    if path.suffix.lower() in (".rec", ".bin") or is_image_name(path.name) or kind_of(path):
+        raise UserError(f"{path} is neither a folder nor a table: name a folder of images, or a table that lists them")
+    return read_table_of_images(description)
 
 
 def has_query_and_gallery(path: Path) -> bool:
     description = describe(path)
+    if description.query is not None:
+        return True
     layout = reid_layout(description.path)
-    return description.query is not None or (
-        layout is not None and all((description.path / part).exists() for part in layout[1:])
-    )
+    return layout is not None and all((description.path / part).exists() for part in layout[1:])
 
 
 def _require_matches(found: Labelled | QueryGallery, description: Description) -> None:
@@ -55,7 +61,7 @@ def _require_matches(found: Labelled | QueryGallery, description: Description) -
     if count and 2 * without <= count:
         return
     cause = f"{without:,} of its {count:,} queries have no match, so its scores would mean little"
-    is_table = description.path.is_file() and description.path.suffix.lower() != ".rec"
+    is_table = description.path.is_file() and isinstance(parts_of(found.images)[0], ImageFiles | CroppedImages)
     if is_table and isinstance(found, Labelled) and (lines := closed_set_lines(description)):
         raise description.incomplete(f"{cause}, unless they search the training rows", lines)
     way_out = "check its labels and cameras, or say with query and gallery in a .toml which images search which"

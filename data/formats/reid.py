@@ -21,6 +21,7 @@ LAYOUTS = [  # training, query, gallery
     ("image_train", "image_query", "image_test"),  # VeRi-776
     ("list_train.txt", "list_query.txt", "list_gallery.txt"),  # MSMT17
     ("train", "query", "gallery"),
+    ("train", "probe", "gallery"),
     ("train", "query", "test"),  # LTCC
 ]
 
@@ -86,12 +87,8 @@ def _read_part(root: Path, part: str, description: Description) -> tuple[list[Sh
     # Where folders and names agree, Market's names spell the identity, and otherwise the folders do.
     by_name = bool(pattern) or any(MARKET.match(name) and "_c" in name for name in map(os.path.basename, paths))
     by_name = by_name and not label
-    if (
-        not (pattern or label)
-        and all(folders)
-        and len(set(folders)) > 1
-        and (cause := disagreement(folders, identities))
-    ):
+    has_folders = all(folders) and len(set(folders)) > 1
+    if not (pattern or label) and has_folders and (cause := disagreement(folders, identities)):
         may_number_shots = len(set(zip(folders, identities, strict=True))) == len(paths)
         by_name = by_name and not (may_number_shots and disagreement(folders, cameras))
         way_out = f'to choose, pass a .toml with path, and name_pattern or label = "{FOLDER}"'

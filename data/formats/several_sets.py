@@ -58,7 +58,7 @@ def require_one_set(description: Description, class_depth: int) -> None:
             note(f"{root}: the classes of all its parts are used, {found}; to keep them apart, {way_out}")
         elif folders or not any(map(is_image_name, files)):
             raise UserError(f"{root} holds the parts of a set, not identities: {found}; {way_out}")
-    elif tables and len(folders) < 4:
+    elif tables and len(folders) < 4 and not description.file:
         note(f"{root}: its {len(folders)} folders are the classes; if the labels are in {tables[0]}, name that file")
     elif len(parts) > 1:
         note(f"{root}: {listed(parts, 8)} are taken for identities; if they are parts of a set, name one of them")

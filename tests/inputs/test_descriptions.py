@@ -54,12 +54,16 @@ def assert_cropped(found):
         ("left,top,width,height", "{x},{y},16,16", ("", "")),
         ("bbox", '"[{x}, {y}, 16.0, 16]"', ("", "")),
         ("region", "{x} {y} {x2} {y2}", ("xywh", "xyxy")),
-        ("l,t,r,b", "{x},{y},{x2},{y2}", ("# box", "box")),
+        ("bbox_xyxy", "{x} {y} {x2} {y2}", ("", "")),
+        ("x_1,y_1,width,height", "{x},{y},16,16", ("", "")),
+        ("l,t,r,b", "{x},{y},{x2},{y2}", ("", "")),
+        ("l,t,across,down", "{x},{y},16,16", ("", "")),
     ],
 )
 def test_boxes_are_refused_with_a_description_that_crops(tmp_path, titles, box, fill):
     path = two_on_each_photo(tmp_path, titles, box)
-    assert_cropped(open_training_set(offered(path, "it has boxes|could be the label", fill=fill)))
+    assert_cropped(open_training_set(offered(path, "it has boxes|could be a box", fill=fill)))
+    assert embed.open_images(offered(path, "box", embed.open_images, fill)).load(0).size == (16, 16)
     assert open_training_set(described(path, 'label = "label"', "box = {}")).images.load(0).size == (32, 32)
 
 
@@ -142,7 +146,7 @@ def test_marks_for_query_and_gallery(tmp_path, titles, marks, gallery):
     assert contents(open_training_set(path)) == RIGHT[:6]
 
 
-def test_test_rows_search_the_training_rows(flags, tmp_path):
+def test_test_rows_search_the_training_rows(flags, tmp_path, capsys):
     rows = [f"{p},{p}_{s}.png,{'test' if s == 2 else 'train'}" for p, s in GRID]
     path = make(tmp_path / "set", rows, above=["identity,path,split"])
     path = offered(path, "4 of its 4 queries have no match", open_validation_set)
@@ -152,6 +156,7 @@ def test_test_rows_search_the_training_rows(flags, tmp_path):
         "val/rank1",
         "val/map",
     }
+    assert "too high" not in capsys.readouterr().err
 
 
 def test_queries_are_not_trained_on_unasked_and_may_differ_from_where(tmp_path):

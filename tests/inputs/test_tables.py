@@ -92,7 +92,8 @@ def test_a_camera_column_without_a_title_is_offered(tmp_path):
         ("id,path,individual_id", "{row},{p}/{s}.png,{p}", "'individual_id' or column 'id'"),
         ("path,label,weather", "{p}/{s}.png,{p},{s}", "'label' or column 'weather'"),
         ("path,camera", "{p}/{s}.png,{s}", "no column is the label"),
-        ("path,species", "{p}/{s}.png,{half}", "could be the label"),
+        ("path,species", "{p}/{s}.png,{half}", "no column is the label"),
+        ("path,whale", "{p}/{s}.png,{p}", "column 'whale' could be the label"),
         ("mask,image,label", "masks/{s}.png,{p}/{s}.png,{p}", "2 columns name images"),
     ],
 )
@@ -229,6 +230,25 @@ def test_a_split_in_other_words_is_asked_for(tmp_path, title, words, fill, lines
     assert contents(open_training_set(path)) == RIGHT[:6]
 
 
+def test_a_table_of_test_rows_alone_is_not_trained_on_unasked(tmp_path):
+    path = make(tmp_path, "{p}_{s}.png,{p},test", above=["path,label,split"])
+    assert contents(open_validation_set(path)) == RIGHT
+    assert contents(open_training_set(offered(path, "does not say which rows are for training"))) == RIGHT
+
+
+def test_the_names_are_offered_where_there_is_neither_a_label_nor_a_folder(tmp_path):
+    for row, header, cause in [("{row} {p}_{s}.png", "", "no class has two"), ("{p}_{s}.png", "path", "no column")]:
+        assert contents(open_training_set(offered(make(tmp_path, row, above=[header]), cause))) == RIGHT
+
+
+@pytest.mark.parametrize("separator", ["\t", ",", " "])
+@pytest.mark.parametrize("last", [3, 9])
+def test_rows_between_two_ditto_marks_are_not_lost(tmp_path, separator, last):
+    rows = [separator.join([f"{p}_{s}.png", str(p), '"' if 3 * p + s in (2, last) else "x"]) for p, s in GRID]
+    with refused(f"lines 4 to {last + 2} look like rows"):
+        open_training_set(make(tmp_path, rows, above=[separator.join(["path", "label", "notes"])]))
+
+
 def test_a_word_far_down_a_split_column_counts(tmp_path):
     rows = ["0_0.png,0,train"] * 3000 + ["1_0.png,1,holdout"]
     with refused("does not say which rows"):
@@ -281,6 +301,7 @@ def test_every_key_of_a_description(tmp_path):
         ('images = "nowhere"', "nowhere/0_0.png, which is missing"),
         ('images = "{who}.png"', "has no column 'who', or several; choose from 1, 2"),
         ('images = "{c1[99]}.png"', "the template in images fails"),
+        ('images = "images/{}"', "it names no column"),
         ("box = { x = 1, y = 2 }", "box needs a column for each"),
         ("query = { 2 = 0 }", "query and gallery go together"),
         ('query = "a"\ngallery = "b"', "each is written as query = { split"),
@@ -373,7 +394,7 @@ def test_a_spoilt_flag_is_named_and_an_empty_label_column_is_refused(tmp_path):
         open_validation_set(make(tmp_path, [f"0_0.png,0_1.png,{flag}" for flag in (1, "n/a", 0, 1, 0)]))
     with refused("no row is left"):
         open_training_set(make(tmp_path, "id{p}/{s}.png,", "id{p}/{s}.png", above=["path,label"]))
-    assert contents(open_training_set(make(tmp_path, "{p}_{s}.png,{p},", above=["image,who,"]))) == RIGHT
+    assert contents(open_training_set(make(tmp_path, "{p}_{s}.png,{p},", above=["image,label,"]))) == RIGHT
 
 
 @pytest.mark.parametrize(

@@ -368,6 +368,7 @@ def test_packing_with_landmarks(tmp_path, source, text):
         (landmark_lines(order=XS_FIRST), "all five x before the y"),
         (landmark_lines(name=lambda name: f"{name} 7"), "another number before"),
         (landmark_lines(end=" 1 2 3 4"), "has 14 columns of numbers: expected"),
+        (f"file,{','.join(f'x{i},y{i}' for i in range(7))}\n" + landmark_lines(",", ",1,2,3,4"), "has 14 columns"),
         (landmark_lines(order=slice(8)), "has 8 columns of numbers: expected"),
         (landmark_lines() + "c/1.jpg 1 2 3 4 five 6 7 8 9 10", "line 5: expected"),
     ],

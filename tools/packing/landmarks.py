@@ -115,7 +115,8 @@ def _columns(table: Table) -> tuple[int, list[int]]:
     """Of the name, and of the points: by their titles, or else the columns of numbers in their order."""
     columns = range(table.width)
     name = min(columns, key=lambda i: (not is_image_name(table.top[0][i]), table.titles[i] not in IMAGES))
-    for titles in _TITLES:
+    has_more_points = any(re.fullmatch("x_?6", title) for title in table.titles)
+    for titles in _TITLES[:1] if has_more_points else _TITLES:
         found = [[i for i in columns if re.fullmatch(title, table.titles[i])] for title in titles]
         if all(len(each) == 1 for each in found):
             return name, [each[0] for each in found]

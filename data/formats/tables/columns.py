@@ -1,5 +1,6 @@
 """The rule of docs/data.md: what each column of a table means, or a refusal with the description that would say it."""
 
+import operator
 import os
 from dataclasses import dataclass
 from typing import Literal
@@ -8,11 +9,11 @@ from utils.errors import UserError
 
 from ...images import is_image_name
 from ..description import FOLDER, OWN_TABLE, Description, Lines
-from ..file_names import GALLERY, PARTS, QUERY, TEST, TRAINING, VALIDATION
-from .cells import JUNK, is_number, numbers_in, to_flag
+from ..file_names import GALLERY, PARTS, QUERY, TEST, TRAINING, VALIDATION, pattern_for
+from .cells import JUNK, is_number, numbers_in, to_flag, to_number
 from .locate import folders_holding, image_folder
 from .table import Table
-from .titles import BOXES, CAMERAS, FLAGS, HARMLESS, IMAGES, LABELS, MARKS, SPLITS, is_listed
+from .titles import BOXES, CAMERAS, FLAGS, HARMLESS, IMAGES, LABELS, MARKS, SPLITS
 
 Purpose = Literal["training", "validation", "embedding"]
 Where = dict[int, set[str]]  # the values to keep in some columns, in lower case
@@ -55,9 +56,10 @@ def find_columns(table: Table, images: list[int], purpose: Purpose) -> Columns:
     rest = [i for i in free if i not in (*cameras, *marks, *box.values()) and table.titles[i] not in CAMERAS]
     parts = [_where(table, description.where)]
 
-    if box and description.box is None:
-        hint = "in pixels; write xyxy for xywh if a cell has two corners, and box = {} to keep the whole photos"
-        doubts["it has boxes"] = {"box": ({side: table.key(i) for side, i in box.items()}, hint)}
+    if description.box is None and (sides := box or _box_by_numbers(table, [i for i in rest if i not in named])):
+        offer = {} if len(images) == 2 else {side: table.key(i) for side, i in sides.items()}
+        hint = "docs/data.md#boxes has the other forms; with box = {}, the whole photos are used"
+        doubts["it has boxes" if box else "four columns of numbers could be a box"] = {"box": (offer, hint)}
     if purpose == "embedding":
         label = None  # so that rows without one stay
     else:
@@ -73,7 +75,8 @@ def find_columns(table: Table, images: list[int], purpose: Purpose) -> Columns:
         template = os.path.abspath(image_folder(table.column(column), description, []) / f"{{c{column + 1}}}")
         lines: Lines = {"images": (template, f"which column to load; {_about(table, images)}")}
         lines |= {} if label is None else {"label": (table.key(label), "the identity")}
-        doubts[f"{len(images)} columns name images, and none says by 1 or 0 whether a pair matches"] = lines
+        but = "" if purpose == "embedding" else ", and none says by 1 or 0 whether a pair matches"
+        doubts[f"{len(images)} columns name images{but}"] = lines
     if doubts:
         lines = {key: line for each in reversed(doubts.values()) for key, line in each.items()}
         raise description.incomplete(", and ".join(doubts), lines)
@@ -90,6 +93,13 @@ def closed_set_lines(description: Description) -> Lines:
     return {}
 
 
+def label_from_paths(paths: list[str]) -> Lines:
+    """For a refusal, where no column can be the label."""
+    if paths and len({os.path.dirname(path.replace("\\", "/")) for path in paths}) == 1:
+        return {"name_pattern": pattern_for(paths[0])}
+    return {"label": (FOLDER, "each image's folder, or a column's title or number")}
+
+
 def _label(table: Table, images: list[int], columns: list[int], named: set[int], doubts: Doubts) -> int | None:
     """Beside the columns that we list or the description names, just one may be left."""
     is_pairs, has_titles = len(images) == 2, any(table.titles)
@@ -98,11 +108,8 @@ def _label(table: Table, images: list[int], columns: list[int], named: set[int],
     if not (is_pairs or _titled(table, images, IMAGES)):  # then an image_id may be what names the images
         rest += [i for i in _titled(table, columns, IMAGES) if i not in rest]
     rest = [i for i in rest if i not in named or table.titles[i] in wanted] or rest
-    if len(rest) == 1 and not _is_split(table, rest[0]):
-        others = [title for i, title in enumerate(table.titles) if i not in images]
-        is_plain = not has_titles or (len(columns) == 1 and not is_pairs and not any(map(is_listed, others)))
-        if is_plain or table.titles[rest[0]] in wanted:
-            return rest[0]
+    if len(rest) == 1 and not _is_split(table, rest[0]) and (table.titles[rest[0]] in wanted or not has_titles):
+        return rest[0]
     if is_pairs and not columns:
         raise UserError(f"{table.path} has two images on each line: add a third column, 1 if they show one identity")
     if not has_titles and not columns:
@@ -118,22 +125,17 @@ def _label(table: Table, images: list[int], columns: list[int], named: set[int],
     def likelihood(i: int) -> tuple[bool, ...]:
         return is_pairs and _has_flags(table, i), _variety(table, i) < len(table.top), table.titles[i] in wanted
 
-    choices = [i for i in rest or columns if not _is_split(table, i)]
+    choices = [i for i in rest if not _is_split(table, i)]
     choices.sort(key=lambda i: (likelihood(i), _variety(table, i)), reverse=True)
     meaning = "the column that is 1 for one identity" if is_pairs else f'the identity, or "{FOLDER}"'
-    lines: Lines = {
-        "label": (table.key(choices[0]) if rest and choices else FOLDER, f"{meaning}; {_about(table, choices)}")
-    }
+    lines: Lines = {"label": (table.key(choices[0]), f"{meaning}; {_about(table, choices)}")} if choices else {}
     if len(choices) > 1 and not is_pairs:
         lines["# camera"] = table.key(choices[1]), "if a column is the camera"
         lines["# where"] = {table.key(choices[-1]): table.column(choices[-1])[0]}, "if only some rows count"
-    if len(choices) > 4:
-        lines["# box"] = (
-            dict(zip(("x1", "y1", "x2", "y2"), map(table.key, sorted(choices[1:])), strict=False)),
-            "if any",
-        )
     cause = f"{' or '.join(map(table.name, choices[:4]))} could be the label" if choices else "no column is the label"
-    doubts[cause + (" (a name with spaces needs quotes)" if table.separator == " " and not has_titles else "")] = lines
+    cause += "".join(f", and {table.name(i)} could be the split" for i in rest if i not in choices)
+    cause += " (a name with spaces needs quotes)" if table.separator == " " and not has_titles else ""
+    doubts[cause] = lines or label_from_paths(table.column(images[0]) if images else [])
     return next(iter(choices), None)
 
 
@@ -147,7 +149,7 @@ def _parts(table: Table, splits: list[int], purpose: Purpose, doubts: Doubts) ->
     if not (searches or splits or where):
         splits = list(query)  # or the queries would be trained on
     is_settled = any(i in where or (searches and (i in query or i in gallery)) for i in splits)
-    values = {} if is_settled else {i: found for i in splits if len(found := _values(table, i)) > 1}
+    values = {} if is_settled else {i: found for i in splits if any(found := _values(table, i))}
     if values:
         split, words = next(iter(values.items()))
         is_clear = len(values) == 1 and set(words) <= PARTS | set(map(str.lower, JUNK))
@@ -174,7 +176,18 @@ def _box(table: Table) -> dict[str, int]:
     for i in range(table.width):
         cells = [numbers_in(cell) for cell in set(table.column(i)) - JUNK]
         if cells and all(len(cell) == 4 and all(map(is_number, cell)) for cell in cells):
-            return {"xywh": i}
+            return {"xyxy" if "xyxy" in titles[i] else "xywh": i}
+    return {}
+
+
+def _box_by_numbers(table: Table, columns: list[int]) -> dict[str, int]:
+    """Four side by side, under titles that we don't list."""
+    numbers = {i: [to_number(cell, table.separator) for cell in table.column(i) if cell not in JUNK] for i in columns}
+    sides = {i for i in columns if sum(numbers[i]) >= 0 and table.titles[i] not in (*LABELS, *IMAGES, "index")}
+    for first in sorted(sides, reverse=True):
+        if sides.issuperset(four := range(first, first + 4)) and min(max(numbers[i], default=0) for i in four[2:]) > 1:
+            has_corners = all(all(map(operator.lt, numbers[i], numbers[i + 2])) for i in four[:2])
+            return dict(zip(("x1", "y1", "x2", "y2") if has_corners else "xywh", four, strict=True))
     return {}
 
 

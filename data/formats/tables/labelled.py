@@ -9,7 +9,7 @@ import numpy as np
 from utils.errors import UserError
 
 from ...boxes import CroppedImages
-from ...images import ImageFiles, is_image_name
+from ...images import ImageFiles
 from ...sets import Column, Labelled, Names, ValidationSet
 from ..description import FOLDER, OWN_TABLE, Description
 from ..file_names import parse_name, recurring_folders
@@ -17,7 +17,7 @@ from ..index_cache import Index, cached_index
 from ..joined import joined_set_names
 from ..query_gallery import query_and_gallery
 from .cells import cameras_of, classes_of, values_of
-from .columns import Purpose, find_columns, image_columns
+from .columns import Purpose, find_columns, image_columns, label_from_paths
 from .pairs import read_pairs
 from .rows import ImagePaths, boxes_of, chosen_rows
 from .table import Table
@@ -29,8 +29,9 @@ def read_training_table(description: Description) -> Labelled:
         raise UserError(f"{table.path} holds pairs, not classes: pass it as --val_path")
     labelled = _index(table, "training").labelled_files()
     if not description.label and np.bincount(labelled.labels).max() < 2:
+        last = len(labelled.labels) - 1
         cause = f"no class has two images, by {labelled.source} (if the labels are in a second file, {OWN_TABLE})"
-        raise description.incomplete(cause, {"label": (FOLDER, "each image's folder, or a column's title or number")})
+        raise description.incomplete(cause, label_from_paths([labelled.images.name(0), labelled.images.name(last)]))
     return replace(labelled, set_names=joined_set_names(description.path))
 
 
@@ -60,18 +61,17 @@ def _scan(table: Table, purpose: Purpose) -> Index:
     description, image_paths, image = table.description, ImagePaths(table), next(iter(columns.images), None)
     pattern, kept = description.name_pattern, {key: Column() for key in description.columns}
     text, lengths, labels, cameras = bytearray(), array("q", [0]), Column(), Column()
-    boxes, ends, watched = [np.zeros((0, 4), np.int32)], list[int](), dict[str, None]()
+    boxes, ends = [np.zeros((0, 4), np.int32)], list[int]()
     by_name = names_camera = False
-    for part in columns.parts:
-        for chunk in chosen_rows(table, part, columns.label):
+    for part, use in zip(
+        columns.parts, [purpose] if len(columns.parts) == 1 else ["the queries", "the gallery"], strict=True
+    ):
+        for chunk in chosen_rows(table, part, use, columns.label):
             paths, cells = image_paths(chunk, image), chunk[1]
             if not text:
                 identities, named_cameras = zip(*(parse_name(path, pattern) for path in paths), strict=True)
                 by_name = not description.label and (description.names_identity or all(identities))
                 names_camera = any(named_cameras) if pattern else all(named_cameras)
-                watched |= dict.fromkeys(["", *paths[::50]])  # they go if the images move
-            if image is None or not is_image_name(cells[image][0]):  # a folder changes with a file's extension
-                watched |= dict.fromkeys(map(os.path.dirname, paths))
             joined = "".join(paths)
             text += os.fsencode(joined)
             lengths.extend(map(len, paths if joined.isascii() else map(os.fsencode, paths)))  # type: ignore[arg-type]
@@ -101,13 +101,13 @@ def _scan(table: Table, purpose: Purpose) -> Index:
     if whole := np.count_nonzero(~all_boxes.any(axis=1)):
         table.notes.append(f"{table.path}: {whole:,} rows have no box, so their whole photos are used")
     root = os.path.abspath(image_paths.root)
-    if root == os.path.abspath(table.path.parent):  # runs and descriptions come and go there
-        del watched[""]
+    watched = [os.path.abspath(table.path), *(os.path.join(root, path) for path in image_paths.watched)]
+    watched += [] if image_paths.root == table.path.parent else [root]  # beside a table, runs come and go
     return Index(
         np.cumsum(starts, out=starts),
         np.frombuffer(text, np.uint8),
         *classes_of(labels, table.path, table.notes),
-        watched=Names.pack([os.path.abspath(table.path), *(os.path.join(root, path) for path in watched)]),
+        watched=Names.pack(watched),
         notes=Names.pack(dict.fromkeys(table.notes)),
         cameras=cameras_of(cameras) if len(cameras) else None,
         root=root,

@@ -67,7 +67,7 @@ def _read_flagged_pairs(table: Table, images: list[int]) -> Pairs:
     if is_turned := re.search("diff|mismatch|impost|no[nt]_?(match|same)", table.titles[columns.label]):
         table.notes.append(f"{table.path}: 1 in {table.name(columns.label)} is read as two different identities")
     image_paths, names, same = ImagePaths(table), list[str](), list[bool]()
-    for chunk in chosen_rows(table, columns.parts[0]):
+    for chunk in chosen_rows(table, columns.parts[0], "validation"):
         names += [name for pair in zip(*(image_paths(chunk, i) for i in images), strict=True) for name in pair]
         for number, cell in zip(chunk[0], chunk[1][columns.label], strict=True):
             if (flag := to_flag(cell, bool(is_turned))) is None:

@@ -1,5 +1,6 @@
 """The rows of a table that count, and their images' paths and boxes."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from .locate import Completer, image_folder
 from .table import Chunk, Table
 
 
-def chosen_rows(table: Table, where: Where, label: int | None = None) -> Iterator[Chunk]:
+def chosen_rows(table: Table, where: Where, use: str, label: int | None = None) -> Iterator[Chunk]:
     """A row without a label is passed over too. Among other negative labels, -1 is one more."""
     has_negatives = label is not None and any(re.fullmatch(r"-(?!1$)\d+", cell) for cell in table.column(label))
     junk = JUNK - {"-1"} if has_negatives else JUNK
@@ -39,8 +40,10 @@ def chosen_rows(table: Table, where: Where, label: int | None = None) -> Iterato
         others = ", among others" if len(found) > 5 else ""
         reasons.append(f"{rows} whose {table.name(column)} is {' or '.join(map(repr, list(found)[:5]))}{others}")
     if not count:
-        raise UserError(f"{table.path}: no row is left after passing over {', and '.join(reasons)}: check that column")
-    table.notes += [f"{table.path}: passed over {reason}" for reason in reasons]
+        raise UserError(
+            f"{table.path}: no row is left for {use} after passing over {', and '.join(reasons)}: check that column"
+        )
+    table.notes += [f"{table.path}: for {use}, passed over {reason}" for reason in reasons]
 
 
 class ImagePaths:
@@ -49,6 +52,7 @@ class ImagePaths:
     def __init__(self, table: Table) -> None:
         self._table, self.root = table, Path()
         self._complete: Completer | None = None
+        self.watched: dict[str, None] = {}  # paths from `root` that change if the images move or get another extension
 
     def __call__(self, chunk: Chunk, column: int | None) -> list[str]:
         """Without a `column`, the description's template gives them."""
@@ -57,6 +61,7 @@ class ImagePaths:
         if self._complete is None:
             self.root = image_folder(names, table.description, table.notes)
             self._complete = Completer(self.root)
+            self.watched |= dict.fromkeys(names[::25])
         if all(map(is_image_name, names)):
             return names
         paths = [name if is_image_name(name) else self._complete(name) for name in names]
@@ -64,6 +69,7 @@ class ImagePaths:
             row = paths.index(None)
             cause = f"{names[row][:80]!r} names no image in {self.root}"
             raise UserError(f"{table.path}, line {numbers[row]}: {cause}; mend or delete that line")
+        self.watched |= dict.fromkeys(map(os.path.dirname, names))
         return list(filter(None, paths))
 
     def _filled(self, cells: list[list[str]]) -> list[str]:
@@ -73,7 +79,7 @@ class ImagePaths:
             rows = zip(*fields.values(), strict=True)
             return [str(description.template).format_map(dict(zip(fields, row, strict=True))) for row in rows]
         except (LookupError, ValueError, AttributeError, TypeError) as error:
-            cause = f"the template in images fails on {self._table.path} ({error!r})"
+            cause = f"the template in images fails on {self._table.path} ({str(error).replace('_Cell', 'text')})"
             raise UserError(f'{description.file}: {cause}; write one such as "train/{{c1}}.jpg"') from None
 
 

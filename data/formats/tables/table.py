@@ -60,7 +60,12 @@ class Table:
             reader, number = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True), 0
             try:
                 for row in reader:
-                    number = reader.line_num
+                    number += 1
+                    if number < reader.line_num:  # a cell has line breaks
+                        if "".join(row).count(self.separator) >= (reader.line_num - number) * (len(row) - 1):
+                            cause = f"lines {number} to {reader.line_num} look like rows, but quotes make them one"
+                            raise UserError(f"{self.path}: {cause}; delete those quotes, or the line breaks")
+                        number = reader.line_num
                     if "".join(row).strip():
                         yield number, row
             except csv.Error as error:
@@ -134,7 +139,7 @@ class Table:
             if has_title(row) and len(row) == self.width - 1 > 2:  # R and CelebA give the first column no title
                 row = ["", *row]
             fits = len(row) >= self.width and not any(row[self.width :]) and not any(map(is_number, row))
-            if fits and not any(self._header) and (has_title(row) or len(cells) > 1) and row[0] != "#":
+            if fits and not any(self._header) and (has_title(row) or len(cells) > 2) and row[0] != "#":
                 self._header = row[: self.width]
             elif all(cell.isdecimal() and len(cell) < 12 for cell in cells):
                 self.counts_above = list(map(int, cells))

@@ -18,7 +18,7 @@ HARMLESS = ["image_id", "index", "unnamed_0", "super_class_id", "species", "data
 MARKS = {"query": ["is_query", "query"], "gallery": ["is_gallery", "gallery"]}
 BOXES = {  # without underscores, and after any prefix
     "x1 y1 x2 y2": ["x1 y1 x2 y2", "xmin ymin xmax ymax", "x0 y0 x1 y1", "left top right bottom"],
-    "x y w h": ["x y w h", "x y width height", "left top width height", "x1 y1 w h", "xmin ymin width height"],
+    "x y w h": ["x y w h", "x y width height", "left top width height", "x1 y1 w h", "x1 y1 width height"],
     "xywh": ["box"],
 }
 # fmt: on
