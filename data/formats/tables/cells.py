@@ -13,7 +13,7 @@ YES, NO = ("true", "yes"), ("false", "no")
 SAME = ("same", "match", "genuine", "positive")
 DIFFERENT = ("different", "diff", "mismatch", "impostor", "imposter", "negative")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
-_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0*")
+_WHOLE_NUMBER = re.compile(r"^(-?\d+)[.,]0*$")
 _CAMERA = re.compile(r"^(c|cam|camera)?[_ ]?0*(\d+)([.,]0*)?$")
 _ROUNDED = re.compile(r"\d([.,]\d{1,5})?E\+\d\d")
 
@@ -41,19 +41,14 @@ def numbers_in(cell: str) -> list[str]:
 
 
 def classes_of(labels: Column, source: object, notes: list[str]) -> tuple[np.ndarray, Names]:
-    names, respelt = labels.distinct(), None
-    whole = [match[1] if (match := _WHOLE_NUMBER.fullmatch(name)) else name for name in names]
-    plain = [normalize("NFKC", name) for name in whole]  # accents, spaces and digits each have several code points
-    if twice := _spelt_twice(names, plain):
-        notes.append(f"{source}: some labels are spelt in two ways, such as {twice}; each such pair is one class")
-        spelling = dict(sorted(zip(plain, whole, strict=True), reverse=True))  # whatever the order of the rows
-        respelt = {name: spelling[key] for name, key in zip(names, plain, strict=True)}
-        names = list(spelling.values())
+    respelt = _respelt(labels.distinct(), source, notes)
+    names = list(dict.fromkeys(respelt.values())) if respelt else labels.distinct()
     if twice := _spelt_twice(names, [name.casefold().lstrip("0") for name in names]):
         way_out = "if they are one identity, spell them alike"
         notes.append(f"{source}: labels such as {twice} differ only in case or zeros, and stay apart; {way_out}")
     if rounded := next(filter(_ROUNDED.fullmatch, names), None):
         notes.append(f"{source}: a spreadsheet has rounded labels such as {rounded}, which may merge identities")
+    del names  # a million of them are megabytes
     return labels.numbered(respelt)
 
 
@@ -72,9 +67,20 @@ def values_of(cells: Column, separator: str) -> np.ndarray:
     return np.array(list(texts))[rows]
 
 
+def _respelt(names: list[str], source: object, notes: list[str]) -> dict[str, str]:
+    """Empty, unless two of them are one number, or one text in two Unicode forms."""
+    whole = [name if name.isdecimal() else _WHOLE_NUMBER.sub(r"\1", name) for name in names]
+    plain = [normalize("NFKC", name) for name in whole]
+    if not (twice := _spelt_twice(names, plain)):
+        return {}
+    notes.append(f"{source}: some labels are spelt in two ways, such as {twice}; each such pair is one class")
+    spelling = dict(sorted(zip(plain, whole, strict=True), reverse=True))  # whatever the order of the rows
+    return {name: spelling[key] for name, key in zip(names, plain, strict=True)}
+
+
 def _spelt_twice(names: list[str], keys: list[str]) -> str:
-    first: dict[str, str] = {}
-    if keys == names:
+    if keys == names or len(set(keys)) == len(keys):
         return ""
+    first: dict[str, str] = {}
     pairs = ((first.setdefault(key, name), name) for name, key in zip(names, keys, strict=True))
-    return next((f"{one!r} and {other!r}" for one, other in pairs if one != other), "")
+    return next(f"{one!r} and {other!r}" for one, other in pairs if one != other)

@@ -13,7 +13,7 @@ from ..file_names import GALLERY, PARTS, QUERY, TEST, TRAINING, VALIDATION, patt
 from .cells import JUNK, is_number, numbers_in, to_flag, to_number
 from .locate import folders_holding, image_folder
 from .table import Table
-from .titles import BOXES, CAMERAS, FLAGS, HARMLESS, IMAGES, LABELS, MARKS, SPLITS
+from .titles import BOXES, CAMERAS, FLAGS, HARMLESS, IMAGES, LABELS, MARKS, SPLITS, is_listed
 
 Purpose = Literal["training", "validation", "embedding"]
 Where = dict[int, set[str]]  # the values to keep in some columns, in lower case
@@ -38,8 +38,8 @@ def image_columns(table: Table) -> list[int]:
         found = [i for i in columns if 2 * sum(map(is_image_name, table.column(i))) > len(table.top)]
     else:
         columns.sort(key=lambda i: (table.titles[i] not in IMAGES, table.titles[i] in LABELS, -_variety(table, i)))
-        most = 2 if table.width > 2 and table.titles[columns[0]] not in IMAGES else 1  # labels may name files too
-        found = sorted(i for i in columns[:most] if folders_holding(table.column(i), description))
+        second = [i for i in columns[1:] if table.width > 2 and not is_listed(table.titles[i])][:1]  # of a pair
+        found = sorted(i for i in columns[:1] + second if folders_holding(table.column(i), description))
     if not found:
         line = os.path.abspath(table.path.parent / f"FOLDER/{{c{columns[0] + 1}}}.jpg"), _about(table, columns)
         cause = f"no column names images in its folder or near it (if a second file names them, {OWN_TABLE})"
@@ -115,9 +115,8 @@ def _label(table: Table, images: list[int], columns: list[int], named: set[int],
     if not has_titles and not columns:
         return None
     if not has_titles and len(columns) == 2 and table.path.suffix.lower() == ".lst":
-        if (
-            images == [2] and table.top[0][0].isdecimal() and _variety(table, 0) == len(table.top)
-        ):  # MXNet's: number, label, path
+        is_numbered = table.top[0][0].isdecimal() and _variety(table, 0) == len(table.top)
+        if images == [2] and is_numbered:  # MXNet's: number, label, path
             return 1
         if images == [1] and set(table.column(0)) == {"1"}:  # InsightFace's: 1, path, label
             return 2
@@ -142,9 +141,8 @@ def _label(table: Table, images: list[int], columns: list[int], named: set[int],
 def _parts(table: Table, splits: list[int], purpose: Purpose, doubts: Doubts) -> list[Where]:
     """The description's own rows, within the purpose's part of any split that those don't mention."""
     description = table.description
-    where, query, gallery = (
-        _where(table, each) for each in (description.where, description.query, description.gallery)
-    )
+    where, query = _where(table, description.where), _where(table, description.query)
+    gallery = _where(table, description.gallery)
     searches = description.query is not None and purpose == "validation"
     if not (searches or splits or where):
         splits = list(query)  # or the queries would be trained on
@@ -195,9 +193,8 @@ def _marked(table: Table, marks: list[int], part: str) -> tuple[object, str]:
     """With a mark for one part alone, the other rows are the other part."""
     own = _titled(table, marks, MARKS[part])
     column = (own or marks)[0]
-    return {
-        table.key(column): [value for value in _values(table, column) if bool(to_flag(value)) == bool(own)]
-    }, "its rows"
+    values = [value for value in _values(table, column) if bool(to_flag(value)) == bool(own)]
+    return {table.key(column): values}, "its rows"
 
 
 def _is_split(table: Table, column: int) -> bool:

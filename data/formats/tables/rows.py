@@ -57,12 +57,14 @@ class ImagePaths:
     def __call__(self, chunk: Chunk, column: int | None) -> list[str]:
         """Without a `column`, the description's template gives them."""
         table, (numbers, cells) = self._table, chunk
-        names = [name.replace("\\", "/") for name in (self._filled(cells) if column is None else cells[column])]
+        names = self._filled(cells) if column is None else cells[column]
+        if "\\" in "".join(names):
+            names = [name.replace("\\", "/") for name in names]
         if self._complete is None:
             self.root = image_folder(names, table.description, table.notes)
             self._complete = Completer(self.root)
             self.watched |= dict.fromkeys(names[::25])
-        if all(map(is_image_name, names)):
+        if all(map(is_image_name, {name[-5:] for name in names})):  # no extension is longer
             return names
         paths = [name if is_image_name(name) else self._complete(name) for name in names]
         if None in paths:

@@ -76,8 +76,10 @@ class Table:
         all_rows, count = self.rows(), 0
         with progress(desc=f"reading {self.path}", unit=" rows") as bar:
             while chunk := list(islice(all_rows, _CHUNK)):
-                rows = [row if len(row) == self.width else self._fitted(n, row, may_end_early) for n, row in chunk]
-                yield [number for number, _ in chunk], [list(map(str.strip, each)) for each in zip(*rows, strict=True)]
+                numbers, rows = zip(*chunk, strict=True)
+                if set(map(len, rows)) != {self.width}:
+                    rows = tuple(self._fitted(number, row, may_end_early) for number, row in chunk)
+                yield numbers, [list(map(str.strip, cells)) for cells in zip(*rows, strict=True)]
                 count += len(rows)
                 bar.update(len(rows))
         if len(self.counts_above) == 1 and self.counts_above != [count]:
@@ -107,7 +109,7 @@ class Table:
         )
 
     def _fitted(self, number: int, row: Row, may_end_early: bool) -> Row:
-        row = _with_one_path(row) if self._joins_words else row
+        row = _with_one_path(row) if self._joins_words and len(row) != self.width else row
         if "".join(row[self.width :]).strip() or (len(row) < self.width and not (may_end_early and len(row) == 1)):
             cause = f"it has {len(row)} columns, and the others have {self.width}"
             way_out = f"mend or delete that line, and put quotes around a cell that holds {self.separator!r}"
