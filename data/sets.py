@@ -129,11 +129,19 @@ class Names:
         return Names(self.text[wanted.repeat(lengths)], np.concatenate([[0], lengths[wanted].cumsum()]))
 
 
+class _Numbering(dict[str | None, int]):
+    """A text that is looked up for the first time gets the next number."""
+
+    def __missing__(self, text: str | None) -> int:
+        self[text] = number = len(self)
+        return number
+
+
 class Column:
     """A text for each image, such as its label or its camera, at four bytes an image. None means unknown."""
 
     def __init__(self, texts: Iterable[str | None] = ()) -> None:
-        self._seen: dict[str | None, int] = {}
+        self._seen = _Numbering()
         self._rows = array("i")
         self.extend(texts)
 
@@ -144,8 +152,7 @@ class Column:
         return map(list(self._seen).__getitem__, self._rows)
 
     def extend(self, texts: Iterable[str | None]) -> None:
-        seen = self._seen
-        self._rows.extend(seen.setdefault(text, len(seen)) for text in texts)
+        self._rows.extend(map(self._seen.__getitem__, texts))
 
     def distinct(self) -> list[str]:
         """In the order of their first images."""

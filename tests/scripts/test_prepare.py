@@ -228,6 +228,12 @@ def test_training_prints_a_command_that_works(tmp_path, open_set):
     assert len(open_set(write_files(tmp_path / "folders", few)).images) == 3
 
 
+def test_a_zip_whose_inner_folders_recur_is_refused(tmp_path):
+    write_files(tmp_path, {"z.zip": zip_of({f"{x}/{y}/0.jpg": picture(0) for x in ("day", "night") for y in "ab"})})
+    with refused("the same 2 folders, a, b, recur .* unpack it"):
+        pack("z.zip")
+
+
 def test_side_files_follow_the_idx_and_are_checked(market, tmp_path):
     pack(market)
     out, source = tmp_path / "out", open_training_set(market)
@@ -343,6 +349,7 @@ def landmark_lines(gap=" ", end="", name=str, order=slice(None), names=LOOSE):
         ("own", landmark_lines("\t", name=lambda name: name[:-4])),
         ("own.zip", landmark_lines(end=" 0.99", name=lambda name: name.replace("/", "\\"))),
         ("own.zip", landmark_lines(";").replace(".", ",").replace(",jpg", ".jpg")),
+        ("own", "index,path,a,b,c,d,e,f,g,h,i,j\n" + landmark_lines(",", name=lambda name: f"7,{name}")),
         ("own", landmark_lines(",", end=",frontal") + "c/no face.jpg\n"),
         ("own", "file,x1,x2,x3,x4,x5,y1,y2,y3,y4,y5,w,h\n" + landmark_lines(",", ",7,9", order=XS_FIRST)),
         ("own", f"4\n{' '.join(CELEBA[::-1])}\n" + landmark_lines(order=slice(None, None, -1))),

@@ -120,7 +120,8 @@ def _columns(table: Table) -> tuple[int, list[int]]:
         found = [[i for i in columns if re.fullmatch(title, table.titles[i])] for title in titles]
         if all(len(each) == 1 for each in found):
             return name, [each[0] for each in found]
-    numbers = [i for i in columns if i != name and any(map(is_number, table.column(i)))]
+    unlisted = [i for i in columns if i != name and not is_listed(table.titles[i])]
+    numbers = [i for i in unlisted if any(map(is_number, table.column(i)))]
     if len(numbers) not in (10, 11):
         raise UserError(f"{table.path} has {len(numbers)} columns of numbers: {_EXPECTED}")
     return name, numbers

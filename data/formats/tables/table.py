@@ -66,7 +66,7 @@ class Table:
                             cause = f"lines {number} to {reader.line_num} look like rows, but quotes make them one"
                             raise UserError(f"{self.path}: {cause}; delete those quotes, or the line breaks")
                         number = reader.line_num
-                    if "".join(row).strip():
+                    if (row and row[0].strip()) or "".join(row).strip():
                         yield number, row
             except csv.Error as error:
                 raise UserError(f"{self.path}, after line {number}: {error}; mend the next row's quotes") from None
@@ -79,7 +79,7 @@ class Table:
                 numbers, rows = zip(*chunk, strict=True)
                 if set(map(len, rows)) != {self.width}:
                     rows = tuple(self._fitted(number, row, may_end_early) for number, row in chunk)
-                yield numbers, [list(map(str.strip, cells)) for cells in zip(*rows, strict=True)]
+                yield numbers, list(map(_stripped, zip(*rows, strict=True)))
                 count += len(rows)
                 bar.update(len(rows))
         if len(self.counts_above) == 1 and self.counts_above != [count]:
@@ -178,6 +178,12 @@ def _separator_of(path: Path) -> str:
         if 2 * sum(len(row) > 1 and (not with_images or any(map(is_image_name, row))) for row in rows) > len(rows):
             return separator
     return " "
+
+
+def _stripped(cells: Sequence[str]) -> list[str]:
+    """Most columns have no white space at all, which is quicker to see."""
+    text = "".join(cells)
+    return list(cells if text.split(maxsplit=1) == [text] else map(str.strip, cells))
 
 
 def _with_one_path(words: Row) -> Row:
