@@ -61,8 +61,9 @@ def test_it_learns_and_resumes_to_the_same_losses(name, example, tmp_path):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_its_run_and_its_exports_get_the_scores_of_its_training(name, example, tmp_path):
+def test_its_run_and_its_exports_get_the_scores_of_its_training(name, example, flags, smooth, tmp_path):
     pytest.importorskip("onnxruntime")
+    flags += smooth  # unless the example has a backbone of its own
     run, scores = tmp_path / "run", tmp_path / "scores.json"
     example("--log_every", 99)
     with patch.dict(BACKBONES):

@@ -84,8 +84,8 @@ def test_a_flag_resumes_exactly(case, flags, tmp_path):
     assert_resumes_exactly([*flags, *NEW_FLAGS[case]], tmp_path, stops=(1, 3))
 
 
-def test_the_average_is_what_is_validated_and_exported_and_never_what_trains(flags, faces, tmp_path):
-    flags += ["--val_path", faces / "val", "--eval_every", 2, "--max_steps", 6]
+def test_the_average_is_what_is_validated_and_exported_and_never_what_trains(flags, smooth, faces, tmp_path):
+    flags += [*smooth, "--val_path", faces / "val", "--eval_every", 2, "--max_steps", 6]
     plain = run_train(*flags, "--out_dir", tmp_path / "plain")
     scores, run = run_train(*flags, "--ema", 0.9), tmp_path / "run"
     assert scores == {key: v for key, v in metrics(run)[-1].items() if key.startswith("val/")} != plain
