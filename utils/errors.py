@@ -88,5 +88,8 @@ def _one_line(error: BaseException) -> str:
 def _report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
     if isinstance(error, UserError):
         print_error(error)
+    elif isinstance(error, UnicodeEncodeError) and (encoding := sys.getfilesystemencoding()) != "utf-8":
+        text = error.object[max(error.start - 20, 0) : error.start + 20]
+        print_error(UserError(f"the locale's encoding, {encoding}, can't hold the text {text!r}: set PYTHONUTF8=1"))
     elif not isinstance(error, KeyboardInterrupt):
         sys.__excepthook__(kind, error, traceback)

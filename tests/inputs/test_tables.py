@@ -1,12 +1,13 @@
 """Tables and lists of pairs as people publish them. Each is read rightly, or refused with a description that is."""
 
+import os
 import random
 import re
 import string
 
 import pytest
 from data_helpers import GRID, RIGHT, contents, described, make, offered, shades, write
-from helpers import ROOT, refused
+from helpers import ROOT, python, refused
 
 from data import QueryGallery, open_training_set, open_validation_set
 from data.formats.tables import titles
@@ -336,6 +337,14 @@ def test_other_encodings_are_refused_with_the_way_to_convert_them(tmp_path, enco
     path.write_bytes(("0_0.png a\n" * rows_before + "0_1.png 李\n0_2.png 李\n").encode(encoding))
     with refused("is not text in UTF-8: .*iconv -f ENCODING -t UTF-8 train.txt"):
         open_training_set(path)
+
+
+def test_a_locale_that_lacks_a_label_s_letters_is_named_in_one_line(flags, tmp_path):
+    flags[flags.index("--data_path") + 1] = make(tmp_path, "{p}_{s}.png Zoë{p}")
+    command = ["train.py", *flags, "--max_steps", 0]
+    output = python(*command, status=1, env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"})
+    assert re.fullmatch(r"error: the locale's encoding, ascii, can't hold .*'Zo.*: set PYTHONUTF8=1\n", output)
+    assert "'Zoë0'" in python(*command, env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "1"})
 
 
 @pytest.mark.parametrize(
