@@ -24,8 +24,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     require_output_file("--out", args.out, [args.checkpoint, *(args.code or []), args.data_path])
     require_no_other_kind("--out", args.out, ".npz")
 
-    images = open_images(args.data_path)
-    embeddings, _ = model_from_flags(args).embedder.whole_set(images)  # [N, D]
+    images, columns = open_images(args.data_path)
+    model = model_from_flags(args)
+    columns.check_inputs(model.inputs)
+    embeddings, _ = model.embedder.whole_set(images, columns)  # [N, D]
     files = images.photos if isinstance(images, CroppedImages) else images
     paths = np.fromiter(files.paths, f"U{max(map(len, files.paths))}", len(files))
     with output_file(args.out) as file:

@@ -116,6 +116,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         warn_of_trained_identities(Path(args.checkpoint), sets)
     if rerank and not any(isinstance(each, data.Labelled | data.QueryGallery) for each in sets.values()):
         raise UserError("--rerank reorders a gallery, and lists of pairs have none: drop it")
+    for each in sets.values():
+        each.columns.check_inputs(model.inputs)
     results = validate(model.embedder, sets, rerank)
     for result in results:
         print(result, *result.thresholds(), sep="\n    ")

@@ -5,12 +5,14 @@ from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from models import Backbone, Probe, build_backbone
+from models import Backbone, Probe, build_backbone, features_of
+from models.probe import made_up_inputs
 from utils.checkpoint.history import History, stored_history
 from utils.checkpoint.trained import RunOptions, load_backbone
 from utils.errors import UserError, run_script
@@ -29,7 +31,8 @@ from utils.outputs import require_output_file
 from utils.user_code import add_code_flag, import_code
 
 TOLERANCE = 1e-4  # of each feature vector's difference, relative to its length
-Exported = tuple[bytes, Callable[[Tensor], Tensor]]  # the file, and the model that those bytes load as
+Network = Callable[[Tensor, dict[str, Tensor]], Tensor]  # from normalised images and further inputs to features
+Exported = tuple[bytes, Network]  # the file, and the model that those bytes load as
 
 
 def preprocessing(backbone: Backbone, options: RunOptions) -> dict[str, object]:
@@ -45,6 +48,7 @@ def preprocessing(backbone: Backbone, options: RunOptions) -> dict[str, object]:
         "mean": backbone.mean,
         "std": backbone.std,
         "add_mirror": options.mirror,
+        "inputs": backbone.input_names,
         "steps": "resize the whole image as Pillow does, a JPEG after a draft to 1.4 times the longer side; "
         "input = (pixels / divide_by - mean) / std, in float32; "
         "if add_mirror, add the features of the image mirrored left to right; scale the features to unit length",
@@ -62,7 +66,13 @@ def as_onnx(backbone: Backbone, options: RunOptions, opset: int) -> Exported:
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no other base
         raise unreachable(opset, error) from None
-    return content, lambda images: torch.from_numpy(session.run(None, {"images": images.contiguous().numpy()})[0])
+
+    def run(images: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+        given = {"images": images.contiguous(), **inputs}
+        feed = {each.name: given[each.name].numpy() for each in session.get_inputs()}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return content, run
 
 
 def as_state_dict(backbone: Backbone, options: RunOptions, history: History | None) -> Exported:
@@ -78,19 +88,20 @@ def as_state_dict(backbone: Backbone, options: RunOptions, history: History | No
     loaded = build_backbone(options.backbone, options.feature_dim, options.size).eval()
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     loaded.set_pixel_statistics(backbone.mean, backbone.std)
-    return file.getvalue(), loaded
+    return file.getvalue(), partial(features_of, loaded)
 
 
 @torch.no_grad()
 def largest_difference(
-    backbone: Backbone, exported: Callable[[Tensor], Tensor], feed: Callable[[Tensor], Tensor], size: tuple[int, int]
+    backbone: Backbone, exported: Network, feed: Callable[[Tensor], Tensor], size: tuple[int, int]
 ) -> float:
     """`feed` turns pixels into the exported model's input."""
     differences = []
     for batch_size in (1, 3):
         pixels = torch.randint(256, (batch_size, *size, 3), dtype=torch.uint8)
-        expected = backbone(backbone.normalize(pixels))
-        differences.append((exported(feed(pixels)) - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12))
+        inputs = made_up_inputs(backbone.input_names, batch_size)
+        expected, found = features_of(backbone, backbone.normalize(pixels), inputs), exported(feed(pixels), inputs)
+        differences.append((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12))
     return float(torch.cat(differences).max())
 
 
@@ -126,6 +137,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             f"--for insightface needs images of 112x112, and this run has {options.size[0]}x{options.size[1]}: "
             "train with --image_size 112, or leave --for out"
         )
+    if args.package and backbone.inputs:
+        cause = f"that package feeds only images, and this backbone takes {', '.join(backbone.inputs)} too"
+        raise UserError(f"--for insightface: {cause}; leave --for out")
     shipped = for_insightface(backbone) if args.package else backbone
     if args.out.suffix == ".onnx":
         content, exported = as_onnx(shipped, options, args.opset or DEFAULT_OPSET)

@@ -6,19 +6,20 @@ One process drives every GPU. Each GPU holds a replica of the backbone and one s
     heads/head.py         the loop over `am_branches`, one shard on each GPU
     heads/reduction.py    the hand-written reduction, from the shards' vectors to the loss
 
-To change what is trained, edit `build` and `compute_loss` here, or override them as examples/ does.
+To change what is trained, edit the methods under "What is trained", or override them as examples/ does.
 A step never reads a value from a GPU, because one wait would stall them all. Keep `.item()` and
 `if tensor:` out of it, and put what you want to see into `self.scalars`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
-from data import Batch
+from data import Batch, BatchSampler, Order, Sampler
+from data.seeding import seed_global_generators
 from heads import LossScale
 from heads.losses import batch_hard_triplet
 from models import Backbone, MovingAverage, Replicas, build_backbone
@@ -34,9 +35,10 @@ from utils.devices import (
     seed_devices,
     seed_python,
 )
-from utils.errors import report_errors_in_one_line
+from utils.errors import UserError, report_errors_in_one_line
 from utils.evaluation.validation import validate_during_training
-from utils.options import DTYPES, Options
+from utils.options import DTYPES
+from utils.options import Options as BaseOptions
 from utils.training import build
 from utils.training.components import Components
 from utils.training.flags import parse_options
@@ -53,12 +55,15 @@ from utils.training.network import check_network
 from utils.training.plan import print_plan
 from utils.training.saving import Checkpoints
 from utils.training.schedule import Schedule
+from utils.training.scores import add_metrics
 from utils.training.stop_signals import StopSignals
 
 Module = TypeVar("Module", bound=nn.Module | Replicas)
 
 
 class Trainer:
+    Options: TypeAlias = BaseOptions  # every flag; a subclass of it adds your own
+
     def __init__(self, options: Options, devices: list[torch.device], cluster: Cluster) -> None:
         self.options = options
         self.devices = devices  # this process's GPUs
@@ -66,7 +71,6 @@ class Trainer:
         self.datasets = open_datasets(options)
         self.augmentation = self.datasets.augmentation
         self.workers = loader_workers(options.num_workers, devices, options.worker_start, options.batch_bytes)
-        self.schedule = Schedule(options, self.datasets.sampler.steps_per_epoch)
         self.autocast = autocast(devices, options.precision)
         self.components = Components(devices, cluster.nodes, options.cuda_graphs)  # all that is trained and saved
         self.memory = MemoryGuard(self.components, cluster, options)  # retries a step that does not fit
@@ -77,19 +81,26 @@ class Trainer:
         self.histograms: dict[str, Tensor] = {}
         self.features: Tensor  # the last step's [B, D], for the logs
         self.scores: dict[str, float | None] = {}  # of the last validation
-        self._start()  # runs `build`, which adds self.replicas, self.head and self.loss_scale
+        self._start()  # adds self.sampler and self.schedule, and by `build` self.replicas, .head and .loss_scale
 
     def _start(self) -> None:
         """Checks the machine, and runs `build` with all that must come before and after it."""
         options, devices, cluster = self.options, self.devices, self.cluster
         cluster.require_agreement(options, self.datasets.fingerprint, len(devices))
-        print_plan(options, self.datasets, devices, cluster.count)
+        seed_global_generators(f"sampler of seed {options.seed}")
+        self.sampler = self.build_sampler()
+        self.order = Order(self.sampler, len(self.datasets.train.labels), options.batch_size, options.seed)
+        self.schedule = Schedule(options, self.order.steps_per_epoch)
+        print_plan(options, self.datasets, self.order, devices, cluster.count)
         check_links(devices)
 
         torch.manual_seed(options.seed)
         seed_python(options.seed, self.step)
         self.build()
+        if self.sampler is not self.order.sampler or hasattr(self.datasets, "sampler"):
+            raise UserError("a sampler that build() sets comes too late for the schedule: return it from build_sampler")
         self.components.prepare()
+        build.require_validation(self.datasets, self.replicas, options)
         check_network(self.replicas, options)
         self.ema = self.add("ema", MovingAverage(self.replicas, options.ema)) if options.ema else None
         with self.autocast:
@@ -105,27 +116,36 @@ class Trainer:
         replicas = self.replicate(lambda: build_backbone(options.backbone, options.feature_dim, options.size))
         self.replicas = self.add("backbone", replicas)
         build.load_pretrained(self.replicas, options)
-        self.head = self.add("head", build.head(options, self.datasets.num_classes, self.devices, self.cluster.nodes))
+        self.head = self.add("head", build.head(options, self.datasets, self.devices, self.cluster.nodes))
         if options.keep_centers and not options.resume:
             keep_centers(self.head, self.replicas, self.datasets, options, self.workers)
         self.loss_scale = self.add("loss_scale", LossScale(enabled=options.precision == "fp16"))
+
+    def build_sampler(self) -> Sampler:
+        """Runs before `build`. Any batch sampler like torch's works: it has a length, and yields lists of indices."""
+        options = self.options
+        return BatchSampler(self.datasets.train.labels, options.batch_size, options.seed, options.images_per_identity)
 
     def build_optimizer(self, module: nn.Module, lr: float) -> torch.optim.Optimizer:
         """The run's optimiser, for each replica of the backbone and each added module. Any torch optimiser works."""
         return build.optimizer(build.parameter_groups(module, lr, self.options), self.options)
 
     def compute_loss(self, features: Tensor, batch: Batch) -> Tensor:
-        """features [B, D] and batch.labels, .indices and .cameras [B] are the whole batch's, on the first GPU."""
+        """features [B, D], batch.labels [B], batch.columns and self.replicas.outputs are all on the first GPU."""
         options = self.options
         out = self.head.plain(features, batch.labels) if options.plain_head else self.head(features, batch.labels)
         self.scalars["train/accuracy"] = out.accuracy
         self.histograms |= {"train/target_cos": out.target_cos, "train/hardest_negative": out.hardest_negative}
         loss = out.loss
         if options.triplet:
-            triplet = batch_hard_triplet(self.replicas.before_neck(), batch.labels, options.triplet_margin)
+            triplet = batch_hard_triplet(self.replicas.outputs["before_neck"], batch.labels, options.triplet_margin)
             self.scalars["train/triplet"] = triplet
             loss = loss + options.triplet * triplet
         return loss
+
+    def compute_metrics(self, features: Tensor, data: Any) -> Mapping[str, Any]:
+        """More scores of a validation set, from its embeddings [N, D] on the host. Each is logged as val/NAME."""
+        return {}
 
     def add(
         self,
@@ -146,7 +166,7 @@ class Trainer:
 
     def replicate(self, factory: Callable[[], Backbone]) -> Replicas:
         """A network on every GPU, such as a teacher. Called on `batch.images`, it gives the whole batch's features."""
-        return build.replicas(factory, self.options, self.devices, self.cluster.nodes)
+        return build.replicas(factory, self.datasets.train.columns, self.options, self.devices, self.cluster.nodes)
 
     # One step
 
@@ -191,10 +211,10 @@ class Trainer:
         self.components.graphs.begin_step()  # frees the CUDA graphs that are out of date
 
         with self.autocast, record_function("backbone forward"):
-            self.replicas.forward(batch.images)  # each GPU embeds its slice, and keeps the result
+            self.replicas.forward(batch.images, batch.columns)  # each GPU embeds its slice, and keeps the result
 
         self.memory.begin_exchanges()  # from here to the end of the exchanges, torchrun's nodes can't try again
-        features = self.replicas.features()  # the slices' results [B, D], joined on the first GPU
+        features = self.replicas.outputs["features"]  # the slices' results [B, D], joined on the first GPU
         batch = self.cluster.whole_batch(batch, self.devices[0], self.options.batch_size)  # labels [B], likewise
 
         same_on_all_nodes = self.cluster.shared_randomness(self.devices[0], self.components.heads())
@@ -221,8 +241,10 @@ class Trainer:
         """Returns the last validation's scores."""
         options = self.options
         with claim_folder(options, self.cluster) as folder:
-            self.checkpoints = Checkpoints(folder, self.components, options, self.datasets, self.cluster, type(self))
-            self.step, self.scores = self.checkpoints.resume(self.skips, self.schedule) if options.resume else (0, {})
+            self.checkpoints = Checkpoints(
+                folder, self.components, options, self.datasets, self.schedule, self.cluster, type(self)
+            )
+            self.step, self.scores = self.checkpoints.resume(self.skips) if options.resume else (0, {})
             self.components.set_lr_factor(self.schedule.lr_factor(self.step + 1))
             steps = range(self.step + 1, self.schedule.last_step + 1)
             record = self.checkpoints.describe_run(steps)
@@ -230,8 +252,10 @@ class Trainer:
                 with Logger(folder, options, record, steps, self.devices, self.cluster) as self.logger:
                     # A new run's baseline also finds a damaged validation set now, and not hours from now.
                     if not options.resume or (self.schedule.is_due(self.step, options.eval_every) and not self.scores):
-                        self.validate()
-                    with self.datasets.batches(self.augmentation, steps, self.workers, self.cluster) as batches:
+                        self._validate_and_log()
+                    with self.datasets.batches(
+                        self.order, self.augmentation, steps, self.workers, self.cluster
+                    ) as batches:
                         self.loop(self.logger.timed(batches), stop)
                 if self.step < self.schedule.last_step:
                     stop.exit(self.step, folder)
@@ -254,7 +278,7 @@ class Trainer:
                 if is_due(self.step, options.save_every) or self.checkpoints.save_is_overdue:
                     self.save()
                 if is_due(self.step, options.eval_every):
-                    self.validate()
+                    self._validate_and_log()
         except Exception as error:
             if between_steps:
                 self.checkpoints.save_after(error, self.step, self.skips)
@@ -287,15 +311,24 @@ class Trainer:
             self.replicas, self.ema, self.datasets.validation, self.options, self.workers, self.cluster, self.step
         )
         if results:
+            seed_python(self.options.seed, self.step)
+            with self.components.evaluating():
+                self.cluster.in_unison(add_metrics, results, self.compute_metrics, self.datasets.train)
             self.scores = self.logger.validation(self.step, results)
-            if self.step > 0 and self.checkpoints.note_scores(self.step, results[0], self.scores):
+            if self.checkpoints.note_scores(self.step, results):
                 self.save()  # the best so far
+
+    def _validate_and_log(self) -> None:
+        """With whatever an override of `validate` adds to the scores or the scalars."""
+        self.scalars, self.scores = {}, {}
+        self.validate()
+        self.logger.more(self.step, self.scores, self.scalars)
 
 
 def main(argv: Sequence[str] | None = None, trainer: type[Trainer] = Trainer) -> dict[str, float | None]:
     """Trains with those flags, and returns the last validation's scores by tag, such as "val/map"."""
     report_errors_in_one_line()
-    options = parse_options(argv)
+    options = parse_options(argv, trainer.Options)
     devices = parse_devices(options.gpus, cpu_stands_in=not options.data_path)
     prepare_devices(devices, options.precision)
     with join_cluster(devices) as cluster:  # under torchrun; otherwise this process is all there is

@@ -46,7 +46,8 @@ def loading(root: Path, workers: int, count: int = 12_800, batch_size: int = 128
 
     def ours() -> int:
         images = data.open_training_set(root)
-        order, augmentation = data.BatchSampler(images.labels, batch_size, 0), data.Augmentation((112, 112), flip=0.5)
+        order = data.Order(data.BatchSampler(images.labels, batch_size, 0), len(images.labels), batch_size, 0)
+        augmentation = data.Augmentation((112, 112), flip=0.5)
         steps = range(1, order.steps_per_epoch + 1)
         with data.training_batches(images, order, augmentation, steps, data.Workers(workers)) as batches:
             return sum(1 for _ in batches)

@@ -42,7 +42,8 @@ def compare(encoded: list[bytes], batch_size: int, steps: int, rounds: int) -> d
             Path(folder, "set", str(index % 2)).mkdir(parents=True, exist_ok=True)
             Path(folder, "set", str(index % 2), f"{index}.jpg").write_bytes(encoded[index % len(encoded)])
         images = data.open_training_set(Path(folder, "set"))
-        order, augmentation = data.BatchSampler(images.labels, batch_size, 0), data.Augmentation((112, 112), flip=0.5)
+        order = data.Order(data.BatchSampler(images.labels, batch_size, 0), len(images.labels), batch_size, 0)
+        augmentation = data.Augmentation((112, 112), flip=0.5)
 
         def load(steps: int, workers: int) -> float:
             start, wanted = cpu_seconds(), range(1, steps + 1)

@@ -30,8 +30,8 @@ from .measure import forget_peak, hardware, markdown, peak_mib
 
 def order(args: argparse.Namespace, folder: Path) -> dict:
     labels = np.random.default_rng(0).integers(args.images // 50, size=args.images, dtype=np.int32)
-    sampler, before = data.BatchSampler(labels, 512, 0, 4), forget_peak()
-    batches = sampler.batches(range(1, 2 * sampler.steps_per_epoch, sampler.steps_per_epoch))  # of two epochs
+    order, before = data.Order(data.BatchSampler(labels, 512, 0, 4), len(labels), 512, 0), forget_peak()
+    batches = order.batches(range(1, 2 * order.steps_per_epoch, order.steps_per_epoch))  # of two epochs
     took = min(seconds(lambda: next(batches)) for _ in range(2))
     return {"P x K order of images": args.images, "s": took, "MB": (peak_mib(CPU) - before) * 1.048576}
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from data import Batch
+from data import Batch, Columns
 from heads.links import move
 from models import Backbone, build_backbone
 from train import Trainer
@@ -50,7 +50,7 @@ def shardhead(args: argparse.Namespace, devices: list[torch.device], more: str =
 
     def step() -> None:
         trainer.step += 1
-        trainer.train_step(Batch(images, labels, labels, labels, 0))
+        trainer.train_step(Batch(images, labels, labels, Columns(), 0))
 
     return step
 

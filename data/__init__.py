@@ -2,11 +2,13 @@
 
 from .builtin import builtin_training_set, builtin_validation_set
 from .checks import describe_labels, identity_warnings, label_warnings, overlap_warnings, seen_warnings
+from .columns import Columns, Kinds
 from .formats.index_cache import rebuilding_indices
 from .formats.recognize import has_query_and_gallery, open_images, open_training_set, open_validation_set
 from .holding_out import Split, hold_out
 from .identities import Comparison, Identities
 from .loader import Batch, DamagedImages, plain_batches, training_batches
+from .order import Order, Sampler
 from .sampler import BatchSampler
 from .sets import (
     DataError,
@@ -28,14 +30,18 @@ __all__ = [
     "Augmentation",
     "Batch",
     "BatchSampler",
+    "Columns",
     "Comparison",
     "DamagedImages",
     "DataError",
     "Identities",
     "Images",
+    "Kinds",
     "Labelled",
+    "Order",
     "Pairs",
     "QueryGallery",
+    "Sampler",
     "Split",
     "Templates",
     "ValidationSet",

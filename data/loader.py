@@ -5,6 +5,7 @@ import random
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,10 @@ from torch.utils.data import Dataset
 from utils.errors import UserError
 from utils.messages import note
 
+from .columns import CAMERAS, Columns
 from .images import load_for_resizing
-from .sampler import BatchSampler
+from .order import Order
+from .seeding import preserving_global_generators, seed_global_generators
 from .sets import DataError, Images, Labelled
 from .transforms import Augmentation
 from .workers import Workers, empty_pixels
@@ -30,27 +33,13 @@ class Batch(NamedTuple):
     images: Tensor  # [B, H, W, 3] uint8, on the host
     labels: Tensor  # [B]
     indices: Tensor  # [B] each image's number in the training set
-    cameras: Tensor  # [B] numbered from 0, and -1 where the data names none
+    columns: Columns  # [B] each, by title
     damaged: int  # images passed over so far
 
-
-@contextmanager
-def _preserving_global_generators() -> Iterator[None]:
-    """Without workers, the samples' seeds must not reach the training code."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-def _seed_global_generators(sample_seed: int) -> None:
-    """So that a transform which draws from Python's, NumPy's or torch's gives the same image after a resume."""
-    random.seed(f"transform {sample_seed}")
-    np.random.seed(random.getrandbits(32))
-    torch.default_generator.manual_seed(random.getrandbits(63))
+    @property
+    def cameras(self) -> Tensor:
+        """[B] numbered from 0, and -1 where the data names none."""
+        return self.columns[CAMERAS] if CAMERAS in self.columns else torch.full_like(self.labels, -1)
 
 
 @dataclass
@@ -94,7 +83,7 @@ class _Reader(Dataset):
     seed: int = 0
     replaces_damaged: bool = False  # by the next sound image; otherwise the batch is shorter
 
-    @_preserving_global_generators()
+    @preserving_global_generators()
     def __getitem__(self, request: _Request) -> _Read:
         epoch, places, indices = request
         batch = empty_pixels(len(indices), *self.augmentation.size, 3)
@@ -107,7 +96,7 @@ class _Reader(Dataset):
         uses_global_generators = self.augmentation.transform or self.augmentation.auto_augment
         for row, wanted in enumerate(indices.tolist()):
             if row == 0 or uses_global_generators:  # seeding them for each image takes a twentieth of the time
-                _seed_global_generators(seeds[row])
+                seed_global_generators(f"transform {seeds[row]}")
             for offset in range(tries):
                 index = (wanted + offset) % len(self.images)
                 try:
@@ -125,7 +114,7 @@ class _Reader(Dataset):
 @contextmanager
 def training_batches(
     data: Labelled,
-    sampler: BatchSampler,
+    order: Order,
     augmentation: Augmentation,
     steps: range,
     workers: Workers,
@@ -134,8 +123,9 @@ def training_batches(
     rows: range | None = None,
 ) -> Iterator[Iterator[Batch]]:
     """One batch for each step. `rows` are those of the global batch that this process reads."""
-    mine = sampler.dealt[rows or range(sampler.batch_size)]
-    requests = ((epoch, start + mine, indices[mine]) for epoch, start, indices in sampler.batches(steps))
+    mine = np.array(rows or range(order.batch_size))
+    requests = ((epoch, places[mine], indices[mine]) for epoch, places, indices in order.batches(steps))
+    first = list(islice(requests, 1))  # a sampler that fails does so before any worker starts
 
     def batches(results: Iterator[_Read]) -> Iterator[Batch]:
         damaged = DamagedImages("trained on", max_damaged)
@@ -146,12 +136,14 @@ def training_batches(
             for complaint in complaints.values():
                 damaged.add(complaint, complaint)  # not by index, since flipped copies share their file
                 damaged.require_few(len(data.images))
-            cameras = np.full(len(used), -1) if data.cameras is None else data.cameras[used]
-            numbers = torch.from_numpy(np.stack([data.labels[used], used, cameras])).long()  # [3, B]
-            labels, indices, camera_numbers = numbers.pin_memory() if workers.pin_memory else numbers
-            yield Batch(pixels, labels, indices, camera_numbers, len(damaged))
+            numbers = torch.from_numpy(np.stack([data.labels[used], used])).long()  # [2, B]
+            columns = data.columns.rows(used).tensors()
+            if workers.pin_memory:
+                numbers, columns = numbers.pin_memory(), columns.map(Tensor.pin_memory)
+            yield Batch(pixels, numbers[0], numbers[1], columns, len(damaged))
 
-    with workers.map(_Reader(data.images, augmentation, sampler.seed, replaces_damaged=True), requests) as results:
+    reader = _Reader(data.images, augmentation, order.seed, replaces_damaged=True)
+    with workers.map(reader, chain(first, requests)) as results:
         yield batches(results)
 
 

@@ -1,4 +1,4 @@
-"""Which images make up each step's batch. It depends on the seed and the epoch, and on nothing else."""
+"""The default sampler, which says what images make up each batch. That depends only on the seed and the epoch."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +21,7 @@ class BatchSampler:
     images_per_identity: int = 0  # K of a batch of P identities by K images; 0 shuffles freely
 
     def __post_init__(self) -> None:
+        self._epoch = 0
         if len(self.labels) < self.batch_size:
             raise UserError(f"--batch_size {self.batch_size} is more than the {len(self.labels)} images: lower it")
         if self.images_per_identity:
@@ -30,8 +31,7 @@ class BatchSampler:
                     f"--images_per_identity: a batch needs {wanted} identities, of only {present}: raise it"
                 )
 
-    @property
-    def steps_per_epoch(self) -> int:
+    def __len__(self) -> int:
         return len(self.labels) // self.batch_size
 
     @property
@@ -43,17 +43,18 @@ class BatchSampler:
         """
         return np.arange(self.batch_size).reshape(-1, self.images_per_identity or 1).T.ravel()
 
-    def batches(self, steps: range) -> Iterator[tuple[int, int, np.ndarray]]:
-        """For each step, counted from 1: its epoch, its first sample's place in the epoch, and its images."""
-        epoch = -1
-        for step in steps:
-            step_epoch, batch = divmod(step - 1, self.steps_per_epoch)
-            if step_epoch != epoch:
-                order = self.labels[:0]  # frees the last epoch's before the next is made
-                epoch, draw = step_epoch, np.random.default_rng([self.seed, step_epoch])
-                order = self._by_identity(draw) if self.images_per_identity else self._shuffled(draw)
-            start = batch * self.batch_size
-            yield epoch, start, order[start : start + self.batch_size].astype(np.int64)
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator[list[int]]:
+        dealt = self.dealt
+        return (batch[dealt].tolist() for batch in self.undealt(self._epoch))
+
+    def undealt(self, epoch: int) -> np.ndarray:
+        """[steps, B] that epoch's batches."""
+        draw = np.random.default_rng([self.seed, epoch])
+        images = self._by_identity(draw) if self.images_per_identity else self._shuffled(draw)
+        return images[: len(self) * self.batch_size].reshape(-1, self.batch_size)
 
     def _shuffled(self, draw: np.random.Generator) -> np.ndarray:
         images = np.arange(len(self.labels), dtype=np.int32 if len(self.labels) < 2**31 else np.int64)
@@ -66,7 +67,7 @@ class BatchSampler:
         per_batch, firsts = self.batch_size // k, np.cumsum(counts) - counts
         by_identity = self._grouped(self._shuffled(draw), firsts)
         counts, firsts, used = (each.astype(by_identity.dtype) for each in (counts, firsts, 0 * counts))
-        visits, done = np.empty((self.steps_per_epoch * per_batch, k), by_identity.dtype), 0
+        visits, done = np.empty((len(self) * per_batch, k), by_identity.dtype), 0
         while done < len(visits):
             whole_batches = len(counts) - len(counts) % per_batch  # so that no batch spans two rounds
             identities = draw.permutation(len(counts))[: min(len(visits) - done, whole_batches)]

@@ -16,6 +16,8 @@ from PIL import Image
 
 from utils.errors import UserError
 
+from .columns import CAMERAS, Columns
+
 
 class DataError(UserError):
     """One image can't be read. Unlike any other error, training names it and goes on."""
@@ -40,15 +42,23 @@ class Labelled:
     images: Images
     labels: np.ndarray  # [N] indices into class_names
     class_names: "Sequence[str] | Sequence[int] | Names"
-    cameras: np.ndarray | None = None  # [N] numbered from 0, and -1 where the data names none
+    columns: Columns = field(default_factory=Columns)
     source: str = ""  # of the labels, for the plan
     across_cameras: bool = False  # in validation, a match must come from another camera
     set_names: Sequence[str] = ()  # if several sets were joined: what stands before a / in the class names
-    columns: dict[str, np.ndarray] = field(default_factory=dict)  # that a description keeps: [N] of float32, or of text
+
+    @property
+    def cameras(self) -> np.ndarray | None:
+        return self.columns.get(CAMERAS)
 
     @property
     def num_cameras(self) -> int:
-        return 0 if self.cameras is None else int(self.cameras.max()) + 1
+        return len(self.columns.names.get(CAMERAS, ()))
+
+    def camera_name(self, index: int) -> str | None:
+        if self.cameras is None or self.cameras[index] < 0:
+            return None
+        return self.columns.names[CAMERAS][self.cameras[index]]
 
     def ranking_cameras(self) -> np.ndarray | None:
         """Those that a match must differ in: only if every image has one, and some identity has been seen by two."""
@@ -63,6 +73,7 @@ class Pairs:
     images: Images
     pairs: np.ndarray  # [P, 2] indices of images
     same: np.ndarray  # [P]
+    columns: Columns = field(default_factory=Columns)
 
 
 @dataclass
@@ -73,7 +84,12 @@ class QueryGallery:
     cameras: np.ndarray  # [N]
     uses_cameras: bool  # False: `cameras` only tells copies of one file from other files
     class_names: "Names | None" = None  # of the identities, where they compare with a training set's
-    columns: dict[str, np.ndarray] = field(default_factory=dict)  # as in Labelled
+    columns: Columns = field(default_factory=Columns)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """So that a metric can treat it like a Labelled."""
+        return self.identities
 
 
 @dataclass
@@ -86,6 +102,7 @@ class Templates:
     media: np.ndarray  # [N] the frames of one video share a number
     pairs: np.ndarray  # [P, 2] of templates
     same: np.ndarray  # [P]
+    columns: Columns = field(default_factory=Columns)
 
 
 ValidationSet = Labelled | Pairs | QueryGallery | Templates
@@ -172,16 +189,20 @@ class Column:
         numbers = np.array([number_of.get(name, -1) for name in spellings], np.int32)
         return numbers[np.frombuffer(self._rows, np.int32)], Names.pack(names)
 
+    def titled(self, title: str, respelt: Mapping[str, str | None] | None = None) -> Columns:
+        """As a set's column of text. It is left out if no image has any."""
+        numbers, names = self.numbered(respelt)
+        return Columns({title: numbers}, {title: list(names)}) if len(names) else Columns()
+
 
 def number_classes(labels: Iterable[object]) -> tuple[np.ndarray, Names]:
     """Indices [N] for labels of any kind, and the classes' names."""
     return Column(map(str, labels)).numbered()
 
 
-def number_cameras(names: Iterable[str | None]) -> np.ndarray | None:
-    """`Labelled.cameras` for each image's camera name."""
-    numbers, known = Column(names).numbered()
-    return numbers if len(known) else None
+def camera_column(names: Iterable[str | None]) -> Columns:
+    """From the name of each image's camera."""
+    return Column(names).titled(CAMERAS)
 
 
 def image_keys(images: Images) -> np.ndarray:

@@ -13,6 +13,7 @@ from utils.errors import UserError
 from utils.messages import note
 
 from .boxes import CroppedImages
+from .columns import joined_columns
 from .images import as_png, load_for_resizing
 from .jpeg import Size
 from .sets import Images, Labelled, Names, QueryGallery, ValidationSet, image_checksums, image_keys
@@ -108,12 +109,10 @@ def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
     if len(sets) == 1:
         return sets[0]
     prefixes = distinct_names(paths)
-    labels, cameras, classes, num_cameras = [], [], 0, 0
+    labels, classes = [], 0
     for each in sets:
         labels.append(each.labels + classes)
-        own = np.full(len(each.labels), -1, np.int32) if each.cameras is None else each.cameras
-        cameras.append(np.where(own < 0, own, own + num_cameras))
-        classes, num_cameras = classes + len(each.class_names), num_cameras + each.num_cameras
+        classes += len(each.class_names)
     inner_sets = [f"{prefix}/{name}" for prefix, each in zip(prefixes, sets, strict=True) for name in each.set_names]
     return Labelled(
         JoinedImages([each.images for each in sets]),
@@ -121,21 +120,10 @@ def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
         Names.pack(
             f"{prefix}/{name}" for prefix, each in zip(prefixes, sets, strict=True) for name in each.class_names
         ),
-        np.concatenate(cameras) if num_cameras else None,
+        joined_columns([each.columns for each in sets], list(map(len, labels)), prefixes),
         "; ".join(f"{each.source} ({prefix})" for prefix, each in zip(prefixes, sets, strict=True)),
         set_names=[*prefixes, *inner_sets],
-        columns={title: _joined_column(title, sets, paths) for each in sets for title in each.columns},
     )
-
-
-def _joined_column(title: str, sets: Sequence[Labelled], paths: Sequence[Path]) -> np.ndarray:
-    kinds = [each.columns[title].dtype.kind if title in each.columns else None for each in sets]
-    for path, kind in zip(paths, kinds, strict=True):
-        if kind is None:
-            raise UserError(f"{path} has no column {title!r}, as another set does: give all sets the same columns")
-        if kind != kinds[0]:
-            raise UserError(f"the column {title!r} holds numbers in only one of {paths[0]} and {path}: mend its cells")
-    return np.concatenate([each.columns[title] for each in sets])
 
 
 def with_classes(data: Labelled, wanted: np.ndarray) -> Labelled:
@@ -146,8 +134,7 @@ def with_classes(data: Labelled, wanted: np.ndarray) -> Labelled:
         images=ChosenImages(data.images, indices),
         labels=(np.cumsum(wanted, dtype=np.int32) - 1)[data.labels[indices]],
         class_names=Names.of(data.class_names).chosen(wanted),
-        cameras=None if data.cameras is None else data.cameras[indices],
-        columns={title: values[indices] for title, values in data.columns.items()},
+        columns=data.columns.rows(indices),
     )
 
 
@@ -215,6 +202,5 @@ def with_flipped_classes(data: Labelled) -> Labelled:
     """Three more classes out of each, for data such as handwriting, where a flipped image shows something else."""
     labels = np.concatenate([data.labels + copy * len(data.class_names) for copy in range(len(_FLIPS))])
     names = Names.pack(f"{name}{suffix}" for suffix in _FLIPS for name in data.class_names)
-    cameras = None if data.cameras is None else np.tile(data.cameras, len(_FLIPS))
-    columns = {title: np.tile(values, len(_FLIPS)) for title, values in data.columns.items()}
-    return Labelled(_FlippedImages(data.images), labels, names, cameras, data.source, columns=columns)
+    columns = data.columns.map(lambda values: np.tile(values, len(_FLIPS)))
+    return Labelled(_FlippedImages(data.images), labels, names, columns, data.source)

@@ -1,9 +1,10 @@
-"""Distillation from a frozen teacher, which is another run's backbone. It also shows a flag of your own.
+"""Distillation from a frozen teacher, which is another run's backbone. It also shows flags of your own.
 
 python -m examples.distillation --teacher runs/large --gpus 0,1,2,3
 """
 
-import argparse
+import sys
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +16,18 @@ from utils.errors import UserError
 
 
 class Distillation(Trainer):
-    teacher_run: str
+    @dataclass(frozen=True)
+    class Options(Trainer.Options):
+        teacher: str | None = field(default=None, metadata={"help": "the run to learn from"})
+        teacher_weight: float = 10.0
+
+    options: Options
 
     def build(self) -> None:
         super().build()
-        model = load_model(self.teacher_run, gpus="cpu")
+        if not self.options.teacher:
+            raise UserError("--teacher is missing: name the run to learn from")
+        model = load_model(self.options.teacher, gpus="cpu")
         if model.size != self.options.size:  # both get the same pixels
             raise UserError(f"the teacher takes other images: pass --image_size {model.size[0]}x{model.size[1]}")
         teacher = self.replicate(model.backbone)  # one copy on each GPU
@@ -28,15 +36,11 @@ class Distillation(Trainer):
 
     def compute_loss(self, features: Tensor, batch: Batch) -> Tensor:
         with torch.no_grad():
-            targets = self.teacher(batch.images)  # [B, the teacher's D]
+            targets = self.teacher(batch.images, batch.columns)  # [B, the teacher's D]
         distance = 1 - torch.cosine_similarity(self.projection(features), targets).mean()
         self.scalars["train/distillation"] = distance
-        return super().compute_loss(features, batch) + 10 * distance
+        return super().compute_loss(features, batch) + self.options.teacher_weight * distance
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("--teacher", required=True, metavar="RUN", help="all other flags are train.py's")
-    args, flags = parser.parse_known_args()
-    Distillation.teacher_run = args.teacher
-    main(flags, trainer=Distillation)
+    main(sys.argv[1:], trainer=Distillation)

@@ -22,10 +22,15 @@ class StripePool(nn.Linear):
 
 
 @register("stripes")
-def stripes(feature_dim: int, image_size: tuple[int, int]) -> Backbone:
-    convolutions = list(build_backbone("tiny", feature_dim, image_size).body.children())[:-3]
-    body = nn.Sequential(*convolutions, StripePool(128, feature_dim // PARTS, bias=False))
-    return Backbone(body, nn.BatchNorm1d(feature_dim))
+class Stripes(Backbone):
+    def __init__(self, feature_dim: int, image_size: tuple[int, int]) -> None:
+        convolutions = list(build_backbone("tiny", feature_dim, image_size).body.children())[:-3]
+        body = nn.Sequential(*convolutions, StripePool(128, feature_dim // PARTS, bias=False))
+        super().__init__(body, nn.BatchNorm1d(feature_dim))
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        features = self.neck(self.body(images))
+        return {"features": features, "stripes": features.unflatten(1, (PARTS, -1))}
 
 
 class PartHeads(Trainer):
@@ -36,7 +41,7 @@ class PartHeads(Trainer):
 
     def compute_loss(self, features: Tensor, batch: Batch) -> Tensor:
         loss = super().compute_loss(features, batch)
-        for i, stripe in enumerate(features.chunk(PARTS, dim=1)):  # [B, D / PARTS]
+        for i, stripe in enumerate(self.replicas.outputs["stripes"].unbind(1)):  # [B, D / PARTS]
             self.scalars[f"train/part{i}"] = part_loss = self.parts[i](stripe, batch.labels).loss
             loss = loss + part_loss / PARTS
         return loss

@@ -2,7 +2,7 @@
 
 from .head import HeadOutput, ShardedHead
 from .links import Nodes
-from .losses import MARGINS, Margin, Targets, make_margin, register
+from .losses import MARGINS, Margin, Targets, make_margin, margins_by_size, register
 from .optimizers import HeadAdam, HeadAdamW, HeadSGD, LossScale
 from .reduction import parallel_cross_entropy
 
@@ -18,6 +18,7 @@ __all__ = [
     "ShardedHead",
     "Targets",
     "make_margin",
+    "margins_by_size",
     "parallel_cross_entropy",
     "register",
 ]

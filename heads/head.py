@@ -1,7 +1,8 @@
 """The last layer and its loss, with the classes sharded over devices."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -47,7 +48,7 @@ class ShardedHead(nn.Module):
         rate, dtype = self._rate(), self._product_dtype()
         _require_labels_for(features, labels)
         self._warn_of_low_rate(len(labels))
-        with torch.autocast(first.type, enabled=False):
+        with torch.autocast(first.type, enabled=False), self._margins_of(labels):
             scaled_features, norm, scale = self._scale_features(features)  # times a unit centre, it is a logit
 
             # To every GPU. All copies come before all compute, or the GPUs would take turns.
@@ -95,7 +96,7 @@ class ShardedHead(nn.Module):
         devices: Sequence[str | torch.device],
         *,
         loss: str | Margin = "am",
-        margin: float | None = None,
+        margin: float | Tensor | None = None,
         scale: float | None = None,
         label_smoothing: float = 0.0,
         sample_rate: float = 1.0,
@@ -104,6 +105,7 @@ class ShardedHead(nn.Module):
         negative_filter: float | None = None,
         center_dtype: torch.dtype | None = None,
         center_std: float = 0.01,
+        class_sizes: Tensor | None = None,
         nodes: Nodes | None = None,
     ) -> None:
         super().__init__()
@@ -122,6 +124,8 @@ class ShardedHead(nn.Module):
             (center_std > 0, f"center_std must be positive, not {center_std}"),
             (workspace_mib > 0, f"workspace_mib must be positive, not {workspace_mib}"),
             (negative_filter is None or self.margin.normalize, "negative_filter needs a loss on cosines, such as am"),
+            (class_sizes is not None or not self.margin.uses_class_sizes, "this loss needs class_sizes: pass them"),
+            (class_sizes is None or len(class_sizes) == num_classes, "class_sizes must have one for each class"),
         ]:
             if not holds:
                 raise ValueError(complaint)
@@ -143,7 +147,10 @@ class ShardedHead(nn.Module):
             for shard, device in zip(self.nodes.mine(shards), devices, strict=True)
         )  # fmt: skip
         self.am_branches = cast(Sequence[Branch], branches)
+        if class_sizes is not None:
+            self.margin.set_class_sizes(torch.as_tensor(class_sizes, dtype=torch.get_default_dtype(), device="cpu"))
         self.margin.to(self.am_branches[0].device)
+        self.take_class_margins()
 
     def logits(self, features: Tensor, labels: Tensor | None = None) -> list[Tensor]:
         """The plain path: [B, classes of the shard] on each device, differentiable and never sampled.
@@ -173,6 +180,13 @@ class ShardedHead(nn.Module):
         tile_classes = max(1, self.am_branches[0].engine.workspace_bytes // 2 // class_bytes)
         products, classes = nearest_classes(scaled_features, self.am_branches, k, tile_classes, self.nodes)
         return move((products.T / scale).T, features.device), move(classes, features.device)
+
+    def take_class_margins(self) -> None:
+        """Before any batch, a vector as the margin can only be the classes'. That settles it where B equals C."""
+        margins = self.margin.margin
+        self._has_class_margins = isinstance(margins, Tensor) and margins.dim() > 0
+        if self._has_class_margins and margins.shape != (self.num_classes,):
+            raise ValueError(f"the margins are {list(margins.shape)}: give one for each of {self.num_classes} classes")
 
     def reserve(self, batch_size: int, *, plain: bool = False) -> None:
         """Allocate the workspaces now, not in the first step. Call it under the step's autocast."""
@@ -271,6 +285,30 @@ class ShardedHead(nn.Module):
     def _copies(self, tensor: Tensor) -> list[Tensor]:
         return [move(tensor, branch.device) for branch in self.am_branches]
 
+    @contextmanager
+    def _margins_of(self, labels: Tensor) -> Iterator[None]:
+        """Inside the block, a margin for each class [C] is that of each sample [B]. So any loss can have one."""
+        margin, first = self.margin, self.am_branches[0]
+        if not isinstance(margin.margin, Tensor) or margin.margin.dim() == 0:
+            yield
+            return
+        if margin.margin.shape not in (labels.shape, (self.num_classes,)):
+            each = f"each of the {self.num_classes} classes, or of the {len(labels)} samples"
+            raise ValueError(f"the margins are {list(margin.margin.shape)}: give one for {each}")
+        if not margin.margin.requires_grad:
+            margin.margin = move(margin.margin, first.device)  # once, and not in every step
+        given, attributes = margin.margin, vars(margin)  # where a plain attribute hides a parameter or a buffer too
+        is_plain, margins = "margin" in attributes, move(given, first.device)
+        if len(given) == self.num_classes and (self._has_class_margins or len(given) != len(labels)):
+            margins = margins[move(labels.long(), first.device).clamp(0, self.num_classes - 1)]
+        attributes["margin"] = margins.to(first.compute_dtype)
+        try:
+            yield
+        finally:
+            attributes["margin"] = given
+            if not is_plain:
+                del attributes["margin"]
+
     def _adjustments(self, targets: Targets, scale: Tensor | float) -> list[NegativeLogits | None]:
         """For each branch, the function from its products to its negatives' logits. None leaves them as they are."""
         if not self.margin.changes_negatives and self.negative_filter is None:
@@ -302,9 +340,10 @@ class ShardedHead(nn.Module):
         shards = list(zip(self.am_branches, copies, indices, strict=True))
         by_shard = [branch.target_logits(x, y, tiled=False) for branch, x, y in shards]
         targets = Targets(sum_shards(by_shard, norm.device, self.nodes) / scale, norm, shard_labels[0])
-        self._update_margin(targets)
-        adjustments = self._adjustments(targets, scale)
-        target_logit = flag_unknown_labels(scale * self.margin.target(targets), labels, self.num_classes)
+        with self._margins_of(labels):
+            self._update_margin(targets)
+            adjustments, penalty = self._adjustments(targets, scale), self.margin.penalty(targets)
+            target_logit = flag_unknown_labels(scale * self.margin.target(targets), labels, self.num_classes)
         target_logits = self._copies(self.nodes.share(target_logit))
         logits, hardest = ShardLogits(), []
         for (branch, x, y), adjust, own in zip(shards, adjustments, target_logits, strict=True):
@@ -312,7 +351,7 @@ class ShardedHead(nn.Module):
             is_target = torch.arange(len(branch.classes), device=branch.device)[:, None] == y
             logits.append(torch.where(is_target, own, adjust(products) if adjust else products).T)
             hardest.append(products.detach().masked_fill(is_target, -torch.inf).amax(0))
-        first_class, penalty = self.am_branches[0].classes.start, self.margin.penalty(targets)
+        first_class = self.am_branches[0].classes.start
         logits.terms = LossTerms(self.num_classes, first_class, self.label_smoothing, penalty, self.nodes)
         return logits, targets.cos, hardest, scale
 

@@ -22,13 +22,15 @@ class Margin(nn.Module):
 
     Override `target`, and where needed `update`, `negatives` and `penalty`. A public class
     attribute of a subclass is a setting, which `--loss_args name=value` overrides.
+
+    `margin` is a number, or a tensor [C] with one for each class. Inside those methods, it is then the batch's [B].
     """
 
     default_margin: float | None = None  # None: this loss has no --margin
     default_scale: float | None = 64.0  # None: each feature's own norm
     normalize = True  # False: "cosines" are raw products of feature and centre
 
-    def __init__(self, margin: float | None = None, scale: float | None = None, **settings: Any) -> None:
+    def __init__(self, margin: float | Tensor | None = None, scale: float | None = None, **settings: Any) -> None:
         super().__init__()
         name = type(self).__name__
         if margin is not None and self.default_margin is None:
@@ -46,6 +48,9 @@ class Margin(nn.Module):
             if isinstance(value, str) and isinstance(getattr(self, key), int | float):
                 raise ValueError(f"{name}'s setting {key!r} must be a number, not {value!r}")
             setattr(self, key, value)
+
+    def set_class_sizes(self, sizes: Tensor) -> None:
+        """Override it to be told each class's number of images, once. `sizes` is [C], of floats on the host."""
 
     def target(self, batch: Targets) -> Tensor:
         """The target cosine after the margin [B]."""
@@ -69,6 +74,10 @@ class Margin(nn.Module):
     def changes_negatives(self) -> bool:
         return type(self).negatives is not Margin.negatives
 
+    @property
+    def uses_class_sizes(self) -> bool:
+        return type(self).set_class_sizes is not Margin.set_class_sizes
+
 
 MARGINS: dict[str, type[Margin]] = {}
 _MarginType = TypeVar("_MarginType", bound=type[Margin])
@@ -86,10 +95,24 @@ def register(name: str) -> Callable[[_MarginType], _MarginType]:
     return add
 
 
-def make_margin(name: str, /, margin: float | None = None, scale: float | None = None, **settings: Any) -> Margin:
+def make_margin(
+    name: str, /, margin: float | Tensor | None = None, scale: float | None = None, **settings: Any
+) -> Margin:
     if name not in MARGINS:
         raise ValueError(f"there is no loss {name!r}; choose from: {', '.join(MARGINS)}")
     return MARGINS[name](margin=margin, scale=scale, **settings)
+
+
+def margins_by_size(sizes: Tensor, low: float, high: float) -> Tensor:  # [C] -> [C]
+    """size ** -0.25, mapped linearly so that the largest class gets `low` and the smallest `high`.
+
+    It is from Ha et al., 2020, https://arxiv.org/abs/2010.05350. If all sizes are equal, each gets the middle.
+    A class without images is never a target, and so does not count.
+    """
+    rarity = sizes.clamp(min=sizes[sizes > 0].min()) ** -0.25
+    least, most = rarity.aminmax()
+    share = (rarity - least) / (most - least) if most > least else torch.full_like(rarity, 0.5)
+    return low + (high - low) * share
 
 
 def batch_hard_triplet(features: Tensor, labels: Tensor, margin: float) -> Tensor:  # [B, D], [B]
@@ -152,9 +175,10 @@ class ArcFace(Margin):
     default_margin = 0.5
 
     def target(self, batch: Targets) -> Tensor:
-        past_pi = batch.cos <= math.cos(math.pi - self.margin)
+        trigonometry: Any = torch if isinstance(self.margin, Tensor) else math
+        past_pi = batch.cos <= trigonometry.cos(math.pi - self.margin)
         with_margin = (angle(batch.cos) + self.margin).cos()
-        return torch.where(past_pi, batch.cos - self.margin * math.sin(self.margin), with_margin)
+        return torch.where(past_pi, batch.cos - self.margin * trigonometry.sin(self.margin), with_margin)
 
 
 @register("combined")
@@ -166,6 +190,8 @@ class Combined(Margin):
     m2: float | None = None
 
     def target(self, batch: Targets) -> Tensor:
+        if self.m2 is not None and isinstance(self.margin, Tensor):
+            raise ValueError("the setting m2 would replace each class's margin: leave it out")
         m2 = self.margin if self.m2 is None else self.m2
         return falling_cos(self.m1 * angle(batch.cos) + m2) - self.m3
 

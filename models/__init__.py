@@ -3,6 +3,7 @@
 from .backbone import Backbone
 from .backbones import iresnet, mobilefacenet, resnet, tiny  # noqa: F401  (they fill the registry)
 from .ema import MovingAverage
+from .outputs import features_of
 from .pretrained import Loaded, load_weights, read_tensors, read_weights
 from .probe import Probe
 from .registry import BACKBONES, build_backbone, register
@@ -17,6 +18,7 @@ __all__ = [
     "Probe",
     "Replicas",
     "build_backbone",
+    "features_of",
     "load_weights",
     "read_file",
     "read_tensors",

@@ -16,6 +16,7 @@ class Backbone(nn.Module):
     None drops a key. `imagenet` fetches such weights.
     """
 
+    inputs: Sequence[str] = ()  # the set's columns that `forward` takes by keyword, as tensors [B]
     gain: Tensor
     offset: Tensor
 
@@ -31,6 +32,8 @@ class Backbone(nn.Module):
         super().__init__()
         self.body, self.neck = body, nn.Identity() if neck is None else neck
         self.published, self.imagenet = published or {"": "body."}, imagenet
+        # From the training set: what each input's indices stand for, or None if it holds numbers.
+        self.input_names: dict[str, list[str] | None] = {}
         for name in ("gain", "offset"):
             self.register_buffer(name, torch.empty(3), persistent=False)
         self.set_pixel_statistics(mean, std)
@@ -61,25 +64,9 @@ class Backbone(nn.Module):
         """uint8 [B, H, W, 3] -> float [B, 3, H, W], which is channels_last without a copy."""
         return (pixels * self.gain).add_(self.offset).permute(0, 3, 1, 2)
 
-    def forward(self, images: Tensor) -> Tensor:
-        """Training, validation and export all call this. What enters `neck` is what a triplet term sees."""
-        return self.neck(self.body(images))
-
-    def forward_pixels(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        """uint8 [B, H, W, 3] -> float32 features [B, D] and, if `forward` called the neck, the neck's input.
-
-        Features that come straight from a BatchNorm neck in training are marked, and `Replicas` then computes them
-        again with the statistics of the whole batch.
-        """
-        calls: list[tuple[Tensor, Tensor]] = []
-        with self.neck.register_forward_hook(lambda _, inputs, out: calls.append((inputs[0], out)), prepend=True):
-            features = self(self.normalize(pixels))
-        as_computed = [features, calls[-1][0]] if calls else [features]
-        stages = tuple(stage.to(torch.promote_types(stage.dtype, torch.float32)) for stage in as_computed)
-        if type(self.neck) is nn.BatchNorm1d and self.neck.training and calls:
-            is_unchanged = features is calls[-1][1] and not features.is_inference() and features._version == 0
-            stages[0].from_batch_norm = is_unchanged  # type: ignore[union-attr]
-        return stages
+    def forward(self, images: Tensor, *arguments: Any, **inputs: Any) -> Any:
+        """Training, validation and export all call this. An override may return a dict, with these as "features"."""
+        return self.neck(self.body(images, *arguments, **inputs))
 
     def pretrained_body(self) -> nn.Module:
         """The body, without the layers that published weights don't have, such as a new projection."""

@@ -1,9 +1,9 @@
 """What a network computes for a few made-up images. Weights fit many networks, and this tells theirs from the rest."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from heads.links import move
 
 from .backbone import Backbone
+from .outputs import features_of
 from .replay import Rewind
 
 IMAGES = 4
@@ -25,20 +26,29 @@ class Probe:
     size: tuple[int, int]
     features: Tensor | None  # [IMAGES, D]
     device: str  # "cpu" or "cuda"
+    input_names: dict[str, list[str] | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, backbone: Backbone, size: tuple[int, int]) -> "Probe":
         with _undisturbed(backbone):
-            return replace(cls.without_features(backbone, size), features=_features(backbone, size))
+            probe = cls.without_features(backbone, size)
+            return replace(probe, features=probe._features(backbone))
 
     @classmethod
     def without_features(cls, backbone: Backbone, size: tuple[int, int]) -> "Probe":
         """For a network that can't run by itself."""
         mean, std = ([float(value) for value in each] for each in (backbone.mean, backbone.std))
-        return cls(mean, std, size, None, backbone.gain.device.type)
+        return cls(mean, std, size, None, backbone.gain.device.type, backbone.input_names)
+
+    def restore(self, backbone: Backbone) -> None:
+        """Gives it what a state dict lacks."""
+        backbone.set_pixel_statistics(self.mean, self.std)
+        backbone.input_names = self.input_names
 
     def fits(self, backbone: Backbone) -> bool:
         """Whether it computes the same, as far as other hardware and precisions can."""
+        if set(backbone.inputs) != self.input_names.keys():
+            return False
         if self.features is None:
             return True
         usable = self.features.abs().amax(1) < 1e30  # an untrained network may overflow
@@ -46,13 +56,22 @@ class Probe:
         rounding = max(ROUNDING[self.device], ROUNDING[backbone.gain.device.type])
         allowed = TOLERANCE * (expected - expected.mean(0)).norm() + rounding * expected.norm()
         with _undisturbed(backbone):
-            found = _features(backbone, self.size)
+            found = self._features(backbone)
             if found.shape != self.features.shape:
                 return False
             difference = (found[usable] - expected).norm()
             if difference > allowed:  # a network that draws random numbers differs even from itself
-                allowed += 2 * (found - _features(backbone, self.size))[usable].norm()
+                allowed += 2 * (found - self._features(backbone))[usable].norm()
         return bool(difference <= allowed)
+
+    def _features(self, backbone: Backbone) -> Tensor:
+        """Two images at a time, which is the least that training needs room for."""
+        device, features = backbone.gain.device, []
+        pixels, inputs = move(made_up_images(self.size), device), made_up_inputs(self.input_names, IMAGES)
+        for pair in (slice(start, start + 2) for start in range(0, IMAGES, 2)):
+            columns = {title: move(column[pair], device) for title, column in inputs.items()}
+            features.append(features_of(backbone, backbone.normalize(pixels[pair]), columns).float().cpu())
+        return torch.cat(features)
 
 
 def made_up_images(size: tuple[int, int]) -> Tensor:
@@ -69,10 +88,10 @@ def made_up_images(size: tuple[int, int]) -> Tensor:
     return ((coarse + fine) * (5 - image % 2 * 2) // 10 + 100 * (image == 3)).to(torch.uint8)
 
 
-def _features(backbone: Backbone, size: tuple[int, int]) -> Tensor:
-    """Two images at a time, which is the least that training needs room for."""
-    pairs = move(made_up_images(size), backbone.gain.device).split(2)
-    return torch.cat([backbone(backbone.normalize(pair)).float().cpu() for pair in pairs])
+def made_up_inputs(input_names: Mapping[str, list[str] | None], images: int) -> dict[str, Tensor]:
+    """Numbers above 0 and up to 1, or the first indices in turn."""
+    rows = torch.arange(images)
+    return {title: 1 / (1.0 + rows) if names is None else rows % len(names) for title, names in input_names.items()}
 
 
 @contextmanager

@@ -70,8 +70,8 @@ def keeping_no_activations() -> AbstractContextManager[object]:
     def refuse(_: None) -> Tensor:
         raise UserError(
             "the loss uses a tensor that the backbone's forward kept, which has no gradient with --micro_batches "
-            "(running out of memory turns those on): compute that term from the features or replicas.before_neck(), "
-            "or pass --micro_batches 1 with a --batch_size that fits"
+            "(running out of memory turns those on): return it from forward in a dict, and read it from "
+            "replicas.outputs; or pass --micro_batches 1 with a --batch_size that fits"
         )
 
     return torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse)

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import compress, repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,24 +17,64 @@ from utils.errors import UserError
 
 from .backbone import Backbone
 from .flat import FlatBuffers, FlatGradient, all_reduce_in_16_bits, gradients_of, set_gradients
+from .outputs import BEFORE_NECK, FEATURES, Outputs, PixelsToOutputs, features_of
 from .replay import Replay, keeping_no_activations
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_FEATURES, _BEFORE_NECK = 0, 1  # the stages that `Backbone.forward_pixels` returns
-ForwardPixels = Callable[[Tensor], tuple[Tensor, ...]]  # that method, or its CUDA graphs
+Inputs = Mapping[str, Tensor]  # columns [B] by title
+Forward = Callable[[Tensor, Inputs], Outputs]  # a PixelsToOutputs, or its CUDA graphs
+
+
+class Slice(NamedTuple):
+    """Some rows of a batch, on one GPU."""
+
+    pixels: Tensor  # [B, H, W, 3] uint8
+    inputs: Inputs  # those that the backbone takes
+
+    def split(self, count: int) -> list["Slice"]:
+        inputs = {title: column.tensor_split(count) for title, column in self.inputs.items()}
+        return [
+            Slice(pixels, {title: parts[index] for title, parts in inputs.items()})
+            for index, pixels in enumerate(self.pixels.tensor_split(count))
+        ]
 
 
 @dataclass
 class _Pass:
     """A batch that has gone forward, and waits for its gradient."""
 
-    pieces: list[tuple[Tensor, ...]]  # [replica][micro-batch] pixels
-    outputs: list[list[tuple[Tensor, ...]]]  # [replica][micro-batch][stage]
+    pieces: list[list[Slice]]  # [replica][micro-batch]
+    outputs: list[list[Outputs]]  # [replica][micro-batch]
     replay: Replay | None  # with micro-batches
     trains: bool
     is_graphed: bool  # a graph takes all micro-batches at once, and writes the flat gradient and not each `.grad`
-    leaves: dict[int, Tensor] = field(default_factory=dict)  # [stage] the whole batch's, as the loss gets them
+    leaves: Outputs = field(default_factory=dict)  # the whole batch's, as the loss gets them
     after_neck: Tensor | None = None  # the features with their way back to `leaves`, if the neck ran on the whole batch
+
+
+class _Joined(Mapping[str, Tensor]):
+    """An output leaves the replicas' GPUs only when it is asked for."""
+
+    def __init__(self, names: Sequence[str], join: Callable[[str], Tensor]) -> None:
+        self._names, self._join = names, join
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self:
+            way_out = "call self.neck in its forward" if name == BEFORE_NECK else "return it from forward, in a dict"
+            raise UserError(f"the backbone has no output {name!r}, but only {', '.join(self)}: {way_out}")
+        return self._join(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._join(name) if name in self else default
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 class Replicas:
@@ -67,7 +107,8 @@ class Replicas:
                 torch.default_generator.manual_seed(seed)
                 self.backbones.append(factory())
         # Set by the trainer: from the slices of a batch, and whether it trains, to each replica's graphs or to none.
-        self.graphs: Callable[[Sequence[Tensor], bool], Sequence[ForwardPixels]] | None = None
+        self.graphs: Callable[[Sequence[Slice], bool], Sequence[Forward]] | None = None
+        self.forwards: list[PixelsToOutputs] = []
         self.compiled = False
         self.gradients: list[FlatGradient] = []
         self._passes: list[_Pass] = []
@@ -81,6 +122,9 @@ class Replicas:
             raise UserError("the replicas have different layers: make each change to all of replicas.backbones")
         for backbone, device in zip(self.backbones, self.devices, strict=True):
             backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for forward in self.forwards:
+            forward.close()
+        self.forwards = [PixelsToOutputs(backbone) for backbone in self.backbones]
         self.buffers = [FlatBuffers(backbone) for backbone in self.backbones]
         self._parameters = [list(backbone.parameters()) for backbone in self.backbones]
         self._requires_grad: list[list[bool]] = []  # of those, as the flat gradients have it
@@ -92,22 +136,26 @@ class Replicas:
         """Each replica's buffers that a checkpoint holds, as one tensor for each dtype."""
         return [buffers.statistics() for buffers in self.buffers]
 
-    def __call__(self, images: Tensor) -> Tensor:
-        """Pinned uint8 [B, H, W, 3] on the host -> features [B, D] on the first device."""
-        return self._leaf(self.forward(images), _FEATURES)
+    @property
+    def input_names(self) -> dict[str, list[str] | None]:
+        return self.backbones[0].input_names
 
-    def forward(self, images: Tensor) -> _Pass:
+    def __call__(self, images: Tensor, columns: Inputs | None = None) -> Tensor:
+        """Pinned uint8 [B, H, W, 3] on the host -> features [B, D] on the first device."""
+        return self._leaf(self.forward(images, columns), FEATURES)
+
+    def forward(self, images: Tensor, columns: Inputs | None = None) -> _Pass:
         """The first half of a call: each replica embeds its slice, and no features leave their GPU."""
         self._passes = [earlier for earlier in self._passes if earlier.trains]
         if not self._passes:
             self._follow_requires_grad()
         trains = torch.is_grad_enabled() and bool(self.gradients[0].parameters)
-        slices = self._scatter(images)
+        slices = self._scatter(images, columns or {})
         graphs = self.graphs(slices, trains) if self.graphs and not self._passes else []
         replay = None
         if trains and self.micro_batches > 1:  # keep no activations now, and compute each piece again in backward
             replay = Replay(self.devices, self.buffers)
-        pieces = [pixels.tensor_split(1 if graphs else self.micro_batches) for pixels in slices]
+        pieces = [each.split(1 if graphs else self.micro_batches) for each in slices]
         with torch.set_grad_enabled(trains), keeping_no_activations() if replay else nullcontext():
             by_piece = [self._forward(piece, graphs) for piece in zip(*pieces, strict=True)]
         outputs = [list(by_replica) for by_replica in zip(*by_piece, strict=True)]
@@ -116,22 +164,22 @@ class Replicas:
             self._passes.append(this_pass)
         return this_pass
 
-    def features(self) -> Tensor:
-        """The second half: the step's features [B, D], joined on the first device."""
-        return self._leaf(self._passes[0], _FEATURES)
+    @property
+    def outputs(self) -> Mapping[str, Tensor]:
+        """The second half: the step's outputs by name, each joined on the first device."""
+        this_pass = self._passes[0]
+        return _Joined(list(this_pass.outputs[0][0]), lambda name: self._leaf(this_pass, name))
 
     def before_neck(self) -> Tensor:
         """The step's features [B, D] before the neck, where a triplet term takes them."""
-        if len(self._passes[0].outputs[0][0]) <= _BEFORE_NECK:
-            raise UserError("the backbone's forward never calls self.neck, so nothing is before it: call it")
-        return self._leaf(self._passes[0], _BEFORE_NECK)
+        return self.outputs[BEFORE_NECK]
 
     def backward(self) -> None:
         """Carry the features' gradient on through every replica, and into its flat gradient."""
         for each in self._passes:
-            if each.after_neck is not None and each.leaves[_FEATURES].grad is not None:
+            if each.after_neck is not None and each.leaves[FEATURES].grad is not None:
                 with torch.autograd.set_multithreading_enabled(False):  # waking a GPU's thread would take longer
-                    each.after_neck.backward(each.leaves[_FEATURES].grad)
+                    each.after_neck.backward(each.leaves[FEATURES].grad)
         if self.nodes.count > 1:  # every node has computed the same for the neck, and for any term on the weights
             for gradient in gradients_of(self.parameters()):
                 if gradient is not None:
@@ -174,7 +222,7 @@ class Replicas:
         self.compiled = True
         for backbone in self.backbones:  # not `body.compile()`: on torch 2.9 that does nothing to an nn.Sequential
             forward = backbone.body.forward
-            backbone.body.forward = torch.compile(lambda images, forward=forward: forward(images), dynamic=False)
+            backbone.body.forward = torch.compile(lambda *a, _forward=forward, **k: _forward(*a, **k), dynamic=False)
 
     def freeze_body(self, frozen: bool) -> None:
         """A frozen pretrained body gets no gradient, and runs in evaluation mode. Thawed, it is as it was before."""
@@ -201,14 +249,15 @@ class Replicas:
         return self.train(False)
 
     @torch.no_grad()
-    def embed(self, images: Tensor, mirror: bool) -> Tensor:
+    def embed(self, images: Tensor, mirror: bool, columns: Inputs | None = None) -> Tensor:
         """Features [B, D] on the host, with those of the mirror images added if `mirror`."""
         features = []
-        for backbone, pixels in zip(self.backbones, self._scatter(images), strict=True):
+        for backbone, (pixels, inputs) in zip(self.backbones, self._scatter(images, columns or {}), strict=True):
             if len(pixels):
                 views = [pixels, pixels.flip(2)] if mirror else [pixels]
                 with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():
-                    features.append(torch.stack([backbone(backbone.normalize(view)) for view in views]).sum(0))
+                    by_view = [features_of(backbone, backbone.normalize(view), inputs) for view in views]
+                features.append(torch.stack(by_view).sum(0))
         return torch.cat([move(rows, torch.device("cpu")) for rows in features])
 
     @contextmanager
@@ -263,54 +312,63 @@ class Replicas:
         self._frozen = [[p for p in parameters if not p.requires_grad] for parameters in self._parameters]
         self._requires_grad = flags
 
-    def _scatter(self, images: Tensor) -> list[Tensor]:
-        slices = images.tensor_split(len(self.devices))
-        return [move(pixels, device) for pixels, device in zip(slices, self.devices, strict=True)]
+    def _scatter(self, images: Tensor, columns: Inputs) -> list[Slice]:
+        inputs = {}
+        for title in self.backbones[0].inputs:
+            if title not in columns:
+                raise UserError(f"a network takes the input {title!r}: call it on batch.images and batch.columns")
+            inputs[title] = columns[title]
+            if len(inputs[title]) > len(images):  # in compute_loss they are all nodes', and the images this node's
+                mine = self.nodes.mine(self.batch_size)
+                inputs[title] = inputs[title][mine.start : mine.stop]
+        return [
+            Slice(move(each.pixels, device), {title: move(column, device) for title, column in each.inputs.items()})
+            for each, device in zip(Slice(images, inputs).split(len(self.devices)), self.devices, strict=True)
+        ]
 
-    def _forward(self, piece: Sequence[Tensor], graphs: Sequence[ForwardPixels] = ()) -> list[tuple[Tensor, ...]]:
-        forwards = graphs or [backbone.forward_pixels for backbone in self.backbones]
-        return [forward(pixels) for forward, pixels in zip(forwards, piece, strict=True)]
+    def _forward(self, slices: Sequence[Slice], graphs: Sequence[Forward] = ()) -> list[Outputs]:
+        return [forward(*each) for forward, each in zip(graphs or self.forwards, slices, strict=True)]
 
-    def _leaf(self, of: _Pass, stage: int) -> Tensor:
-        if stage not in of.leaves:
-            parts = [output[stage] for by_piece in of.outputs for output in by_piece]
+    def _leaf(self, of: _Pass, name: str) -> Tensor:
+        if name not in of.leaves:
+            parts = [output[name] for by_piece in of.outputs for output in by_piece]
             is_cut = len(self.devices) * self.micro_batches * self.nodes.count > 1
-            if is_cut and all(getattr(part, "from_batch_norm", False) for part in parts):
+            if name == FEATURES and is_cut and all(getattr(part, "from_batch_norm", False) for part in parts):
                 of.after_neck = self._neck_on_the_whole_batch(of)
                 rows = of.after_neck.detach()
             else:
                 rows = torch.cat([move(part.detach(), self.devices[0]) for part in parts])
                 rows = self.nodes.gather(rows, self.batch_size)
-            of.leaves[stage] = rows.requires_grad_(of.trains)
+            of.leaves[name] = rows.requires_grad_(of.trains and rows.is_floating_point())
             rows.stands_for = self.gradients[0].parameters[:1]  # type: ignore[attr-defined]  # see require_added
-        return of.leaves[stage]
+        return of.leaves[name]
 
     def _neck_on_the_whole_batch(self, of: _Pass) -> Tensor:
         """The statistics of a few images cost much accuracy here. Each replica has updated its running ones itself."""
         neck: Any = self.backbones[0].neck
         with torch.set_grad_enabled(of.trains):
-            return F.batch_norm(self._leaf(of, _BEFORE_NECK), None, None, neck.weight, neck.bias, True, eps=neck.eps)
+            return F.batch_norm(self._leaf(of, BEFORE_NECK), None, None, neck.weight, neck.bias, True, eps=neck.eps)
 
     def _backward(self, of: _Pass) -> bool:
         """Returns whether graphs did it, which write the flat gradients and not each `.grad`."""
-        sizes = [sum(map(len, pieces)) for pieces in of.pieces]
+        sizes = [sum(len(piece.pixels) for piece in pieces) for pieces in of.pieces]
         first_row = self.nodes.mine(self.batch_size).start
         my_rows = slice(first_row, first_row + sum(sizes))
         gradients = {
-            stage: [
+            name: [
                 move(rows, device).tensor_split(len(of.pieces[0]))
                 for rows, device in zip(leaf.grad[my_rows].split(sizes), self.devices, strict=True)
             ]
-            for stage, leaf in sorted(of.leaves.items())
-            if leaf.grad is not None and (stage == _BEFORE_NECK or of.after_neck is None)
-        }  # [stage][replica][micro-batch]
+            for name, leaf in of.leaves.items()
+            if leaf.grad is not None and (name != FEATURES or of.after_neck is None)
+        }  # [output][replica][micro-batch]
 
-        def through(outputs: Sequence[tuple[Tensor, ...]], piece: int) -> None:
+        def through(outputs: Sequence[Outputs], piece: int) -> None:
             roots = [
-                (output[stage], gradients[stage][replica][piece])
-                for stage in gradients
+                (output[name], gradients[name][replica][piece])
                 for replica, output in enumerate(outputs)
-                if output[stage].requires_grad  # before the neck of a frozen body, it doesn't
+                for name in output
+                if name in gradients and output[name].requires_grad  # before the neck of a frozen body, it doesn't
             ]
             # In one call, each GPU's autograd thread runs its replica at the same time. But a compiled
             # backward pass is compiled by the thread that first runs it, and the compiler is not thread-safe.
@@ -329,8 +387,8 @@ class Replicas:
             through([by_piece[0] for by_piece in of.outputs], 0)
         else:
             with of.replay.rewound():
-                for piece, pixels in enumerate(zip(*of.pieces, strict=True)):
+                for piece, slices in enumerate(zip(*of.pieces, strict=True)):
                     with of.replay.autocast:
-                        outputs = self._forward(pixels)
+                        outputs = self._forward(slices)
                     through(outputs, piece)
         return of.is_graphed

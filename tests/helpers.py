@@ -26,6 +26,7 @@ from torch import nn
 
 import evaluate
 import train
+from data import BatchSampler, Order
 from data.builtin import DrawnImages
 from heads import MARGINS, LossScale
 from models import BACKBONES, Backbone
@@ -78,6 +79,10 @@ def turned(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     return exif
+
+
+def default_order(labels, batch_size, seed, images_per_identity=0):
+    return Order(BatchSampler(labels, batch_size, seed, images_per_identity), len(labels), batch_size, seed)
 
 
 def small_run(faces, out_dir):

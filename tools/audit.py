@@ -94,7 +94,11 @@ def audit(
         num_workers=args.num_workers,
         averaged=False,  # the centres were trained with these weights, and not with --ema's
     )
-    features = compute_features(data.images, labels, model.embedder, args.out)
+    if model.feature_dim != run.centers.shape[2]:
+        cause = f"its embeddings have {model.feature_dim} features, and its centres {run.centers.shape[2]}"
+        raise UserError(f"{run.folder} can't audit, because {cause}: use a run whose backbone keeps one width")
+    data.columns.check_inputs(model.inputs)
+    features = compute_features(data, labels, model.embedder, args.out)
     scores = score_images(features, dominant_centers(features, run.centers), devices)
     pairs, mixed = find_pairs(features, devices), find_mixed(features)
     return Findings(data, run.names, features, scores, pairs, mixed, unknown=np.flatnonzero(labels < 0))

@@ -14,7 +14,7 @@ from typing import TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from data import Batch
+from data import Batch, Columns
 from heads import Nodes, ShardedHead
 from heads.links import move
 from utils.errors import UserError
@@ -69,11 +69,13 @@ class Cluster:
         return self.count == 1 or error is self._shared_failure
 
     def whole_batch(self, batch: Batch, device: torch.device, batch_size: int) -> Batch:
-        """With the labels, indices and cameras [B] of all nodes, on that GPU. The images stay this node's."""
-        labels = self.nodes.gather(move(batch.labels, device), batch_size)
-        indices = self.nodes.gather(move(batch.indices, device), batch_size)
-        cameras = self.nodes.gather(move(batch.cameras, device), batch_size)
-        return batch._replace(labels=labels, indices=indices, cameras=cameras)
+        """With the labels, indices and columns [B] of all nodes, on that GPU. The images stay this node's."""
+
+        def whole(rows: torch.Tensor) -> torch.Tensor:
+            return self.nodes.gather(move(rows, device), batch_size)
+
+        columns = Columns() | batch.columns  # an override of train_step may have put a plain dict there
+        return batch._replace(labels=whole(batch.labels), indices=whole(batch.indices), columns=columns.map(whole))
 
     @contextmanager
     def shared_randomness(self, device: torch.device, heads: Sequence[ShardedHead]) -> Iterator[None]:
@@ -141,6 +143,7 @@ def join_cluster(devices: list[torch.device]) -> Iterator[Cluster]:
         finally:
             if not (use_nccl and isinstance(sys.exception(), Exception)):  # NCCL could wait for a dead node
                 dist.destroy_process_group()
+                nodes.group = hosts.group = None  # ends gloo's threads now; at Python's exit, they can abort it
 
 
 def _name_of_this_attempt(store: dist.Store, rank: int, count: int) -> str:

@@ -10,6 +10,7 @@ SCRIPTS = {
     "export": "shardhead.export",
     "prepare": "shardhead.tools.prepare",
     "audit": "shardhead.tools.audit",
+    "compare": "shardhead.tools.compare",
 }
 
 

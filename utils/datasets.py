@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,9 +13,9 @@ import data
 from data.formats.description import describe
 from models.pretrained import file_of
 from utils.checkpoint.history import History, history_of, stored_history, trained_identities
-from utils.checkpoint.run_folder import read_class_names
+from utils.checkpoint.run_folder import read_class_names, read_column_names
 from utils.checkpoint.storage import DamagedCheckpoint, all_damaged
-from utils.checkpoint.trained import RunOptions
+from utils.checkpoint.trained import RunOptions, stored_input_names
 from utils.cluster import Cluster
 from utils.errors import UserError
 from utils.messages import note
@@ -28,7 +28,6 @@ HELD_OUT = "hold_out"  # the name of that validation set
 class Datasets:
     train: data.Labelled
     validation: dict[str, data.ValidationSet]
-    sampler: data.BatchSampler
     augmentation: data.Augmentation
     num_classes: int  # of the head: the data's, or --num_classes if that is more
     val_paths: list[str]
@@ -43,12 +42,12 @@ class Datasets:
         return self.earlier.after(self.unflipped)
 
     def batches(
-        self, augmentation: data.Augmentation, steps: range, workers: data.Workers, cluster: Cluster
+        self, order: data.Order, augmentation: data.Augmentation, steps: range, workers: data.Workers, cluster: Cluster
     ) -> AbstractContextManager[Iterator[data.Batch]]:
         """This process's share of each step's batch."""
-        rows = cluster.nodes.mine(self.sampler.batch_size)
+        rows = cluster.nodes.mine(order.batch_size)
         return data.training_batches(
-            self.train, self.sampler, augmentation, steps, workers, max_damaged=self.max_damaged, rows=rows
+            self.train, order, augmentation, steps, workers, max_damaged=self.max_damaged, rows=rows
         )
 
     def fingerprint(self) -> dict[str, object]:
@@ -60,6 +59,7 @@ class Datasets:
             "the number of images": len(self.train.images),
             "the checksum of the labels": zlib.crc32(self.train.labels.tobytes()),
             "the checksum of the class names": names,
+            "the checksum of the columns": [zlib.crc32(each.tobytes()) for each in self.train.columns.values()],
             "the size of each validation set": [len(each.images) for each in self.validation.values()],
         }
 
@@ -90,12 +90,12 @@ def open_datasets(options: Options) -> Datasets:
         validation = {HELD_OUT: split.held_out} | validation
     if sets:
         warnings += data.label_warnings(unflipped)
+    unflipped = replace(unflipped, columns=_with_lasting_indices(unflipped.columns, options))
     train = data.with_flipped_classes(unflipped) if options.flipped_classes else unflipped
     strengths = {each.name: getattr(options, each.name) for each in fields(data.Augmentation) if each.name in DEFAULTS}
     return Datasets(
         train,
         validation,
-        data.BatchSampler(train.labels, options.batch_size, options.seed, options.images_per_identity),
         data.Augmentation(options.size, **strengths),
         max(options.num_classes, len(train.class_names)),
         val_paths,
@@ -104,6 +104,19 @@ def open_datasets(options: Options) -> Datasets:
         unflipped,
         earlier,
     )
+
+
+def _with_lasting_indices(columns: data.Columns, options: Options) -> data.Columns:
+    """A name keeps the index that it had before a resume. In an input, it keeps the one that --pretrained gave it."""
+    if not columns.names:
+        return columns
+    source = options.resume or options.pretrained or "none"
+    earlier = {} if source in ("none", "imagenet") else stored_input_names(source)
+    if options.resume:
+        # A run that stored no names also counted the cameras that only its held-out images had.
+        as_read = {title: names[: columns[title].max() + 1] for title, names in columns.names.items()}
+        earlier = as_read | read_column_names(Path(source)) | earlier
+    return columns.like(columns.kinds(earlier))
 
 
 def _begun(options: Options, everything: data.Labelled, sets: list[data.Labelled]) -> tuple[History, data.Split | None]:

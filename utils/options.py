@@ -4,8 +4,6 @@ import argparse
 import math
 import re
 import sys
-import types
-import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, NoReturn
@@ -50,6 +48,10 @@ SIZE = Limit(
     lambda text: text.count("x") <= 1 and all(side.isdecimal() and int(side) > 0 for side in text.split("x")),
 )
 EPOCHS = Limit("epochs above 0", lambda epochs: all(0 < epoch < math.inf for epoch in epochs))
+LOW_AND_HIGH = Limit(
+    "two numbers, the lower one first",
+    lambda ends: not ends or (len(ends) == 2 and -math.inf < ends[0] <= ends[1] < math.inf),
+)
 SETTINGS = Limit("of the form name=value", lambda texts: all("=" in text[1:] for text in texts))
 
 
@@ -59,8 +61,8 @@ def flag(group: str, default: Any, help: str, limit: Limit | None = None, choice
 
 
 WORKERS_HELP = "loader processes (default: 8, or 4 for each GPU if that is more); never more than the cores"
-GROUPS = ("devices", "data", "the run", "backbone", "head and loss", "optimisation", "augmentation")  # as in --help
-DEVICES, DATA, RUN, BACKBONE, HEAD, TRAINING, AUGMENT = GROUPS
+GROUPS = ("devices", "data", "the run", "backbone", "head and loss", "optimisation", "augmentation", "this trainer")
+DEVICES, DATA, RUN, BACKBONE, HEAD, TRAINING, AUGMENT, OWN = GROUPS  # as in --help
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Options:
     """The defaults are those of bindog/pytorch-model-parallel. A recipe overrides them, and flags override it.
 
     They are frozen once parsed. What a run learns later is the trainer's, such as `head.num_classes`.
+    A trainer adds flags of its own in a subclass, as plain fields with defaults.
     """
 
     recipe: str | None = flag(RUN, None, "a set of defaults, such as face, reid or reid_small; or a FILE.toml")
@@ -78,6 +81,9 @@ class Options:
     eval_every: int = flag(RUN, 0, "steps between validations; 0 means each epoch", NOT_NEGATIVE)
     save_every: int = flag(RUN, 0, "steps between checkpoints; 0 means each epoch", NOT_NEGATIVE)
     keep_checkpoints: int = flag(RUN, 3, "how many of the latest checkpoints to keep, beside the best", POSITIVE)
+    best_by: str | None = flag(
+        RUN, None, "the score whose highest makes the best checkpoint (default: map or accuracy)"
+    )
     seed: int = flag(RUN, 0, "seed of the weights, the order and the augmentation", SEED)
     profile: bool = flag(RUN, False, "write a trace of three steps to trace.json")
 
@@ -124,6 +130,9 @@ class Options:
     loss: str = flag(HEAD, "softmax", "the classification loss", choices=MARGINS)
     margin: float | None = flag(
         HEAD, None, "size of the loss's margin (default: the loss's)", Limit("finite", math.isfinite)
+    )
+    margin_by_size: list[float] = flag(
+        HEAD, [], "a margin for each class, from LOW for the largest to HIGH for the smallest", LOW_AND_HIGH
     )
     scale: float | None = flag(HEAD, None, "scale of the logits (default: the loss's)", POSITIVE)
     loss_args: list[str] = flag(HEAD, [], "the loss's other settings, as name=value", SETTINGS)
@@ -198,6 +207,8 @@ class Options:
                 raise UserError(f"--{option.name} {value}: choose from {', '.join(choices)}{own}")
         if self.warmup_steps and self.warmup_epochs:
             raise UserError("--warmup_steps and --warmup_epochs both set the length of the warm-up: give only one")
+        if self.margin is not None and self.margin_by_size:
+            raise UserError("--margin and --margin_by_size both set the margin: give only one")
         if (self.schedule == "multistep") != bool(self.lr_drops):
             raise UserError(
                 "--schedule multistep and --lr_drops go together, as in --schedule multistep --lr_drops 40 70"
@@ -259,19 +270,6 @@ def parse_size(text: str) -> tuple[int, int]:
     """Height and width, of a text that SIZE accepts."""
     sides = text.split("x")
     return int(sides[0]), int(sides[-1])
-
-
-def plain_type(name: str) -> Any:
-    """Of that option: int for `int | None`, list for `list[str]`."""
-    hint = Options.__annotations__[name]
-    if isinstance(hint, types.UnionType):
-        return typing.get_args(hint)[0]
-    return typing.get_origin(hint) or hint
-
-
-def item_type(name: str) -> Any:
-    """Of a list's items."""
-    return float if Options.__annotations__[name] == list[float] else str
 
 
 class Parser(argparse.ArgumentParser):

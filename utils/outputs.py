@@ -16,8 +16,9 @@ from models.pretrained import file_of
 from utils.errors import UserError
 
 RUN_FILES = (
-    "run.json", "metrics.jsonl", "classes.jsonl", "held_out.jsonl", "images.npy", "changes-*.diff", "code-????????-*",
-    "checkpoints", "trace.json", "events.out.tfevents.*", "projector_config.pbtxt", "[0-9][0-9][0-9][0-9][0-9]",
+    "run.json", "metrics.jsonl", "classes.jsonl", "columns.json", "held_out.jsonl", "images.npy", "changes-*.diff",
+    "code-????????-*", "checkpoints", "trace.json", "events.out.tfevents.*", "projector_config.pbtxt",
+    "[0-9][0-9][0-9][0-9][0-9]",
 )  # fmt: skip
 _SET_FILES = ("*.rec", "*.idx", "*.bin", "*.csv", "*.tsv", "*.txt", "*.lst", "*.toml", "*.shardhead.json", "*.jsonl",
               "*.int32", "*.int64", "property")  # fmt: skip

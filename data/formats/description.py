@@ -11,6 +11,8 @@ from typing import Any
 
 from utils.errors import UserError
 
+from ..columns import CAMERAS
+
 FOLDER = "folder"  # as a label, unless a column has that title: each image's own folder
 OWN_TABLE = "write a CSV as docs/own-table.md shows"
 Lines = dict[str, tuple[object, str]]  # of a description to complete: keys, each with a value and a hint
@@ -128,6 +130,8 @@ def describe(path: Path) -> Description:
             lines[key] = {column: _texts(values) for column, values in lines[key].items()}
     for key in ("skip_labels", "columns"):
         lines[key] = _texts(lines.get(key, []))
+    if CAMERAS in lines["columns"]:
+        raise UserError(f'{path}: the set\'s cameras are a column already; take "{CAMERAS}" out of columns')
     description = Description(**lines, file=path)
     if description.template and not description.template_fields():
         raise UserError(f'{path}: images is a template, but it names no column; write one such as "train/{{c1}}.jpg"')

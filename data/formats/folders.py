@@ -9,7 +9,7 @@ from utils.errors import UserError
 from utils.messages import note, progress
 
 from ..images import ImageFiles, is_image_name
-from ..sets import Labelled, Names, number_cameras, number_classes
+from ..sets import Labelled, Names, camera_column, number_classes
 from .description import FOLDER, Description
 from .file_names import (
     disagreement,
@@ -140,7 +140,7 @@ def _scan(description: Description, class_depth: int) -> Index:
         notes.append(f"{root}: {cause}, and the folders are believed; {way_out}")
     source = "the file names" if by_name else "the folder names"
     watched, told = Names.pack(walk.watched), Names.pack(notes)
-    return Index(paths.starts, paths.text, labels, class_names, watched, told, number_cameras(cameras), source=source)
+    return Index(paths.starts, paths.text, labels, class_names, watched, told, camera_column(cameras), source=source)
 
 
 def _is_flat_and_named(root: Path) -> bool:

@@ -17,12 +17,13 @@ import numpy as np
 from utils.messages import note
 
 from ..boxes import CroppedImages
+from ..columns import Columns
 from ..images import ImageFiles
 from ..sets import Labelled, Names
 
-VERSION = 4
+VERSION = 5
 WORTH_CACHING = 100_000  # images
-_ARRAYS = ("places", "text", "labels", "cameras", "checksums", "boxes")
+_ARRAYS = ("places", "text", "labels", "checksums", "boxes")
 _NAMES = ("class_names", "watched", "notes")
 _FACTS = ("root", "source", "num_queries", "has_camera_column")
 _REBUILDING = ContextVar("rebuilding", default=False)
@@ -36,13 +37,12 @@ class Index:
     class_names: Names
     watched: Names  # the files and folders whose change outdates this
     notes: Names  # what the scan passed over
-    cameras: np.ndarray | None = None  # [N]
+    columns: Columns = field(default_factory=Columns)
     root: str = ""  # from which the paths count, if the scan had to find that
     source: str = ""  # of the labels
     checksums: np.ndarray | None = None  # [N], if the scan read the images anyway
     checksum_cache: Path | None = None  # for the others, which are read only when a run needs them
     boxes: np.ndarray | None = None  # [N, 4]
-    columns: dict[str, np.ndarray] = field(default_factory=dict)
     num_queries: int = 0  # which come first, if the rest is their gallery
     has_camera_column: bool = False
 
@@ -51,9 +51,7 @@ class Index:
         return files if self.boxes is None else CroppedImages(files, self.boxes)
 
     def labelled_files(self, root: str | None = None) -> Labelled:
-        return Labelled(
-            self.files(root), self.labels, self.class_names, self.cameras, self.source, columns=self.columns
-        )
+        return Labelled(self.files(root), self.labels, self.class_names, self.columns, self.source)
 
 
 @contextmanager
@@ -99,7 +97,8 @@ def _load(file: Path) -> Index | None:
             fields: dict[str, Any] = {name: Names(saved[f"{name}.text"], saved[f"{name}.starts"]) for name in _NAMES}
             if np.array_equal(_stamps(fields["watched"]), saved["stamps"]):
                 fields |= {name: saved.get(name) for name in _ARRAYS} | json.loads(saved["facts"].item())
-                fields["columns"] = {title: saved[f"column{i}"] for i, title in enumerate(fields["columns"])}
+                columns = {title: saved[f"column{i}"] for i, title in enumerate(fields["columns"])}
+                fields["columns"] = Columns(columns, fields.pop("column_names"))
                 return Index(**fields, checksum_cache=file.with_suffix(".int64"))
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         pass  # absent or damaged: the scan makes it anew
@@ -114,7 +113,8 @@ def _save(index: Index, file: Path, scan_started: int) -> None:
     changed = stamps[:, 0] + (stamps[:, 0] % 10**9 == 0) * 2 * 10**9  # some file systems count whole seconds
     if changed.max() > scan_started:  # the scan may have missed that change
         return
-    facts = {name: getattr(index, name) for name in _FACTS} | {"columns": list(index.columns)}
+    facts = {name: getattr(index, name) for name in _FACTS}
+    facts |= {"columns": list(index.columns), "column_names": index.columns.names}
     arrays = {"stamps": stamps, "facts": np.array(json.dumps(facts))}
     arrays |= {name: getattr(index, name) for name in _ARRAYS if getattr(index, name) is not None}
     arrays |= {f"column{i}": values for i, values in enumerate(index.columns.values())}

@@ -1,16 +1,19 @@
 """Recognises what `--data_path` and `--val_path` point at. A new format gets a line here."""
 
+import os
 from pathlib import Path
 
 from utils.errors import UserError
 
 from ..boxes import CroppedImages
 from ..checks import queries_without_match
+from ..columns import Columns
 from ..images import ImageFiles, is_image_name
-from ..sets import Labelled, QueryGallery, ValidationSet
+from ..sets import Labelled, QueryGallery, ValidationSet, camera_column
 from ..shaping import parts_of, without_labels
 from .archives import kind_of, require_packed
 from .description import Description, describe
+from .file_names import parse_name
 from .folders import find_images, read_folder
 from .ijb import is_ijb, read_ijb
 from .recordio import read_recordio
@@ -25,27 +28,35 @@ _KEYS_OF_FOLDERS = "skip_labels", "name_pattern", "label", "query", "gallery"
 
 def open_training_set(path: Path, class_depth: int = 1) -> Labelled:
     description = describe(path)
-    return without_labels(_read_labelled(description, class_depth), description.skip_labels, path)
+    found = without_labels(_read_labelled(description, class_depth), description.skip_labels, path)
+    found.columns.source = os.path.abspath(path)
+    return found
 
 
 def open_validation_set(path: Path, class_depth: int = 1) -> ValidationSet:
     description = describe(path)
     found = without_labels(_read_validation_set(description, class_depth), description.skip_labels, path)
+    found.columns.source = os.path.abspath(path)
     if isinstance(found, Labelled | QueryGallery):
         _require_matches(found, description)
     return found
 
 
-def open_images(path: Path) -> ImageFiles | CroppedImages:
+def open_images(path: Path) -> tuple[ImageFiles | CroppedImages, Columns]:
     """To embed: all under a folder, or all that a table lists."""
     description = describe(path)
-    path = description.path
-    if path.is_dir():
+    place = description.path
+    images: ImageFiles | CroppedImages
+    if place.is_dir():
         description.allow_only("a folder", *_KEYS_OF_FOLDERS)
-        return find_images(path)
-    if path.suffix.lower() in (".rec", ".bin") or is_image_name(path.name) or kind_of(path):
-        raise UserError(f"{path} is neither a folder nor a table: name a folder of images, or a table that lists them")
-    return read_table_of_images(description)
+        images = find_images(place)
+        columns = camera_column(parse_name(name, description.name_pattern)[1] for name in images.paths)
+    elif place.suffix.lower() in (".rec", ".bin") or is_image_name(place.name) or kind_of(place):
+        raise UserError(f"{place} is neither a folder nor a table: name a folder of images, or a table that lists them")
+    else:
+        images, columns = read_table_of_images(description)
+    columns.source = os.path.abspath(path)
+    return images, columns
 
 
 def has_query_and_gallery(path: Path) -> bool:

@@ -19,6 +19,7 @@ from utils.errors import UserError
 from utils.messages import progress
 
 from ..checksums import checksum
+from ..columns import CAMERAS, Columns
 from ..images import MAX_BYTES, decode
 from ..jpeg import Size
 from ..sets import DataError, Labelled, Names, image_checksums
@@ -73,7 +74,7 @@ def read_recordio(path: Path) -> Labelled:
     assert index.checksums is not None
     images = Records(str(path), index.places, index.checksums)
     return Labelled(
-        images, index.labels, index.class_names, index.cameras, "the records", set_names=joined_set_names(path)
+        images, index.labels, index.class_names, index.columns, "the records", set_names=joined_set_names(path)
     )
 
 
@@ -175,9 +176,9 @@ def _scan(path: Path) -> Index:
         images = "images that its .idx lists" if idx.exists() else "images"
         raise UserError(f"{path} holds no {images}: check the path")
     classes, numbers = np.unique(raw_labels[wanted], return_inverse=True)
-    known_names, cameras, originals = read_side_files(path, raw_labels[raw_labels >= 0]) or (None, None, None)
+    known_names, cameras, originals = read_side_files(path, raw_labels[raw_labels >= 0]) or (None, Columns(), None)
     names = Names.pack(known_names[label] if known_names else str(label) for label in classes.tolist())
-    cameras = None if cameras is None else cameras[wanted[raw_labels >= 0]]
+    cameras = cameras.rows(wanted[raw_labels >= 0])
     checksums = np.frombuffer(content, np.int64)[wanted] if originals is None else originals[wanted[raw_labels >= 0]]
     watched, told = Names.pack(map(os.path.abspath, [path, idx, *side_files(path)])), Names.pack(notes)
     labels_now, no_text = numbers.astype(np.int32), np.zeros(0, np.uint8)
@@ -192,14 +193,15 @@ def side_files(rec: Path) -> list[Path]:
 def side_file_contents(rec: Path, data: Labelled, rec_bytes: int) -> Iterator[tuple[Path, Iterator[bytes]]]:
     manifest, classes, cameras, checksums = side_files(rec)
     facts = {"format": FORMAT, "bytes": rec_bytes, "classes": len(data.class_names), "cameras": data.num_cameras}
-    yield manifest, iter([json.dumps(facts | {"checksums": True, "sets": list(data.set_names)}).encode() + b"\n"])
+    names = {"camera_names": data.columns.names.get(CAMERAS, []), "sets": list(data.set_names)}
+    yield manifest, iter([json.dumps({**facts, "checksums": True, **names}).encode() + b"\n"])
     yield checksums, iter([image_checksums(data.images).astype("<i8").tobytes()])
     yield classes, (json.dumps(name).encode() + b"\n" for name in data.class_names)
     if data.cameras is not None:
         yield cameras, iter([data.cameras.astype("<i4").tobytes()])
 
 
-def read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names, np.ndarray | None, np.ndarray | None] | None:
+def read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names, Columns, np.ndarray | None] | None:
     """Each label's name, and each image's camera and checksum. `labels` are those of all the images in `rec`."""
     manifest, classes, cameras, checksums = side_files(rec)
     if not manifest.exists() and not classes.exists():
@@ -223,4 +225,6 @@ def read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names, np.ndarray | 
             f"{manifest} and {classes.name} don't fit {rec.name} ({error}): copy the whole folder again, "
             "or delete those two to train without the class names"
         ) from None
-    return names, numbers, originals
+    # Where only their numbers were packed, the cameras must not pass for others that are called 1, 2 and so on.
+    camera_names = facts.get("camera_names") or [f"packed as {number}" for number in range(facts["cameras"])]
+    return names, Columns() if numbers is None else Columns({CAMERAS: numbers}, {CAMERAS: camera_names}), originals

@@ -9,7 +9,7 @@ from utils.errors import UserError
 from utils.messages import note
 
 from ..images import ImageFiles
-from ..sets import Labelled, Names, QueryGallery, number_cameras, number_classes
+from ..sets import Labelled, Names, QueryGallery, camera_column, number_classes
 from .description import FOLDER, Description
 from .file_names import MARKET, disagreement, list_folder, parse_name, pattern_for, recurring_folders
 from .folders import WHICH_FOLDERS, find_images, folder_label
@@ -70,7 +70,7 @@ def read_query_and_gallery(description: Description, query_part: str, gallery_pa
 
 def _labelled(root: Path, shots: list[Shot], source: str = "") -> Labelled:
     images = ImageFiles(str(root), Names.pack(shot.path for shot in shots))
-    cameras = number_cameras(shot.camera for shot in shots)
+    cameras = camera_column(shot.camera for shot in shots)
     return Labelled(images, *number_classes(shot.identity for shot in shots), cameras, source)
 
 

@@ -37,6 +37,7 @@ class NegativeLogits:
         tensors = [self.scale] if isinstance(self.scale, Tensor) else []
         if self.margin is not None and self.batch is not None:
             tensors += [*self.batch, *self.margin.parameters(), *self.margin.buffers()]
+            tensors += [each for each in vars(self.margin).values() if isinstance(each, Tensor)]
         constants = {id(each): each.detach() for each in tensors}
         copies = {}
         for key, tensor in constants.items():

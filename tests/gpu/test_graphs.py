@@ -11,7 +11,7 @@ from helpers import run_train, series
 from torch.utils._pytree import tree_map_only
 
 from benchmarks.measure import VIRTUAL
-from data import Batch
+from data import Batch, Columns
 from examples.center_loss import CenterLoss
 from heads import MARGINS, ShardedHead
 from models import BACKBONES
@@ -179,7 +179,7 @@ def test_a_trainer_that_is_let_go_frees_its_memory(flags, gpus):
     def one_step():
         trainer = Trainer(parse_options([str(flag) for flag in flags]), gpus[:1], Cluster())
         labels = torch.zeros(16, dtype=torch.long)
-        trainer.train_step(Batch(torch.zeros(16, 16, 16, 3, dtype=torch.uint8), labels, labels, labels, 0))
+        trainer.train_step(Batch(torch.zeros(16, 16, 16, 3, dtype=torch.uint8), labels, labels, Columns(), 0))
         return weakref.ref(trainer.replicas.backbones[0])
 
     backbone = one_step()

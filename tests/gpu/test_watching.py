@@ -563,15 +563,18 @@ def test_a_forward_pass_that_changes_the_centres_or_its_inputs_does_so_once(comp
 
 def test_an_edit_around_the_replicas_forward_pass_takes_effect(compare, monkeypatch):
     def edited(replicas, piece, *rest):
-        outputs = forward(replicas, [pixels.flip(2) for pixels in piece], *rest)
-        return [(features.tanh(), before_neck) for features, before_neck in outputs]
+        outputs = forward(replicas, [each._replace(pixels=each.pixels.flip(2)) for each in piece], *rest)
+        return [each | {"features": each["features"].tanh()} for each in outputs]
 
     forward = Replicas._forward
     monkeypatch.setattr(Replicas, "_forward", edited)
     assert compare(stops=(2,)) == ([ALL] * 2, [])
 
 
-@pytest.mark.parametrize("edit", [lambda run, x: run(x) and run(x), lambda run, x: run([each / 2 for each in x])])
+@pytest.mark.parametrize(
+    "edit",
+    [lambda run, x: run(x) and run(x), lambda run, x: run([each._replace(pixels=each.pixels / 2) for each in x])],
+)
 def test_an_edit_there_that_a_graph_cannot_serve_is_refused(flags, monkeypatch, edit):
     forward = Replicas._forward
     monkeypatch.setattr(Replicas, "_forward", lambda it, piece, graphs: edit(lambda x: forward(it, x, graphs), piece))

@@ -63,7 +63,7 @@ def assert_cropped(found):
 def test_boxes_are_refused_with_a_description_that_crops(tmp_path, titles, box, fill):
     path = two_on_each_photo(tmp_path, titles, box)
     assert_cropped(open_training_set(offered(path, "it has boxes|could be a box", fill=fill)))
-    assert embed.open_images(offered(path, "box", embed.open_images, fill)).load(0).size == (16, 16)
+    assert embed.open_images(offered(path, "box", embed.open_images, fill))[0].load(0).size == (16, 16)
     assert open_training_set(described(path, 'label = "label"', "box = {}")).images.load(0).size == (32, 32)
 
 
@@ -186,7 +186,9 @@ def test_columns_stay_with_their_images(tmp_path):
         shades = [shade for _, shade in contents(found)]
         assert found.columns["Age"].dtype == np.float32
         np.testing.assert_equal(found.columns["Age"], [shade + 0.5 if shade > 9 else np.nan for shade in shades])
-        assert found.columns["name"].tolist() == [f"shade {shade}" for shade in shades]
+        assert [found.columns.names["name"][index] for index in found.columns["name"]] == [
+            f"shade {shade}" for shade in shades
+        ]
     plain = make(tmp_path / "c", "{p}_{s}.png {p}")
     with refused("train.txt has no column 'Age', as another set does"):
         join_sets([joined, open_training_set(plain)], [paths[0], plain])
@@ -195,8 +197,8 @@ def test_columns_stay_with_their_images(tmp_path):
 def test_embedding_takes_every_row_of_a_table(tmp_path):
     rows = [f"{p}_{s}.png,{p or ''},{'test' if s else 'tr'},{s}" for p, s in GRID]
     path = make(tmp_path, rows, above=["path,label,split,weather"])
-    assert list(embed.open_images(path).paths) == [f"{p}_{s}.png" for p, s in GRID]
-    assert len(embed.open_images(described(path, 'label = "label"', 'where = { split = "tr" }'))) == 4
+    assert list(embed.open_images(path)[0].paths) == [f"{p}_{s}.png" for p, s in GRID]
+    assert len(embed.open_images(described(path, 'label = "label"', 'where = { split = "tr" }'))[0]) == 4
 
 
 def test_the_page_s_programs_write_tables_that_are_read(tmp_path):

@@ -102,7 +102,8 @@ def test_all_that_a_description_adds_comes_back_from_the_cache(tmp_path, monkeyp
     found = open_validation_set(path)
     assert (found.num_queries, found.images.load(0).size) == (4, (2, 3))
     assert found.columns["age"][:4].tolist() == [0, 3, 6, 9]
-    assert found.columns["side"][4:].tolist() == [f"L{s}" for _, s in GRID if s]
+    assert found.columns["side"][4:].tolist() == [s for _, s in GRID if s]
+    assert found.columns.names == {"cameras": ["0", "1", "2"], "side": ["L0", "L1", "L2"]}
 
 
 def test_links_whose_targets_come_and_go(tmp_path):

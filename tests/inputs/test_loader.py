@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import refused
+from helpers import default_order, refused
 from PIL import Image
 
 from data import (
@@ -31,7 +31,7 @@ EVERYTHING = Augmentation((24, 16), flip=0.5, pad=2, color_jitter=0.3, erase=0.5
 def read(steps, workers=0, seed=0, rows=None):
     data = builtin_training_set(50)
     with training_batches(
-        data, BatchSampler(data.labels, 6, seed), EVERYTHING, steps, Workers(workers), rows=rows
+        data, default_order(data.labels, 6, seed), EVERYTHING, steps, Workers(workers), rows=rows
     ) as batches:
         return torch.stack([batch.images for batch in batches])
 
@@ -46,7 +46,7 @@ def test_a_batch_depends_only_on_the_seed_and_the_step():
 
 
 def test_each_epoch_is_another_permutation():
-    epochs = np.array([indices for _, _, indices in BatchSampler(np.zeros(23), 5, 0).batches(range(1, 9))]).reshape(
+    epochs = np.array([indices for _, _, indices in default_order(np.zeros(23), 5, 0).batches(range(1, 9))]).reshape(
         2, 20
     )
     assert len(set(epochs[0])) == len(set(epochs[1])) == 20
@@ -55,7 +55,7 @@ def test_each_epoch_is_another_permutation():
 
 def test_p_identities_by_k_images():
     labels = np.random.default_rng(0).permutation(np.repeat(np.arange(11), [1, 2, 30, 4, 5, 6, 7, 8, 9, 10, 14]))
-    batches = [indices.reshape(3, 4) for _, _, indices in BatchSampler(labels, 12, 0, 4).batches(range(1, 41))]
+    batches = [indices.reshape(4, 3).T for _, _, indices in default_order(labels, 12, 0, 4).batches(range(1, 41))]
     for batch in batches:
         assert len(set(labels[batch[:, 0]])) == 3
         assert (labels[batch] == labels[batch[:, :1]]).all()
@@ -71,7 +71,7 @@ def test_images_are_grouped_in_chunks_as_by_one_stable_sort(monkeypatch):
     draw = np.random.default_rng([7, 0])
     shuffled = draw.permutation(500)
     expected = [shuffled[labels[shuffled] == identity][:4] for identity in draw.permutation(30)[:5]]
-    assert next(BatchSampler(labels, 20, 7, 4).batches(range(1, 2)))[2].tolist() == np.ravel(expected).tolist()
+    assert next(iter(BatchSampler(labels, 20, 7, 4))) == np.transpose(expected).ravel().tolist()
 
 
 @pytest.mark.parametrize("setting", [{"flip": 1}, {"pad": 3}, {"color_jitter": 0.5}, {"erase": 1}, {"affine": 1}])
@@ -118,7 +118,7 @@ def test_the_index_is_small_and_a_worker_s_memory_stays_flat(start_method):
     data = Labelled(UnreadFiles("", Names.pack(f"{i:020}" for i in range(count))), np.zeros(count, np.int32), ["a"])
     assert len(pickle.dumps(data)) < count * (20 + 40)
     private_kib = []
-    order, workers = BatchSampler(data.labels, 1000, 0), Workers(1, start_method)
+    order, workers = default_order(data.labels, 1000, 0), Workers(1, start_method)
     with training_batches(data, order, Augmentation((1, 1)), range(1, 51), workers) as batches:
         (worker,) = multiprocessing.active_children()
         for _ in batches:  # a list of strings would have had nearly every page copied by the end

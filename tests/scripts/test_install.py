@@ -86,7 +86,9 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(wheel, flags, faces, tm
         more = ["--recipe", "omniglot", "--num_workers", 1, "--worker_start", start_method, "--resume", "auto"]
         python(command, "train", *flags, *more, "--max_steps", step, **settings)
     assert len(series(tmp_path / "run")) == 2
-    assert "usage: shardhead train|evaluate|embed|export|prepare|audit" in python(command, "nope", status=1, **settings)
+    assert "usage: shardhead train|evaluate|embed|export|prepare|audit|compare" in python(
+        command, "nope", status=1, **settings
+    )
     assert "usage: shardhead prepare" in python(command, "prepare", "--help", **settings)
     spawning = "import multiprocessing as m, shardhead.utils.command as c; m.set_start_method('spawn'); c.main()"
     for out, program in (("forked", [command]), ("spawned", ["-c", spawning])):

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import run_train, series
+from helpers import default_order, run_train, series
 from torch import nn
 from trainer_helpers import Untrained
 
@@ -17,9 +17,9 @@ CPU = torch.device("cpu")
 
 def first_batch(images_per_identity, rows=None):
     data = builtin_training_set(20)
-    sampler = BatchSampler(data.labels, 32, 0, images_per_identity)
-    with training_batches(data, sampler, Augmentation((8, 8), pad=2), range(1, 2), Workers(), rows=rows) as batches:
-        return next(batches), next(sampler.batches(range(1, 2)))[2]
+    order = default_order(data.labels, 32, 0, images_per_identity)
+    with training_batches(data, order, Augmentation((8, 8), pad=2), range(1, 2), Workers(), rows=rows) as batches:
+        return next(batches), order.sampler.undealt(0)[0]
 
 
 @pytest.mark.parametrize("pieces", [2, 4, 8])

@@ -54,7 +54,7 @@ def pack(out, *sets, flags=()):
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(logger.Logger, "validation", lambda *_: None)  # its pictures take most of the time
+    monkeypatch.setattr(logger.Logger, "validation", lambda *_: {})  # its pictures take most of the time
 
 
 @pytest.fixture

@@ -95,11 +95,12 @@ class Features:
             start = places.stop
 
 
-def compute_features(images: data.Images, labels: np.ndarray, embedder: Embedder, folder: Path) -> Features:
+def compute_features(dataset: data.Labelled, labels: np.ndarray, embedder: Embedder, folder: Path) -> Features:
     """Of the sound images whose label is not -1. `folder` lends the room."""
     order = np.argsort(labels, kind="stable")[np.count_nonzero(labels < 0) :]
     damaged = data.DamagedImages("audited", most_named=_MOST_NAMED)
-    with tempfile.TemporaryFile(dir=folder) as file, embedder.batches(images, order, damaged) as batches:
+    embedded = embedder.batches(dataset.images, dataset.columns, order, damaged)
+    with tempfile.TemporaryFile(dir=folder) as file, embedded as batches:
         for batch in batches:
             file.write(to_unit_length(batch.features.float()).half().numpy().tobytes())
         indices = order[~np.isin(order, list(damaged.complaints))]

@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 
 from data import Labelled, open_training_set
+from data.columns import CAMERAS
 from data.formats.joined import manifest_of
 from data.formats.recordio import Records, side_files
 from data.images import ImageFiles
 from data.shaping import ChosenImages, encoded_image, innermost, parts_of, with_classes
 from tools.packing.output import unfinished, write_set
+from tools.spreadsheet import Row, write_csv
 from utils.errors import UserError
 from utils.files import write_durably
 from utils.messages import note
-
-from .report import Row, write_csv
 
 TABLE, FOLDER = "passed.csv", "passed"
 SETS = manifest_of(Path(TABLE)).name
@@ -28,11 +28,10 @@ SETS = manifest_of(Path(TABLE)).name
 
 def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], out: Path) -> Path:
     """`indices` are ascending. It gives the path to train on."""
-    cameras = None if data.cameras is None else data.cameras[indices]
     images = ChosenImages(data.images, indices)
-    passed = replace(data, images=images, labels=data.labels[indices], cameras=cameras, columns={})
-    if data.columns:
-        note(f"the list of images that pass leaves out the columns {', '.join(data.columns)}")
+    passed = replace(data, images=images, labels=data.labels[indices], columns=data.columns.rows(indices))
+    if others := [title for title in data.columns if title != CAMERAS]:
+        note(f"the list of images that pass leaves out the columns {', '.join(others)}")
     passed = with_classes(passed, np.bincount(passed.labels, minlength=len(data.class_names)) > 0)
 
     parts = parts_of(data.images)
@@ -58,7 +57,7 @@ def _rows(passed: Labelled) -> Iterator[Row]:
     cameras = passed.cameras
     yield ("path", "label") if cameras is None else ("path", "label", "camera")
     for index, label in enumerate(passed.labels):
-        camera = [] if cameras is None else [int(cameras[index]) if cameras[index] >= 0 else ""]
+        camera = [] if cameras is None else [passed.camera_name(index) or ""]
         yield os.path.abspath(passed.images.name(index)), str(passed.class_names[label]), *camera
 
 

@@ -1,10 +1,9 @@
 """What an audit has found, as tables for spreadsheets and as one page that has its thumbnails inside it."""
 
 import base64
-import csv
 import html
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +13,13 @@ import numpy as np
 from data import DataError, Labelled
 from data.boxes import CroppedImages
 from data.shaping import box_of, parts_of
-from utils.files import output_file, write_output
-from utils.messages import progress
+from tools.spreadsheet import Row, as_text, write_csv
+from utils.files import write_output
 
 from .features import Features
 from .scores import ImageScores, Mixed, Pair
 
 IMAGES, CLASSES, NOT_AUDITED = "images.csv", "classes.csv", "not_audited.csv"
-Row = Sequence[str | int | float]
 
 
 PAGE = "index.html"
@@ -67,22 +65,7 @@ class Findings:
 
 def write_tables(findings: Findings, out: Path) -> None:
     for name, rows in ((IMAGES, _image_rows), (CLASSES, _class_rows), (NOT_AUDITED, _not_audited)):
-        write_csv(out / name, ([_as_text(cell) for cell in row] for row in rows(findings)))
-
-
-def write_csv(path: Path, rows: Iterable[Row]) -> None:
-    """All text is quoted, because some spreadsheets split at semicolons too."""
-    with output_file(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
-        table, rows = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC), iter(rows)
-        text.write(",".join(map(str, next(rows))) + "\n")
-        table.writerows(progress(rows, desc=f"writing {path.name}", unit=" rows"))
-        text.detach()
-
-
-def _as_text(cell: str | int | float) -> str | int | float:
-    """A spreadsheet would run such a name as a formula, quoted or not."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+        write_csv(out / name, ([as_text(cell) for cell in row] for row in rows(findings)))
 
 
 def _image_rows(found: Findings) -> Iterator[Row]:

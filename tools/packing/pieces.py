@@ -17,9 +17,10 @@ from data import DamagedImages, DataError, Labelled
 from data.alignment import align
 from data.boxes import CroppedImages
 from data.checksums import checksum
+from data.columns import CAMERAS
 from data.formats.recordio import MAX_IMAGE_BYTES, Records
 from data.images import ImageFiles, as_png, decode
-from data.sets import Column, Names, number_cameras
+from data.sets import Column, Names
 from data.shaping import encoded_image, innermost
 from utils.errors import UserError
 from utils.messages import note
@@ -81,7 +82,6 @@ class PieceMaker(Dataset):
 
     def _entry(self, index: int) -> Entry:
         assert self.data is not None
-        camera = -1 if self.data.cameras is None else self.data.cameras[index]
         images, inner = innermost(self.data.images, index)
         try:
             encoded = encoded_image(images, inner)
@@ -92,7 +92,7 @@ class PieceMaker(Dataset):
         path = os.path.abspath(name) if isinstance(images, ImageFiles) else ""
         known = int(images.content[inner]) if isinstance(images, Records) else known  # a packed set may be packed again
         label, is_crop = str(self.data.labels[index]), isinstance(images, CroppedImages)
-        return Sample(name, path, encoded, label, None if camera < 0 else str(camera), known, is_crop)
+        return Sample(name, path, encoded, label, self.data.camera_name(index), known, is_crop)
 
     def _add(self, sample: Sample, piece: Piece) -> bytes:
         """The bytes for its record."""
@@ -181,4 +181,4 @@ class Tally:
             names = Names.pack(str(known[index]) for index in present)
         images = Records("", np.zeros(0, np.int64), np.frombuffer(self._checksums, np.int64))
         set_names = self._source.data.set_names if self._source.data else ()
-        return Labelled(images, labels, names, number_cameras(self._cameras), str(path), set_names=set_names)
+        return Labelled(images, labels, names, self._cameras.titled(CAMERAS), str(path), set_names=set_names)

@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -105,19 +105,15 @@ def require_known_version(record: dict[str, Any], path: Path) -> None:
         raise UserError(f"{path} has format {record['format_version']}, newer than {FORMAT_VERSION}: update shardhead")
 
 
-def known_options(record: dict[str, Any]) -> dict[str, Any]:
-    """Options that came after the record was written keep their defaults."""
-    return {option.name: record[option.name] for option in fields(Options) if option.name in record}
-
-
 def read_options(run: Path) -> dict[str, Any]:
+    """All that run.json holds. Options that came after it was written are absent."""
     path = run / "run.json"
     try:
         record = json.loads(path.read_text())
         require_known_version(record, path)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f'{path} can\'t be read ({error}): restore it from "options" in a manifest.json') from None
-    return known_options(record)
+    return record
 
 
 def options_record(options: Options) -> dict[str, Any]:
@@ -142,6 +138,22 @@ def read_class_names(run: Path) -> list[str]:
             return list(map(json.loads, lines))
     except (OSError, ValueError) as error:
         raise UserError(f"{path} can't be read ({error}): restore it, and keep checkpoints in their run") from None
+
+
+def write_column_names(run: Path, names: Mapping[str, list[str]]) -> None:
+    """For each column of text, what its indices stand for."""
+    if names:
+        write_durably(run / "columns.json", [json.dumps(names, indent=1).encode(), b"\n"])
+    else:
+        (run / "columns.json").unlink(missing_ok=True)  # of a start that saved nothing
+
+
+def read_column_names(run: Path) -> dict[str, list[str]]:
+    path = run / "columns.json"
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{path} can't be read ({error}): restore it, or start anew with --pretrained {run}") from None
 
 
 def require_same_classes(run: Path, names: Iterable[object]) -> None:

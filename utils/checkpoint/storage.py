@@ -213,18 +213,23 @@ def _checksum_of(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
-def is_best(run: Path, score: float, scored_on: str, val_path: list[str]) -> bool:
+def rivalry(val_path: list[str], best_by: str | None) -> tuple[str, ...]:
+    """Format 1 has no checksum of its validation set, so its scores compare with those for which this is the same."""
+    return (*val_path[:1], best_by) if best_by else tuple(val_path[:1])
+
+
+def is_best(run: Path, score: float, scored_on: str, val_path: tuple[str, ...]) -> bool:
     scored = _scored(_folders(run))
-    return all(score > rival.score for rival in scored if rival.set in (scored_on, tuple(val_path)))
+    return all(score > rival.score for rival in scored if rival.set in (scored_on, val_path))
 
 
-def note_a_new_set(run: Path, scored_on: str, val_path: list[str]) -> None:
+def note_a_new_set(run: Path, scored_on: str, val_path: tuple[str, ...]) -> None:
     """Before the first score on it is stored, since `best` will then point at that checkpoint, however it scores."""
     scored = _scored(_folders(run))
-    if scored and not any(each.set in (scored_on, tuple(val_path)) for each in scored):
+    if scored and not any(each.set in (scored_on, val_path) for each in scored):
         note(
-            "the validation set's pixels or labels are not those that the run was scored on, so checkpoints/best "
-            f"starts afresh; the earlier best is kept as {_winners(_folders(run))[-1]}"
+            "the validation set's pixels or labels are not those that the run was scored on, or --best_by differs, so "
+            f"checkpoints/best starts afresh; the earlier best is kept as {_winners(_folders(run))[-1]}"
         )
 
 
@@ -233,6 +238,12 @@ def best_checkpoint(run: Path) -> Path:
     copy = run / "checkpoints" / "best"
     winners = _winners([*_folders(run), copy])
     return winners[-1] if winners else copy
+
+
+def best_scores(run: Path) -> dict[str, float | None]:
+    """Of the best checkpoint, by tag. Format 1 has none."""
+    winners = _winners(_folders(run))
+    return Checkpoint(winners[-1]).manifest.get("scores", {}) if winners else {}
 
 
 def prune_checkpoints(run: Path, keep: int) -> None:
@@ -295,7 +306,7 @@ def _scored(folders: list[Path]) -> list[_Scored]:
         with suppress(DamagedCheckpoint):  # it is named if it is ever needed
             facts = Checkpoint(folder).manifest
             if facts["score"] is not None:
-                path = tuple(facts["options"]["val_path"][:1])
+                path = rivalry(facts["options"]["val_path"], facts["options"].get("best_by"))
                 scored_on = path if facts["format_version"] == 1 else facts["scored_on"]
                 found.append(_Scored(facts["step"], folder, facts["score"], scored_on, path))
     return sorted(found, key=lambda each: each.step)

@@ -82,7 +82,7 @@ def load_backbone(
         backbone = build_backbone(options.backbone, options.feature_dim, size)
         load_weights(backbone, weights, str(path))
         if probe:
-            backbone.set_pixel_statistics(probe.mean, probe.std)
+            probe.restore(backbone)
         return backbone.eval()
 
     backbone = built(options.size)
@@ -138,6 +138,16 @@ def probe_of_file(source: str) -> Probe | None:
         return Checkpoint(folder).probe(file.name)
     facts = exported_facts(file)
     return Probe(**facts["probe"]) if "probe" in facts else None
+
+
+def stored_input_names(source: str) -> dict[str, list[str] | None]:
+    """Of the backbone of a run, a checkpoint or an export. It is empty for anything else."""
+    path = Path(source)
+    if (path / "manifest.json").exists() or checkpoint_steps(path):
+        probe = read_latest(path, lambda checkpoint: checkpoint.probe("backbone.pt"), quietly=True)[1]
+    else:
+        probe = probe_of_file(source)
+    return probe.input_names if probe else {}
 
 
 def latest_checkpoint(path: Path) -> Checkpoint:

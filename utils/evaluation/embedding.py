@@ -1,7 +1,7 @@
 """The one loop that embeds images: for validation, the scripts, `load_model`, the audit and --keep_centers."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data import DamagedImages, Images, Workers, plain_batches
+from data import Columns, DamagedImages, Images, Workers, plain_batches
+from models.probe import made_up_inputs
 from utils.cluster import Cluster
 from utils.errors import UserError, first_sentence, may_be_out_of_memory
 from utils.messages import progress
@@ -25,8 +26,12 @@ class Network(Protocol):
 
     devices: list[torch.device]
 
-    def embed(self, images: Tensor, mirror: bool) -> Tensor:
-        """uint8 [B, H, W, 3] -> [B, D] on the host."""
+    @property
+    def input_names(self) -> dict[str, list[str] | None]:
+        """The columns that it takes, as `Backbone.input_names`."""
+
+    def embed(self, images: Tensor, mirror: bool, columns: Mapping[str, Tensor]) -> Tensor:
+        """uint8 [B, H, W, 3] and those columns [B] -> [B, D] on the host."""
 
 
 class EmbeddedBatch(NamedTuple):
@@ -39,39 +44,46 @@ class EmbeddedBatch(NamedTuple):
 class Embedder:
     network: Network
     size: tuple[int, int]  # height, width
-    feature_dim: int
     mirror: bool  # whether the mirror image's features are added
     batch_size: int
     workers: Workers
     cluster: Cluster = field(default_factory=Cluster)
     bgr: bool = False
+    feature_dim: int = 0  # of the embedding, which may differ from that of the features in training
+
+    def __post_init__(self) -> None:
+        if not self.feature_dim:
+            blank = torch.zeros(1, *self.size, 3, dtype=torch.uint8)
+            self.feature_dim = self._embed(blank, Columns(made_up_inputs(self.network.input_names, 1))).shape[1]
 
     @contextmanager
     def batches(
-        self, images: Images, indices: range | np.ndarray, damaged: DamagedImages | None = None
+        self, images: Images, columns: Columns, indices: range | np.ndarray, damaged: DamagedImages | None = None
     ) -> Iterator[Iterator[EmbeddedBatch]]:
         """Those images in order. One that can't be read goes into `damaged`, and is an error without that."""
+        inputs = columns.inputs(self.network.input_names)
 
         def embedded() -> Iterator[EmbeddedBatch]:
             for pixels, read in batches:
-                yield EmbeddedBatch(read, pixels, self._embed(pixels.flip(3) if self.bgr else pixels))
+                features = self._embed(pixels.flip(3) if self.bgr else pixels, inputs.rows(read).tensors())
+                yield EmbeddedBatch(read, pixels, features)
                 bar.update(len(read))
 
         bar = progress(desc="embedding", total=len(indices), unit=" images", disable=not self.cluster.is_main)
         with bar, plain_batches(images, indices, self.size, self.batch_size, self.workers, damaged) as batches:
             yield embedded()
 
-    def whole_set(self, images: Images, unit: bool = True) -> tuple[Tensor, int]:
+    def whole_set(self, images: Images, columns: Columns, unit: bool = True) -> tuple[Tensor, int]:
         """Features [N, D] on the host, and a checksum of the pixels. Neither depends on how nodes divide the work."""
         cluster, hosts = self.cluster, self.cluster.hosts
-        features, checksums = cluster.in_unison(self._my_share, images, hosts.mine(len(images)))
+        features, checksums = cluster.in_unison(self._my_share, images, columns, hosts.mine(len(images)))
         cluster.in_unison(to_unit_length if unit else finite_norms, features)
         return hosts.gather(features, len(images)), zlib.crc32(hosts.gather(checksums, len(images)).numpy().data)
 
-    def _my_share(self, images: Images, mine: range) -> tuple[Tensor, Tensor]:
+    def _my_share(self, images: Images, columns: Columns, mine: range) -> tuple[Tensor, Tensor]:
         features, checksums = torch.empty(len(mine), self.feature_dim), torch.empty(len(mine), dtype=torch.long)
         stride = max(1, min(self.size) // 16)
-        with self.batches(images, mine) as batches:
+        with self.batches(images, columns, mine) as batches:
             for batch in batches:
                 rows = torch.tensor(batch.indices) - mine.start
                 features[rows] = batch.features.to(features.dtype)
@@ -79,17 +91,20 @@ class Embedder:
                 checksums[rows] = torch.tensor([zlib.crc32(image) for image in sparse])
         return features, checksums
 
-    def _embed(self, pixels: Tensor) -> Tensor:
+    def _embed(self, pixels: Tensor, inputs: Columns) -> Tensor:
         """A batch that does not fit is halved."""
         try:
-            return self.network.embed(pixels, self.mirror)
+            return self.network.embed(pixels, self.mirror, inputs)
         except RuntimeError as error:
             if not may_be_out_of_memory(error):
                 raise
             if len(pixels) <= len(self.network.devices):
                 cause = f"even one image fails on a GPU ({first_sentence(error)})"
                 raise UserError(f"{cause}: free its memory, or check cuDNN") from None
-        return torch.cat([self._embed(half) for half in pixels.chunk(2)])  # here, the failed tensors are free
+        middle = (len(pixels) + 1) // 2  # out here, the failed try's tensors are free
+        return torch.cat(
+            [self._embed(pixels[half], inputs.rows(half)) for half in (slice(middle), slice(middle, None))]
+        )
 
 
 def to_unit_length(features: Tensor) -> Tensor:

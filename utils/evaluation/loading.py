@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from data import Workers
+from data import Columns, Workers
 from data.images import GivenImages
 from data.jpeg import Size
 from models import Backbone, Loaded, Replicas, build_backbone, load_weights, read_tensors
@@ -68,8 +69,13 @@ class Model:
     def size(self) -> Size:
         return self.embedder.size
 
-    def embed(self, images: Iterable[str | os.PathLike[str] | Image.Image]) -> np.ndarray:
-        """Paths and PIL images -> float32 [N, D] of unit length."""
+    @property
+    def inputs(self) -> dict[str, list[str] | None]:
+        """The columns that it takes beside the images: the names that training saw in each, or None for numbers."""
+        return self.embedder.network.input_names
+
+    def embed(self, images: Iterable[str | os.PathLike[str] | Image.Image], **inputs: Any) -> np.ndarray:
+        """Paths and PIL images, and a list for each of the model's inputs -> float32 [N, D] of unit length."""
         if isinstance(images, str | os.PathLike | Image.Image):
             raise UserError("embed takes a list of images: pass [image] for one, or sorted(folder.glob('*.jpg'))")
         items = list(images)
@@ -79,11 +85,12 @@ class Model:
                     f"embed takes paths and PIL images, not {type(item).__name__}: "
                     "use Image.open for a file's content, or Image.fromarray for RGB pixels in uint8"
                 )
-        embedder = self.embedder
+        columns, embedder = Columns.given(inputs, self.inputs, len(items)), self.embedder
+        columns.check_inputs(self.inputs)
         if len(items) <= embedder.batch_size or any(isinstance(item, Image.Image) for item in items):
             embedder = replace(embedder, workers=Workers())  # starting them, or sending them images, would cost more
         with borrowed(embedder.network.devices):
-            features, _ = embedder.whole_set(GivenImages(items))
+            features, _ = embedder.whole_set(GivenImages(items), columns)
         return features.float().numpy()
 
     def backbone(self) -> Backbone:
@@ -137,7 +144,7 @@ def load_model(
         with borrowed(devices), explained("the backbone"):
             trained, run = load_backbone(path, averaged, size, backbone, devices[0])
         own = Preprocessing(size or run.size, trained.mean, trained.std, run.mirror)
-        source = _Source(run.backbone, run.feature_dim, trained.state_dict())
+        source = _Source(run.backbone, run.feature_dim, trained.state_dict(), trained.input_names)
     elif is_onnx:
         onnx = OnnxModel(path, devices)
         own = _preprocessing_of_onnx(onnx, size, is_given=mean is not None and std is not None)
@@ -153,6 +160,7 @@ def load_model(
     )
     statistics = (used.mean[::-1], used.std[::-1]) if bgr else (used.mean, used.std)
 
+    workers = loader_workers(num_workers, devices, batch_bytes=batch_size * used.size[0] * used.size[1] * 3)
     network: OnnxModel | Replicas
     with borrowed(devices), explained("the backbone"):
         if source is None:
@@ -163,9 +171,8 @@ def load_model(
         else:
             factory = partial(source.build, used.size, *statistics)
             network = Replicas(factory, devices, freeze_bn=True).eval()
-        width = network.embed(torch.zeros(1, *used.size, 3, dtype=torch.uint8), mirror=False).shape[1]
-    workers = loader_workers(num_workers, devices, batch_bytes=batch_size * used.size[0] * used.size[1] * 3)
-    return Model(Embedder(network, used.size, width, used.mirror, batch_size, workers, bgr=bgr), used, run, factory)
+        embedder = Embedder(network, used.size, used.mirror, batch_size, workers, bgr=bgr)
+    return Model(embedder, used, run, factory)
 
 
 def embedding_parser(description: str | None, checkpoint: str) -> Parser:
@@ -211,12 +218,14 @@ class _Source:
     name: str
     feature_dim: int
     weights: Mapping[str, Tensor]
+    input_names: dict[str, list[str] | None]
     only_the_trunk: bool = False
 
     def build(self, size: Size, mean: Sequence[float], std: Sequence[float]) -> Backbone:
         backbone = build_backbone(self.name, self.feature_dim, size)
         backbone.load_state_dict(self.weights)
         backbone.set_pixel_statistics(mean, std)
+        backbone.input_names = self.input_names
         if self.only_the_trunk:
             backbone.body.projection, backbone.neck = nn.Identity(), nn.Identity()
         return backbone.eval()
@@ -262,7 +271,7 @@ def _warn_if_scaled_twice(model: OnnxModel, size: Size, mean: Sequence[float], s
 
     def spread(mean: Sequence[float], std: Sequence[float]) -> Tensor:
         model.set_pixel_statistics(mean, std)
-        features = nn.functional.normalize(model.embed(made_up_images(size), mirror=False))
+        features = nn.functional.normalize(model.embed(made_up_images(size), mirror=False, columns={}))
         return (features - features.mean(0)).norm(dim=1).mean()
 
     if (as_told := spread(mean, std)) < 0.05 and spread(*_RAW_PIXELS) > 10 * as_told:
@@ -298,7 +307,11 @@ def _from_weights(
     only_the_trunk = any(key.startswith("body.projection.") for key in loaded.untrained)
     if only_the_trunk:
         note("the file has no embedding layer, so the features are the pooled output of its trunk")
-    source, probe = _Source(name, width, backbone.state_dict(), only_the_trunk), probe_of_file(path)
+    probe = probe_of_file(path)
+    if backbone.inputs and not probe:
+        cause = f"does not say what the {name}'s input {backbone.inputs[0]!r} held in training"
+        raise UserError(f"{path} {cause}: name the run, or a file from export.py")
+    source = _Source(name, width, backbone.state_dict(), probe.input_names if probe else {}, only_the_trunk)
     if probe and not probe.fits(source.build(probe.size, probe.mean, probe.std).to(device)):
         raise another_network(path, name)
     mean, std = (

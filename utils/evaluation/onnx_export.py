@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models import Backbone
+from models import Backbone, features_of
+from models.probe import made_up_inputs
 from utils.errors import UserError
 
 OPSETS = range(9, 21)  # opset 21 needs IR version 10, which ONNX Runtime refuses before 1.18
@@ -35,6 +36,18 @@ class _Renormalize(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return images * self.gain + self.offset
+
+
+class _OnlyFeatures(nn.Module):
+    """The exporters take inputs by position, and would write every output."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__()
+        self.backbone, self.titles = backbone, list(backbone.input_names)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        images, *columns = inputs
+        return features_of(self.backbone, images, dict(zip(self.titles, columns, strict=True)))
 
 
 def for_insightface(backbone: Backbone) -> Backbone:
@@ -75,22 +88,23 @@ def unreachable(opset: int, error: BaseException) -> UserError:
 def _exported(backbone: Backbone, images: Tensor, opset: int) -> Any:
     import onnx
 
-    common: dict[str, Any] = {"input_names": ["images"], "output_names": ["features"], "opset_version": opset}
+    network, inputs = _OnlyFeatures(backbone).eval(), {"images": images}
+    inputs |= made_up_inputs(backbone.input_names, len(images))
+    arguments = tuple(inputs.values())
+    common: dict[str, Any] = {"input_names": list(inputs), "output_names": ["features"], "opset_version": opset}
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # export.py checks the result instead
         if opset >= DEFAULT_OPSET:
-            shapes = ({0: "batch"},)
-            program = torch.onnx.export(
-                backbone, (images,), dynamic_shapes=shapes, dynamo=True, verbose=False, **common
-            )
+            shapes = (tuple({0: "batch"} for _ in inputs),)
+            program = torch.onnx.export(network, arguments, dynamic_shapes=shapes, dynamo=True, verbose=False, **common)
             assert program is not None
             return program.model_proto
         # ONNX's converter can't take BatchNorm or Reshape far down, but the TorchScript exporter writes old opsets.
         file: Any = io.BytesIO()
-        axes = {"images": {0: "batch"}, "features": {0: "batch"}}
+        axes = {name: {0: "batch"} for name in (*inputs, "features")}
         with _without_stdout():
-            torch.onnx.export(backbone, (images,), file, dynamic_axes=axes, dynamo=False, **common)
+            torch.onnx.export(network, arguments, file, dynamic_axes=axes, dynamo=False, **common)
         return onnx.load_from_string(file.getvalue())
 
 

@@ -1,7 +1,7 @@
 """An ONNX file, ours or anyone's, as a model that embeds pixels."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,10 @@ class OnnxModel:
                 "cuDNN versions that your onnxruntime-gpu was built for"
             )
 
-        self._input, *others = self._session.get_inputs()
+        self.input_names: dict[str, list[str] | None] = self.preprocessing().get("inputs", {})
+        self._input, *further = self._session.get_inputs()
+        self._fed = [each.name for each in further]  # the exporter drops an input that only training uses
+        others = set(self._fed) - self.input_names.keys()
         shape = [side if isinstance(side, int) and side > 0 else None for side in self._input.shape]
         if others or len(shape) != 4 or 3 not in (shape[1], shape[3]) or self._input.type not in _INPUT_TYPES:
             found = ", ".join(f"{each.type} {each.shape}" for each in self._session.get_inputs())
@@ -57,22 +60,24 @@ class OnnxModel:
         """What export.py has stored in the file, or nothing."""
         stored = self._session.get_modelmeta().custom_metadata_map
         is_ours = stored.keys() >= {"format_version", "divide_by", "add_mirror", "mean", "std", "channels"}
-        return {key: json.loads(stored[key]) for key in ("mean", "std", "add_mirror")} if is_ours else {}
+        wanted = stored.keys() & {"mean", "std", "add_mirror", "inputs"}
+        return {key: json.loads(stored[key]) for key in wanted} if is_ours else {}
 
     def set_pixel_statistics(self, mean: Sequence[float], std: Sequence[float]) -> None:
         self._mean, self._std = np.array(mean, np.float32), np.array(std, np.float32)
 
-    def embed(self, images: Tensor, mirror: bool) -> Tensor:
+    def embed(self, images: Tensor, mirror: bool, columns: Mapping[str, Tensor]) -> Tensor:
         inputs = (images.numpy() / np.float32(255) - self._mean) / self._std
         views = [inputs, inputs[:, :, ::-1]] if mirror else [inputs]
-        return torch.from_numpy(np.sum([self._run(view) for view in views], axis=0))
+        return torch.from_numpy(np.sum([self._run(view, columns) for view in views], axis=0))
 
-    def _run(self, inputs: np.ndarray) -> np.ndarray:
+    def _run(self, inputs: np.ndarray, columns: Mapping[str, Tensor]) -> np.ndarray:
         inputs, parts = inputs.transpose(0, 3, 1, 2) if self._channels_first else inputs, []
         size = self._batch_size or len(inputs)
         for start in range(0, len(inputs), size):
             rows = np.arange(start, start + size).clip(max=len(inputs) - 1)  # a fixed batch is filled with repeats
             feed = {self._input.name: np.ascontiguousarray(inputs[rows], _INPUT_TYPES[self._input.type])}
+            feed |= {title: columns[title].numpy()[rows] for title in self._fed}
             try:
                 (features,) = self._session.run([self._output], feed)
             except Exception as error:

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,15 +33,21 @@ class Result:
     data: ValidationSet
     features: Tensor  # [N, D]
     checksum: str  # of the set's content: scores compare only where it is the same
+    metrics: dict[str, float | None] = field(default_factory=dict)  # from a trainer's compute_metrics
 
     @property
     def headline(self) -> float:
-        """The score that decides which checkpoint is the best."""
-        return next(self.scores[key] for key in ("accuracy", "map", "tar_at_far_1e-4") if key in self.scores)
+        """The score that decides which checkpoint is the best, unless --best_by names another."""
+        return self.scores[self.headline_name]
+
+    @property
+    def headline_name(self) -> str:
+        return next(key for key in ("accuracy", "map", "tar_at_far_1e-4") if key in self.scores)
 
     def __str__(self) -> str:
         hidden = ("threshold", "best", "tar") if "map" in self.scores else ("threshold", "best")
-        shown = (f"{key} {_text(value)}" for key, value in self.scores.items() if not key.startswith(hidden))
+        scores = {key: value for key, value in self.scores.items() if not key.startswith(hidden)}
+        shown = (f"{key} {_text(value)}" for key, value in (scores | self.metrics).items())
         return f"{self.name} ({self.protocol}): {', '.join(shown)}"
 
     def thresholds(self) -> Iterator[str]:
@@ -64,7 +70,7 @@ def validate(embedder: Embedder, sets: dict[str, ValidationSet], rerank: Reranki
     results, overflow = [], None
     for name, data in sets.items():
         try:
-            features, pixels = embedder.whole_set(data.images, unit=not isinstance(data, Templates))
+            features, pixels = embedder.whole_set(data.images, data.columns, unit=not isinstance(data, Templates))
         except FeaturesOverflow as error:  # the other sets are still read, so that a damaged image shows now
             overflow = error
             continue
@@ -92,13 +98,13 @@ def validate_during_training(
     if not sets:
         return []
     batch_size = max(1, options.batch_size // cluster.count // replicas.micro_batches)
-    embedder = Embedder(replicas, options.size, options.feature_dim, options.mirror, batch_size, workers, cluster)
     with ExitStack() as stack:
         if ema:
             average = {key: tensor.clone() for key, tensor in ema.state_dict().items()}
             cluster.nodes.broadcast(list(average.values()))  # BatchNorm's statistics differ from node to node
             stack.enter_context(ema.applied(average))
         stack.enter_context(replicas.averaged())
+        embedder = cluster.in_unison(Embedder, replicas, options.size, options.mirror, batch_size, workers, cluster)
         try:
             return validate(embedder, sets)
         except FeaturesOverflow:
@@ -109,6 +115,8 @@ def validate_during_training(
 
 def _checksum(data: ValidationSet, pixels: int) -> str:
     answers = [array for array in vars(data).values() if isinstance(array, np.ndarray)]
+    if isinstance(data, Labelled) and data.cameras is not None:
+        answers.append(data.cameras)
     return f"{pixels:08x}{zlib.crc32(b''.join(array.tobytes() for array in answers)):08x}"
 
 

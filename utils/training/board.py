@@ -83,9 +83,11 @@ class Board:
                 result.features[chosen], rows, thumbnails, step, result.name, ["identity", "image"]
             )
 
-    def final_scores(self, step: int, scores: Mapping[str, float | None]) -> None:
+    def final_scores(self, step: int, last: Mapping[str, float | None], best: Mapping[str, float | None]) -> None:
+        """`best` are those of the best checkpoint."""
         options = {name: v if isinstance(v, int | float) else _plain(v) for name, v in self._options.items()}
-        final = {f"final/{tag}": value for tag, value in scores.items() if value is not None}
+        final = {f"final/{tag}": value for tag, value in last.items() if value is not None}
+        final |= {f"best/{tag}": value for tag, value in best.items() if value is not None}
         self.writer.flush()  # add_hparams opens a newer event file, and a live reader may never look back
         self.writer.add_hparams(options, final, run_name=".", global_step=step)
 

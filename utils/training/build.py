@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from heads import HeadAdamW, HeadSGD, Margin, Nodes, ShardedHead, make_margin
+from data import Columns
+from heads import HeadAdamW, HeadSGD, Margin, Nodes, ShardedHead, make_margin, margins_by_size
 from heads.optimizers import HeadAdam
 from heads.tiled.fused import allow_compilations
 from models import Backbone, Replicas, load_weights, read_weights
 from utils.checkpoint.trained import insightface_backbone, probe_of_file, read_trained
+from utils.datasets import Datasets
 from utils.errors import UserError, explained, first_sentence
 from utils.messages import note
 from utils.options import DTYPES, Options
@@ -21,13 +24,40 @@ from .components import Components, MakeOptimizer
 from .plan import require_room_for_head, warn_of_few_images
 
 
-def replicas(factory: Callable[[], Backbone], options: Options, devices: list[torch.device], nodes: Nodes) -> Replicas:
+def replicas(
+    factory: Callable[[], Backbone], columns: Columns, options: Options, devices: list[torch.device], nodes: Nodes
+) -> Replicas:
+    """`columns` are the training set's."""
     with explained("the backbone"):
         made = Replicas(factory, devices, nodes=nodes, batch_size=options.batch_size, freeze_bn=options.freeze_bn)
         # NCCL allocates outside PyTorch's allocator when it first meets a large message. It must do so now,
         # before the head fills the GPUs.
         made.sum_gradients(DTYPES[options.gradient_dtype])
+    for backbone in made.backbones:
+        backbone.input_names = _input_names(backbone, columns)
     return made
+
+
+def _input_names(backbone: Backbone, columns: Columns) -> dict[str, list[str] | None]:
+    """A trained network, such as a teacher, has names of its own. The batch's indices must mean the same to it."""
+    if isinstance(backbone.inputs, str):
+        raise UserError(f'the backbone\'s inputs must be a tuple of titles: write inputs = ("{backbone.inputs}",)')
+    ours = {title: columns.names.get(title) for title in backbone.inputs}
+    columns.require(ours)
+    for title, theirs in backbone.input_names.items():
+        names = ours.get(title)
+        if names != (theirs and theirs[: len(names or ())]):
+            cause = f"a replicated network was trained with other names in its input {title!r} than this set has"
+            raise UserError(f"{cause}, or in another order: take one that was trained on this set")
+    return ours | backbone.input_names
+
+
+def require_validation(datasets: Datasets, replicas: Replicas, options: Options) -> None:
+    """Now, and not after the first epoch."""
+    if options.best_by and not datasets.validation:
+        raise UserError(f"--best_by {options.best_by} needs a validation set: pass --val_path or --hold_out")
+    for data in (datasets.train, *datasets.validation.values()):
+        data.columns.check_inputs(replicas.input_names)
 
 
 def load_pretrained(replicas: Replicas, options: Options) -> None:
@@ -52,15 +82,16 @@ def load_pretrained(replicas: Replicas, options: Options) -> None:
         replicas.set_pixel_statistics(probe.mean, probe.std)
 
 
-def head(options: Options, num_classes: int, devices: list[torch.device], nodes: Nodes) -> ShardedHead:
-    devices = devices if options.model_parallel else devices[:1]
+def head(options: Options, datasets: Datasets, devices: list[torch.device], nodes: Nodes) -> ShardedHead:
+    devices, num_classes = devices if options.model_parallel else devices[:1], datasets.num_classes
     require_room_for_head(options, num_classes, devices, len(devices) * nodes.count)
+    sizes = torch.from_numpy(np.bincount(datasets.train.labels, minlength=num_classes)).float()
     with explained("the head"):
         return ShardedHead(
             options.feature_dim,
             num_classes,
             devices,
-            loss=margin(options),
+            loss=margin(options, sizes),
             label_smoothing=options.label_smoothing,
             sample_rate=options.sample_rate,
             sub_centers=options.sub_centers,
@@ -68,14 +99,22 @@ def head(options: Options, num_classes: int, devices: list[torch.device], nodes:
             negative_filter=options.negative_filter,
             center_dtype=DTYPES[options.center_dtype],
             center_std=options.center_std,
+            class_sizes=sizes,
             nodes=nodes,
         )
 
 
-def margin(options: Options) -> Margin:
+def margin(options: Options, class_sizes: Tensor) -> Margin:
     settings = {name: _number_or_text(value) for name, value in (arg.split("=", 1) for arg in options.loss_args)}
+    size: float | Tensor | None = options.margin
+    if options.margin_by_size:
+        if rival := settings.keys() & {"margin", "m2"}:
+            raise UserError(f"--loss_args {min(rival)} would replace the margins of --margin_by_size: drop one of them")
+        size = margins_by_size(class_sizes, *options.margin_by_size)
+        if size.min() == size.max():
+            note(f"--margin_by_size gives every class the same margin, {size[0]:g}")
     try:
-        return make_margin(options.loss, **{"margin": options.margin, "scale": options.scale, **settings})
+        return make_margin(options.loss, **{"margin": size, "scale": options.scale, **settings})
     except (ValueError, TypeError) as error:
         raise UserError(f"--loss {options.loss}: {error}") from None
 

@@ -1,6 +1,7 @@
 """What `Trainer.add` was given. The step, the guards and the checkpoint ask each component, and treat all alike."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from heads.links import move
 from heads.snapshot import Snapshot
 from models import MovingAverage, Replicas
 from models.flat import FlatGradient
+from models.replay import Rewind
 from models.replicas import BATCH_NORMS
 from utils.checkpoint.head_state import HeadState
 from utils.checkpoint.storage import Checkpoint
@@ -205,6 +207,7 @@ class HeadComponent(Component):
         """Each branch stays on its GPU."""
 
     def prepare(self) -> None:
+        self.module.take_class_margins()
         for branch in self.module.am_branches:
             branch.state_by_class()  # refuses now what no checkpoint could hold
             if self.graphs.enabled:
@@ -344,6 +347,21 @@ class Components:
         buffers = self._restorable_buffers()
         skipped = {device: verdict.on(device)[0].bool() for device in {buffer.device for buffer in buffers}}
         self._before_the_step.restore_if(skipped, buffers)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """For a user's metric. All modules are in evaluation mode, and the random generators keep no trace of it."""
+        layers = [layer for each in self for copy in each.copies() for layer in copy.modules()]
+        modes, rewind = [layer.training for layer in layers], Rewind(self.devices)
+        try:
+            for layer in layers:
+                layer.training = False
+            with torch.no_grad():
+                yield
+        finally:
+            rewind()
+            for layer, mode in zip(layers, modes, strict=True):
+                layer.training = mode
 
     def drop_graphs(self) -> None:
         """And the last step's tensors, which would keep the graphs' memory alive."""

@@ -16,54 +16,54 @@ from typing import Any
 from utils.checkpoint.run_folder import checkpoint_steps, read_options, require_nothing_to_lose
 from utils.errors import UserError
 from utils.messages import note
-from utils.options import (
-    BACKBONE,
-    DEFAULTS,
-    FLAGS,
-    GROUPS,
-    LastOneWins,
-    Options,
-    Parser,
-    item_type,
-    list_of_paths,
-    plain_type,
-)
+from utils.options import BACKBONE, DEFAULTS, GROUPS, LastOneWins, Options, Parser, list_of_paths
 from utils.outputs import RUN_FILES, record_in, require_output_folder
 from utils.user_code import add_code_flag, import_code
 
+from .fields import Flag, flags_of, require_choices
+
 _FOR_ONE_START = ("profile", "rebuild_index")  # a resumed run does not repeat them
+_OF_THE_LOSS = ("margin", "margin_by_size", "scale", "loss_args")
 _SHORTHANDS = {"loss": "am", "precision": "fp16"}
 _METAVARS = {
     "data_path": "DATA", "val_path": "SET", "out_dir": "RUN", "resume": "RUN", "gpus": "LIST",
     "image_size": "HxW", "pretrained": "SOURCE", "loss_args": "K=V", "lr_drops": "EPOCH",
+    "best_by": "SCORE",
 }  # fmt: skip
 
 RECIPES = Path(__file__).resolve().parents[2] / "recipes"
 
 
-def parse_options(argv: Sequence[str] | None = None) -> Options:
+def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Options) -> Options:
     """In the result `resume` is None for a new run, and equals `out_dir` for one that continues."""
-    flags = vars(_parser().parse(argv))
+    known = flags_of(kind)
+    flags = vars(_parser(known).parse(argv))
     import_code(flags.pop("code", None))
     if len(flags.get("data_path", ())) == 1:  # it is a list only for several sets
         flags["data_path"] = flags["data_path"][0]
     run = _run_to_continue(flags)
-    saved = read_options(run) if run else {}
+    record = read_options(run) if run else {}
+    saved = {name: value for name, value in record.items() if name in known or name == "recipe_values"}
     if run and (saved["max_steps"] or 0) <= checkpoint_steps(run)[-1]:
         saved["max_steps"] = None  # that stop has been reached
     for name in _FOR_ONE_START:
         saved.pop(name, None)
 
-    recipe = read_recipe(flags["recipe"]) if "recipe" in flags else {}
-    beneath = {} if any(layer.get("data_path") for layer in (saved, recipe, flags)) else read_recipe("builtin")
+    recipe = read_recipe(flags["recipe"], known) if "recipe" in flags else {}
+    own = {name: each.default for name, each in known.items() if each.is_own}  # the trainer's defaults
+    has_data = any(layer.get("data_path") for layer in (own, saved, recipe, flags))
+    builtin = {} if has_data else read_recipe("builtin", known)
+    edits = recipe_edits(flags.get("recipe"), recipe, saved, DEFAULTS | builtin | own)
     values: dict[str, Any] = {}
-    for layer in (beneath, saved, recipe_edits(flags.get("recipe"), recipe, saved, beneath), flags):
+    for layer in (builtin, own, saved, edits, flags):
         if layer.get("loss", values.get("loss")) != values.get("loss") and "loss" in values:
-            values |= {"margin": None, "scale": None, "loss_args": []}  # they were meant for the other loss
+            values |= {name: DEFAULTS[name] for name in _OF_THE_LOSS}  # they were meant for the other loss
+        if "margin" in layer or "margin_by_size" in layer:
+            values |= {"margin": None, "margin_by_size": []}  # either one replaces the other
         if layer.get("schedule", "multistep") != "multistep":
-            values["lr_drops"] = []  # likewise
+            values["lr_drops"] = []
         if "warmup_steps" in layer or "warmup_epochs" in layer:
-            values |= {"warmup_steps": 0, "warmup_epochs": 0.0}  # either one replaces the other
+            values |= {"warmup_steps": 0, "warmup_epochs": 0.0}  # likewise
         values |= layer
     if "recipe" in flags:
         values["recipe_values"] = recipe
@@ -77,14 +77,15 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
         paths = [os.path.abspath(path) for path in list_of_paths(values["data_path"])]
         values["data_path"] = paths if len(paths) > 1 else paths[0]
     values["val_path"] = [os.path.abspath(path) for path in values.get("val_path", [])]
-    options = Options(**values, flags=list(map(str, sys.argv[1:] if argv is None else argv)))
+    options = kind(**values, flags=list(map(str, sys.argv[1:] if argv is None else argv)))
+    require_choices(options)
     if run and saved.get("hold_out") and options.hold_out not in (0, saved["hold_out"]):
         cause = f"a resumed run keeps the {saved['hold_out']:,} identities that it holds out"
         raise UserError(f"--hold_out {options.hold_out}: {cause}; drop the flag, or start anew with --pretrained {run}")
     if run:
-        _print_changes(read_options(run), options)
+        _print_changes(record, options)
     if run and "recipe" not in flags:
-        _note_an_edited_recipe(saved)
+        _note_an_edited_recipe(saved, known)
     return options
 
 
@@ -95,17 +96,17 @@ def _require_free(run: Path, values: Mapping[str, Any], may_restart: bool) -> No
     require_output_folder("--out_dir", run, inputs, RUN_FILES, is_ours=is_a_run)
 
 
-def _note_an_edited_recipe(saved: Mapping[str, Any]) -> None:
+def _note_an_edited_recipe(saved: Mapping[str, Any], known: Mapping[str, Flag]) -> None:
     name = saved.get("recipe")
     if name and Path(name).is_file():
         with suppress(UserError):  # it is not in use now
-            if read_recipe(name) != saved.get("recipe_values"):
+            if read_recipe(name, known) != saved.get("recipe_values"):
                 note(f"{name} may have changed since the run read it; add --recipe {name} to apply that")
 
 
 def _print_changes(saved: Mapping[str, Any], options: Options) -> None:
-    for name, default in DEFAULTS.items():
-        was, now = saved.get(name, default), getattr(options, name)
+    for name, option in flags_of(type(options)).items():
+        was, now = saved.get(name, option.default), getattr(options, name)
         is_only_resolved = name == "num_classes" and now <= was  # the run recorded the data's number
         if was != now and not is_only_resolved and name not in ("resume", "out_dir", *_FOR_ONE_START):
             print(
@@ -131,7 +132,7 @@ def _run_to_continue(flags: dict[str, Any]) -> Path | None:
     return Path(resume)
 
 
-def _parser() -> Parser:
+def _parser(known: Mapping[str, Flag]) -> Parser:
     parser = Parser(
         "Train an embedding with a head that is sharded over GPUs.",
         usage="%(prog)s [--gpus 0,1,2,3] [--data_path DATA] [--val_path SET] [--recipe NAME] [more flags]",
@@ -140,20 +141,20 @@ def _parser() -> Parser:
         formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=30),
     )
     groups = {title: parser.add_argument_group(title) for title in GROUPS}
-    for option in FLAGS:
-        name, kind, group = option.name, plain_type(option.name), groups[option.metadata["group"]]
-        help = _help(option.metadata)
+    for name, option in known.items():
+        kind, group, help = option.kind, groups[option.group], _help(option)
         if kind is bool:
             group.add_argument(f"--{name}", action="store_true", help=help)
             group.add_argument(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
         else:
-            metavar = _METAVARS.get(name) or {int: "N", float: "X"}.get(kind, "NAME")
-            reading: dict[str, Any] = {"type": kind}
-            if kind is list:
-                reading = {"nargs": "+", "action": "extend", "type": item_type(name)}
+            reading: dict[str, Any] = {"metavar": _METAVARS.get(name) or {int: "N", float: "X"}.get(kind, "NAME")}
+            if option.is_list:
+                reading |= {"nargs": "+", "action": "extend"}
             if name == "data_path":
-                reading = {"nargs": "+", "action": LastOneWins}
-            group.add_argument(f"--{name}", metavar=metavar, help=help, **reading)
+                reading |= {"nargs": "+", "action": LastOneWins}
+            if name == "margin_by_size":
+                reading = {"nargs": 2, "metavar": ("LOW", "HIGH")}
+            group.add_argument(f"--{name}", type=kind, help=help, **reading)
         if name in _SHORTHANDS:
             value = _SHORTHANDS[name]
             group.add_argument(
@@ -163,39 +164,41 @@ def _parser() -> Parser:
     return parser
 
 
-def _help(about: Mapping[str, Any]) -> str:
-    default = about["default"]
-    choices = f": {', '.join(about['choices'])}" if about["choices"] else ""
+def _help(option: Flag) -> str:
+    default = option.default
+    choices = f": {', '.join(map(str, option.choices))}" if option.choices else ""
     if isinstance(default, bool):
         default = "on" if default else "off"
-    return about["help"] + choices + ("" if default in (None, []) else f" (default: {default})")
+    help = option.help + choices + ("" if default in (None, []) else f" (default: {default})")
+    return help.lstrip(": ").replace("%", "%%")
 
 
-def read_recipe(name: str) -> dict[str, Any]:
+def read_recipe(name: str, known: Mapping[str, Flag]) -> dict[str, Any]:
     path = Path(name) if _is_file(name) else RECIPES / f"{name}.toml"
     try:
         lines = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        known = ", ".join(sorted(path.stem for path in RECIPES.glob("*.toml")))
-        raise UserError(f"--recipe {name}: {error.strerror}; give a FILE.toml, or one of: {known}") from None
+        ours = ", ".join(sorted(path.stem for path in RECIPES.glob("*.toml")))
+        raise UserError(f"--recipe {name}: {error.strerror}; give a FILE.toml, or one of: {ours}") from None
     except ValueError as error:
         raise UserError(f"--recipe {name} is not TOML in UTF-8 ({error}): write lines such as lr = 0.1") from None
     recipe = {}
     for key, value in lines.items():
-        if key.startswith("no_") and isinstance(value, bool) and isinstance(DEFAULTS.get(key[3:]), bool):
+        if key.startswith("no_") and isinstance(value, bool) and key[3:] in known and known[key[3:]].kind is bool:
             key, value = key[3:], not value
-        if key not in DEFAULTS or key in ("recipe", "resume"):
-            close = difflib.get_close_matches(key, DEFAULTS.keys() - {key}, 1)
+        if key not in known or key in ("recipe", "resume"):
+            close = difflib.get_close_matches(key, known.keys() - {key}, 1)
             way_out = f"is {close[0]} meant?" if close else "remove it"
             raise UserError(f"--recipe {name}: a recipe can't set {key}; {way_out}")
-        kind = plain_type(key)
-        if (kind, type(value)) in ((float, int), (str, int)):
-            value = kind(value)
-        elif kind is list or (key == "data_path" and isinstance(value, list)):
+        kind = known[key].kind
+        if known[key].is_list or (key == "data_path" and isinstance(value, list)):
             items = value if isinstance(value, list) else [value]
-            if item_type(key) is float and not all(type(item) in (int, float) for item in items):
-                raise UserError(f"--recipe {name}: {key} = {value!r} must be a list of numbers")
-            value = list(map(item_type(key), items))
+            if kind is not str and not all(type(item) in (int, kind) for item in items):
+                numbers = "whole numbers" if kind is int else "numbers"
+                raise UserError(f"--recipe {name}: {key} = {value!r} must be a list of {numbers}")
+            value = list(map(kind, items))
+        elif (kind, type(value)) in ((float, int), (str, int)):
+            value = kind(value)
         elif type(value) is not kind:
             raise UserError(f"--recipe {name}: {key} = {value!r} must be of type {kind.__name__}")
         recipe[key] = value
@@ -203,11 +206,11 @@ def read_recipe(name: str) -> dict[str, Any]:
 
 
 def recipe_edits(
-    name: str | None, recipe: Mapping[str, Any], saved: Mapping[str, Any], beneath: Mapping[str, Any]
+    name: str | None, recipe: Mapping[str, Any], saved: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> Mapping[str, Any]:
     """What to lay over a run's saved options: the lines that have been edited since the run read its recipe.
 
-    A line that was deleted goes back to the default, or to its value in the recipe `beneath`.
+    A line that was deleted goes back to its value in `defaults`.
     """
     if name is None or name != saved.get("recipe"):
         return recipe
@@ -216,8 +219,8 @@ def recipe_edits(
         return recipe if _is_file(name) else {}
     edits = {key: value for key, value in recipe.items() if then.get(key) != value}
     if "loss" in edits:  # another loss drops the saved margin and scale, so the recipe's must count again
-        edits |= {key: recipe[key] for key in ("margin", "scale", "loss_args") if key in recipe}
-    return {key: beneath.get(key, DEFAULTS[key]) for key in then.keys() - recipe.keys()} | edits
+        edits |= {key: recipe[key] for key in _OF_THE_LOSS if key in recipe}
+    return {key: defaults[key] for key in (then.keys() - recipe.keys()) & defaults.keys()} | edits
 
 
 def _is_file(name: str) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
+from heads import Margin
 from models import Replicas
 from utils.errors import UserError, first_sentence
 from utils.messages import note
@@ -54,7 +55,8 @@ def note_unsaved_modules(components: Components, attributes: Mapping[str, object
             lost.append(f"self.{name}")
     for layer, owner in saved.items():
         for name, value in vars(layer).items():
-            if isinstance(value, Tensor) and not name.startswith("_"):
+            is_a_setting = isinstance(layer, Margin) and name == "margin"
+            if isinstance(value, Tensor) and not name.startswith("_") and not is_a_setting:
                 lost.append(f'{name} of "{owner}"')
     if lost:
         way_out = "whatever changes during the run must be a buffer of an added module"

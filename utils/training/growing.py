@@ -47,7 +47,7 @@ def keep_centers(
         total_norm, count = total_norm + float(rows.float().norm(dim=1).sum()), count + len(rows)
         here = slice(*np.searchsorted(old_rows, [first, first + len(rows)]))
         _set_rows(head, new_rows[here], rows[old_rows[here] - first])
-    if saved.margin_state and saved.margin_state["loss"] == options.loss:
+    if saved.margin_state and saved.margin_state["loss"] == options.loss and not head.margin.uses_class_sizes:
         head.margin.load_state_dict(saved.margin_state["state"], strict=False)
 
     is_new[: head.am_branches[0].classes.start] = is_new[head.am_branches[-1].classes.stop :] = False  # other nodes'
@@ -110,11 +110,14 @@ def _mean_features(
 ) -> Tensor:
     """[new classes, D] the sum of each one's unit features, which points where their mean does."""
     batch_size = max(1, options.batch_size // options.micro_batches)
-    embedder = Embedder(replicas, options.size, options.feature_dim, options.mirror, batch_size, workers)
+    embedder = Embedder(replicas, options.size, options.mirror, batch_size, workers)
+    if is_new.any() and embedder.feature_dim != options.feature_dim:
+        cause = f"these have {embedder.feature_dim} features, and a centre {options.feature_dim}"
+        raise UserError(f"--keep_centers starts a new class from its embeddings, but {cause}: drop the flag")
     row_of_class = torch.from_numpy(np.cumsum(is_new) - 1)
     sums = torch.zeros(int(is_new.sum()), options.feature_dim)
     damaged = data.DamagedImages("trained on", options.max_damaged)
-    with embedder.batches(train.images, np.flatnonzero(is_new[train.labels]), damaged) as batches:
+    with embedder.batches(train.images, train.columns, np.flatnonzero(is_new[train.labels]), damaged) as batches:
         for batch in batches:
             sums.index_add_(0, row_of_class[train.labels[batch.indices]], to_unit_length(batch.features))
     return sums

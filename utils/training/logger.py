@@ -1,6 +1,5 @@
 """Where a step's numbers go: the progress bar, metrics.jsonl and TensorBoard."""
 
-import math
 import resource
 import sys
 import time
@@ -9,12 +8,12 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import profile, record_function, schedule
 
 from utils.checkpoint.run_folder import append_metrics, drop_steps_after
+from utils.checkpoint.storage import best_scores
 from utils.cluster import Cluster
 from utils.errors import UserError
 from utils.evaluation.validation import Result
@@ -22,6 +21,7 @@ from utils.messages import note, progress, say, warn
 from utils.options import Options
 
 from .board import Board
+from .scores import Scores, as_number, by_tag, prefixes
 
 _Item = TypeVar("_Item")
 
@@ -42,6 +42,7 @@ class Logger:
         self._devices, self._cluster = list(dict.fromkeys(devices)), cluster
         self._stack = ExitStack()
         self._final: dict[str, float | None] = {}  # what the last step logged
+        self._logged: Scores = {}  # of the last validation
         self._skipped, self._shown_a_batch = 0, False
         self._failed_pictures: set[str] = set()
         self.restart_clock()
@@ -54,7 +55,7 @@ class Logger:
         try:
             with self._writing(), self._stack:
                 if self._final:
-                    self._board.final_scores(self._all_steps.stop - 1, self._final)
+                    self._board.final_scores(self._all_steps.stop - 1, self._final, best_scores(self._run))
         except UserError:
             if kind is None:  # otherwise the first error says more
                 raise
@@ -84,7 +85,7 @@ class Logger:
         """Reading the tensors waits for the GPUs."""
 
         def write() -> None:
-            line = {tag: _number(tag, value) for tag, value in scalars.items()}
+            line = _numbers(scalars)
             seconds = time.perf_counter() - self._since
             line["speed/samples_per_second"] = self._steps * self._options.batch_size / seconds
             line["speed/share_waiting_for_data"] = self._waited / seconds
@@ -106,19 +107,14 @@ class Logger:
         self._write(write)
         self.restart_clock()
 
-    def validation(self, step: int, results: list[Result]) -> dict[str, float | None]:
+    def validation(self, step: int, results: list[Result]) -> Scores:
         """Returns the scores by tag."""
-        prefixes = ["val" if len(results) == 1 else f"val/{result.name}" for result in results]
-        scores = {
-            f"{prefix}/{key}": value
-            for prefix, result in zip(prefixes, results, strict=True)
-            for key, value in result.scores.items()
-            if not key.startswith("queries")
-        }
+        scores = by_tag(results)
+        self._logged = dict(scores)
 
         def write() -> None:
             self._scalars(step, scores)
-            for prefix, result in zip(prefixes, results, strict=True):
+            for prefix, result in zip(prefixes(results), results, strict=True):
                 say(f"step {step}: {result}")
                 with self._drawing(f"{prefix}/nearest_matches"):
                     self._board.matches(step, f"{prefix}/nearest_matches", result, self._options.size)
@@ -133,6 +129,16 @@ class Logger:
         self._shown_a_batch = False
         self.restart_clock()
         return scores
+
+    def more(self, step: int, scores: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:
+        """After a validation: the scores that are new or changed since, and the scalars."""
+        line = {tag: value for tag, value in scores.items() if value is not self._logged.get(tag)} | dict(scalars)
+
+        def write() -> None:
+            if line:
+                self._scalars(step, _numbers(line))
+
+        self._write(write)
 
     def flush(self) -> None:
         self._write(lambda: self._board.writer.flush())
@@ -179,12 +185,8 @@ class Logger:
             self._failed_pictures.add(what)
 
 
-def _number(tag: str, value: Any) -> float:
-    if isinstance(value, Tensor | np.generic) and math.prod(value.shape) == 1:
-        return value.item()
-    if not isinstance(value, int | float):
-        raise UserError(f'self.scalars["{tag}"] is not one number: take its mean, or put it into self.histograms')
-    return value
+def _numbers(scalars: Mapping[str, Any]) -> dict[str, float]:
+    return {tag: as_number(value, f'self.scalars["{tag}"]') for tag, value in scalars.items()}
 
 
 def _peak_gib(device: torch.device) -> float:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from models import Backbone, Probe, Replicas, build_backbone
+from models import BACKBONES, Backbone, Probe, Replicas, build_backbone
 from models.replay import Rewind
 from utils.checkpoint.trained import exported_facts, insightface_backbone, probe_of_file, read_latest, weights_file
 from utils.errors import UserError, first_sentence, may_be_out_of_memory
@@ -28,18 +28,18 @@ def check_network(replicas: Replicas, options: Options) -> None:
 
 def _difference_from_registered(backbone: Backbone, options: Options) -> str:
     """It does what `load_backbone` will do. The result is empty if that gives the same network."""
+    if options.backbone not in BACKBONES and not options.backbone.startswith("timm:"):
+        return "none has that name"
     try:
         probe = Probe.of(backbone, options.size)
         registered = build_backbone(options.backbone, options.feature_dim, options.size)
         registered.load_state_dict(backbone.state_dict())
-        registered.set_pixel_statistics(probe.mean, probe.std)
+        probe.restore(registered)
         return "" if probe.fits(registered.to(backbone.gain.device)) else "it computes other features"
-    except UserError:
-        return "none has that name"
     except Exception as error:
         if isinstance(error, RuntimeError) and may_be_out_of_memory(error):  # the first step will say more
             return ""
-        if "CUDA error" in str(error):
+        if isinstance(error, UserError) or "CUDA error" in str(error):
             raise
         return "it has other layers" if "state_dict" in str(error) else f"it fails by itself: {first_sentence(error)}"
 

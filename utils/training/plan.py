@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from data import describe_labels
+from data import BatchSampler, Order, describe_labels
 from heads.links import even_ranges
 from heads.tiled.spare import most_for_pytorch
 from models.replicas import BATCH_NORMS, Replicas
@@ -19,12 +19,15 @@ from utils.options import Options
 FEWEST_IMAGES = 8
 
 
-def print_plan(options: Options, datasets: Datasets, devices: list[torch.device], processes: int) -> None:
+def print_plan(options: Options, datasets: Datasets, order: Order, devices: list[torch.device], processes: int) -> None:
     shards = (len(devices) if options.model_parallel else 1) * processes
     names = [f"{d} ({torch.cuda.get_device_name(d)})" if d.type == "cuda" else str(d) for d in devices]
-    images, steps = len(datasets.train.images), datasets.sampler.steps_per_epoch
+    images, steps = len(datasets.train.images), order.steps_per_epoch
     spare = images % options.batch_size
     left_over = f"; each epoch leaves out {spare} images, chosen anew" if spare else ""
+    if type(order.sampler) is not BatchSampler:
+        left_over = f", from {type(order.sampler).__name__}"
+    by_size = ", with margins from {:g} to {:g}".format(*options.margin_by_size) if options.margin_by_size else ""
     validation = ", ".join(f"{name} ({len(each.images):,} images)" for name, each in datasets.validation.items())
     sizes = " + ".join(f"{len(classes):,}" for classes in even_ranges(datasets.num_classes, shards))
     kept, working = shard_bytes(options, datasets.num_classes, shards)
@@ -43,7 +46,7 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
         "epochs": f"{options.num_epochs}, of {steps:,} batches of {options.batch_size}{left_over}",
         "optimiser": f"{options.optimizer}, {rates} ({options.schedule}), weight decay {options.weight_decay}",
         "backbone": f"{options.backbone}, {options.image_size} pixels to {options.feature_dim} features",
-        "head": f"{options.loss}; classes per shard: {sizes}",
+        "head": f"{options.loss}{by_size}; classes per shard: {sizes}",
         "memory": f"a shard takes {size_text(kept)} for weights and optimiser, and {more}",
     }
     print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()), flush=True)
@@ -53,7 +56,7 @@ def print_plan(options: Options, datasets: Datasets, devices: list[torch.device]
         warn("the run ends before its warm-up does, so it never reaches --lr: shorten the warm-up")
     if late := [f"{epoch:g}" for epoch in options.lr_drops if epoch >= options.num_epochs]:
         warn(f"the run ends before the rate drops at epoch {' and '.join(late)}: set --lr_drops to suit it")
-    if options.triplet and options.images_per_identity < 2:
+    if options.triplet and options.images_per_identity < 2 and type(order.sampler) is BatchSampler:
         warn("--triplet needs two images of an identity in a batch: pass --images_per_identity 4")
 
 

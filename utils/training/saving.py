@@ -19,6 +19,7 @@ from utils.checkpoint.run_folder import (
     describe_changes,
     options_record,
     require_same_classes,
+    write_column_names,
     write_image_index,
     write_names,
     write_options,
@@ -32,6 +33,7 @@ from utils.checkpoint.storage import (
     last_sound_checkpoint,
     note_a_new_set,
     prune_checkpoints,
+    rivalry,
     set_aside,
     write_checkpoint,
 )
@@ -50,8 +52,8 @@ from .components import Components
 from .guards import SkipGuard
 from .origin import class_name, describe_start
 from .schedule import Schedule
+from .scores import Scores, by_tag, standing
 
-Scores = dict[str, float | None]
 _UNSCORED: dict[str, Any] = {"score": None, "scored_on": None, "scores": {}}
 
 MOST_SKIPS_IN_A_ROW = 50  # fp16 can need 24 to find its loss scale
@@ -60,19 +62,26 @@ OWN_FILES = {"backbone": "backbone.pt", "ema": "ema.pt"}  # so that evaluating a
 
 class Checkpoints:
     def __init__(
-        self, run: Path, components: Components, options: Options, data: Datasets, cluster: Cluster, trainer: type
+        self,
+        run: Path,
+        components: Components,
+        options: Options,
+        data: Datasets,
+        schedule: Schedule,
+        cluster: Cluster,
+        trainer: type,
     ) -> None:
         self._run, self._components, self._cluster = run, components, cluster
-        self._options, self._data, self._trainer = options, data, trainer
+        self._options, self._data, self._schedule, self._trainer = options, data, schedule, trainer
         self._starts: list[dict[str, Any]] = record_in(run / "run.json").get("starts", []) if options.resume else []
         self._saved_step: int | None = None
         self._scored: dict[int, dict[str, Any]] = {}  # the latest validation, by its step
         self.save_is_overdue = False
 
-    def resume(self, skips: SkipGuard, schedule: Schedule) -> tuple[int, Scores]:
+    def resume(self, skips: SkipGuard) -> tuple[int, Scores]:
         """Returns the step, and its scores if it was validated. Each damaged checkpoint is named and set aside."""
         self._cluster.in_unison(require_same_classes, self._run, self._data.train.class_names)
-        manifest = self._load_latest()
+        manifest, schedule = self._load_latest(), self._schedule
         step, saved = manifest["step"], manifest["options"]
         self._saved_step = step
         skips.resume(manifest["skipped"][0])
@@ -80,7 +89,7 @@ class Checkpoints:
         changes = describe_changes(self._run, self._data.train, saved["num_images"]) if self._cluster.is_main else ""
         if changes:
             warn(f"the training set has changed since the run was saved: {changes}")
-        if saved["num_images"] // saved["batch_size"] != schedule.steps_per_epoch:
+        if manifest.get("steps_per_epoch", saved["num_images"] // saved["batch_size"]) != schedule.steps_per_epoch:
             place = "so the schedule and the order go on from another place"
             note(f"an epoch now has {schedule.steps_per_epoch} steps, {place}")
         if step >= schedule.last_step:
@@ -101,6 +110,7 @@ class Checkpoints:
                     for name, patch in changes.items():
                         write_durably(run / name, [patch])
                     write_image_index(run, data.train)
+                    write_column_names(run, data.train.columns.names)
                 if not self._options.resume:
                     write_names(run / "classes.jsonl", data.train.class_names)
                     (run / "held_out.jsonl").unlink(missing_ok=True)  # of a start that saved nothing
@@ -123,7 +133,7 @@ class Checkpoints:
         facts = {"step": step, "skipped": counts[:2], "layout": layout(components, cluster), "options": record}
         shared = shared_files(components, cluster) | self._facts_of_the_model()
         files = chain(shared.items(), own_files(components, cluster))
-        facts |= self._scored.get(step, _UNSCORED)
+        facts |= {"steps_per_epoch": self._schedule.steps_per_epoch, **self._scored.get(step, _UNSCORED)}
         write_checkpoint(self._run, facts, files, cluster)
         self._saved_step = step
 
@@ -152,13 +162,18 @@ class Checkpoints:
         elif outcome:
             error.add_note(outcome)
 
-    def note_scores(self, step: int, result: Result, scores: Scores) -> bool:
+    def note_scores(self, step: int, results: list[Result]) -> bool:
         """Returns whether this step is the best so far, and has yet to be saved."""
-        facts = {"score": result.headline, "scored_on": result.checksum, "scores": scores}
-        self._scored, path = {step: facts}, self._data.val_paths[:1]
-        self._cluster.on_main(lambda: note_a_new_set(self._run, result.checksum, path))
+        run, cluster, best_by = self._run, self._cluster, self._options.best_by
+        score, scored_on = cluster.in_unison(standing, results, best_by)
+        if step == 0:  # the baseline has only shown that --best_by names a score
+            return False
+        facts: dict[str, Any] = {"score": score, "scored_on": scored_on, "scores": by_tag(results)}
+        facts["checksums"] = [result.checksum for result in results]
+        self._scored, path = {step: facts}, rivalry(self._data.val_paths, best_by)
+        cluster.on_main(lambda: note_a_new_set(run, scored_on, path))
         if self._saved_step != step:
-            return self._cluster.on_main(lambda: is_best(self._run, result.headline, result.checksum, path))
+            return cluster.on_main(lambda: score is not None and is_best(run, score, scored_on, path))
 
         def amend() -> None:
             amend_manifest(checkpoint_path(self._run, step), facts)

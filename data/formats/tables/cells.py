@@ -5,6 +5,7 @@ from unicodedata import normalize
 
 import numpy as np
 
+from ...columns import CAMERAS, Columns, plain_camera
 from ...sets import Column, Names
 
 JUNK = frozenset({"", "-1", "-1.0", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "<NA>", "null", "NULL", "None"})
@@ -14,7 +15,6 @@ SAME = ("same", "match", "genuine", "positive")
 DIFFERENT = ("different", "diff", "mismatch", "impostor", "imposter", "negative")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 _WHOLE_NUMBER = re.compile(r"^(-?\d+)[.,]0*$")
-_CAMERA = re.compile(r"^(c|cam|camera)?[_ ]?0*(\d+)([.,]0*)?$")
 _ROUNDED = re.compile(r"\d([.,]\d{1,5})?E\+\d\d")
 
 
@@ -52,19 +52,18 @@ def classes_of(labels: Column, source: object, notes: list[str]) -> tuple[np.nda
     return labels.numbered(respelt)
 
 
-def cameras_of(cameras: Column) -> np.ndarray:
-    """-1 for an empty cell."""
-    respelt = {name: None if name in JUNK else _CAMERA.sub(r"\2", name.lower()) for name in cameras.distinct()}
-    return cameras.numbered(respelt)[0]
+def cameras_of(cameras: Column) -> Columns:
+    respelt = {name: None if name in JUNK else plain_camera(name) for name in cameras.distinct()}
+    return cameras.titled(CAMERAS, respelt)
 
 
-def values_of(cells: Column, separator: str) -> np.ndarray:
-    """[N] of float32 if all are numbers or missing, which gives NaN; and otherwise of text."""
+def column_of(title: str, cells: Column, separator: str) -> Columns:
+    """Numbers, if all its cells are numbers or missing; and otherwise text."""
     rows, texts = cells.numbered()
     numbers = np.array([to_number(text, separator) for text in texts], np.float32)
     if JUNK.issuperset(texts.chosen(np.isnan(numbers))):
-        return numbers[rows]
-    return np.array(list(texts))[rows]
+        return Columns({title: numbers[rows]})
+    return cells.titled(title, {text: None if text in JUNK else normalize("NFKC", text) for text in texts})
 
 
 def _respelt(names: list[str], source: object, notes: list[str]) -> dict[str, str]:

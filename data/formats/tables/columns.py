@@ -21,7 +21,7 @@ Doubts = dict[str, Lines]  # each thing that a table leaves open, and the lines 
 
 
 @dataclass
-class Columns:
+class Roles:
     images: list[int]  # two in a list of pairs, and none with a template
     label: int | None  # or the flag of a pair; None if the paths give the identity
     camera: int | None
@@ -47,7 +47,7 @@ def image_columns(table: Table) -> list[int]:
     return found
 
 
-def find_columns(table: Table, images: list[int], purpose: Purpose) -> Columns:
+def find_columns(table: Table, images: list[int], purpose: Purpose) -> Roles:
     description, doubts = table.description, Doubts()
     label, named, box = _described_label(table), set(map(table.find, description.named_columns())), _box(table)
     free = [i for i in range(table.width) if i not in (*images, label) and (table.titles[i] or any(table.column(i)))]
@@ -80,7 +80,7 @@ def find_columns(table: Table, images: list[int], purpose: Purpose) -> Columns:
     if doubts:
         lines = {key: line for each in reversed(doubts.values()) for key, line in each.items()}
         raise description.incomplete(", and ".join(doubts), lines)
-    return Columns(images, label, next(iter(cameras), None), parts)
+    return Roles(images, label, cameras[0] if len(cameras) == 1 else None, parts)
 
 
 def closed_set_lines(description: Description) -> Lines:

@@ -9,6 +9,7 @@ import numpy as np
 from utils.errors import UserError
 
 from ...boxes import CroppedImages
+from ...columns import Columns
 from ...images import ImageFiles
 from ...sets import Column, Labelled, Names, ValidationSet
 from ..description import FOLDER, OWN_TABLE, Description
@@ -16,7 +17,7 @@ from ..file_names import parse_name, recurring_folders
 from ..index_cache import Index, cached_index
 from ..joined import joined_set_names
 from ..query_gallery import query_and_gallery
-from .cells import cameras_of, classes_of, values_of
+from .cells import cameras_of, classes_of, column_of
 from .columns import Purpose, find_columns, image_columns, label_from_paths
 from .pairs import read_pairs
 from .rows import ImagePaths, boxes_of, chosen_rows
@@ -45,9 +46,10 @@ def read_validation_table(description: Description) -> ValidationSet:
     return replace(index.labelled_files(), across_cameras=index.has_camera_column)
 
 
-def read_table_of_images(description: Description) -> ImageFiles | CroppedImages:
+def read_table_of_images(description: Description) -> tuple[ImageFiles | CroppedImages, Columns]:
     """Every row that the description's `where` keeps, with a label or without."""
-    return _index(Table(description), "embedding").files()
+    index = _index(Table(description), "embedding")
+    return index.files(), index.columns
 
 
 def _index(table: Table, purpose: Purpose) -> Index:
@@ -103,17 +105,19 @@ def _scan(table: Table, purpose: Purpose) -> Index:
     root = os.path.abspath(image_paths.root)
     watched = [os.path.abspath(table.path), *(os.path.join(root, path) for path in image_paths.watched)]
     watched += [] if image_paths.root == table.path.parent else [root]  # beside a table, runs come and go
+    set_columns = cameras_of(cameras)
+    for key, column in kept.items():
+        set_columns = set_columns | column_of(str(key), column, table.separator)
     return Index(
         np.cumsum(starts, out=starts),
         np.frombuffer(text, np.uint8),
         *classes_of(labels, table.path, table.notes),
         watched=Names.pack(watched),
         notes=Names.pack(dict.fromkeys(table.notes)),
-        cameras=cameras_of(cameras) if len(cameras) else None,
+        columns=set_columns,
         root=root,
         source=f"{source} of {table.path.name}",
         boxes=all_boxes if description.box else None,
-        columns={str(key): values_of(column, table.separator) for key, column in kept.items()},
         num_queries=ends[0] if len(ends) > 1 else 0,
         has_camera_column=columns.camera is not None,
     )

@@ -1,0 +1,82 @@
+"""From any batch sampler to the images of each step, in a way that resumes exactly."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from utils.errors import UserError
+
+from .sampler import BatchSampler
+from .seeding import preserving_global_generators, seed_global_generators
+
+
+class Sampler(Protocol):
+    """As torch's batch samplers are. It may also have a method `set_epoch`."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Sequence[int]]: ...
+
+
+class Order:
+    def __init__(self, sampler: Sampler, num_images: int, batch_size: int, seed: int) -> None:
+        self.sampler, self.num_images, self.batch_size, self.seed = sampler, num_images, batch_size, seed
+        if not (hasattr(sampler, "__len__") and hasattr(sampler, "__iter__")):
+            raise self._refusal("lacks a length or can't be iterated: give it __len__ and __iter__")
+        self.steps_per_epoch = len(sampler)
+        if not self.steps_per_epoch:
+            raise self._refusal("has no batches: lower --batch_size, or mend its __len__")
+        self._epochs_drawn = 0
+
+    def batches(self, steps: range) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """For each step, counted from 1: its epoch, its images' places [B] in the epoch, and their indices [B]."""
+        sampler, epoch = self.sampler, -1
+        # Ours has its epoch as one array already, and lists of 100 million indices would stall the GPUs for seconds.
+        draw, dealt = self._draw, np.arange(self.batch_size)
+        if type(sampler) is BatchSampler and sampler.batch_size == self.batch_size:
+            draw, dealt = sampler.undealt, sampler.dealt
+        for step in steps:
+            step_epoch, batch = divmod(step - 1, self.steps_per_epoch)
+            if step_epoch != epoch:
+                batches = dealt  # frees the last epoch's before the next is made
+                epoch, batches = step_epoch, draw(step_epoch)
+            yield epoch, batch * self.batch_size + dealt, batches[batch][dealt].astype(np.int64)
+
+    @preserving_global_generators()
+    def _draw(self, epoch: int) -> np.ndarray:
+        """[steps, B]. One that can't be told the epoch may have a generator of its own, so it goes through them all."""
+        set_epoch = getattr(self.sampler, "set_epoch", None)
+        for each in [epoch] if set_epoch else range(min(self._epochs_drawn, epoch), epoch + 1):
+            seed_global_generators(f"epoch {each} of seed {self.seed}")
+            if set_epoch:
+                set_epoch(each)
+            batches = self._one_pass()
+        self._epochs_drawn = epoch + 1
+        return batches
+
+    def _one_pass(self) -> np.ndarray:
+        batches, count = np.empty((self.steps_per_epoch, self.batch_size), np.min_scalar_type(self.num_images)), 0
+        for count, batch in enumerate(self.sampler, 1):
+            if count > len(batches):
+                raise self._refusal(f"yields more than the {len(batches):,} batches of its length: make them agree")
+            batches[count - 1] = self._checked(np.asarray(batch), count)
+        if count < len(batches):
+            raise self._refusal(f"yields {count:,} batches, but its length is {len(batches):,}: make them agree")
+        return batches
+
+    def _checked(self, batch: np.ndarray, number: int) -> np.ndarray:
+        if batch.ndim != 1:
+            raise self._refusal("must yield lists of indices: wrap it in torch.utils.data.BatchSampler")
+        if len(batch) != self.batch_size:
+            raise self._refusal(
+                f"yields {len(batch):,} images as batch {number:,} of {self.steps_per_epoch:,}, but each batch must "
+                f"have the --batch_size of {self.batch_size:,}: give them all that size, as drop_last=True does"
+            )
+        if batch.dtype.kind not in "iu" or batch.min() < 0 or batch.max() >= self.num_images:
+            found = f"{batch.dtype} from {batch.min()} to {batch.max()}" if batch.dtype.kind in "iuf" else batch.dtype
+            raise self._refusal(f"yields {found}: yield whole numbers from 0 to {self.num_images - 1}")
+        return batch
+
+    def _refusal(self, cause: str) -> UserError:
+        return UserError(f"the {type(self.sampler).__name__} that build_sampler returns {cause}")

@@ -1,0 +1,93 @@
+"""What a backbone's `forward` returns, as tensors by name."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from utils.errors import UserError
+
+from .backbone import Backbone
+
+FEATURES, BEFORE_NECK = "features", "before_neck"
+Outputs = dict[str, Tensor]
+
+
+def by_name(returned: object, images: int) -> Outputs:
+    """A lone tensor is the features."""
+    outputs = dict(returned) if isinstance(returned, Mapping) else {FEATURES: returned}
+    features = outputs.get(FEATURES)
+    if not (isinstance(features, Tensor) and features.dim() == 2):
+        raise UserError(
+            f"the backbone's forward returns {_described(returned)}: return the features [B, D], "
+            'or a dict such as {"features": features, "quality": quality}'
+        )
+    for name, output in outputs.items():
+        if not (isinstance(output, Tensor) and output.shape[:1] == (images,)):
+            raise UserError(
+                f"the backbone's output {name!r} is {_described(output)} for {images} images: "
+                "return a tensor with a row for each image, and take any mean in compute_loss"
+            )
+    return outputs  # type: ignore[return-value]
+
+
+def features_of(backbone: Backbone, images: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    """Normalised images [B, 3, H, W] -> [B, D]. In evaluation mode, that is the embedding."""
+    return by_name(backbone(images, **inputs), images.shape[0])[FEATURES]
+
+
+class _NeckListener:
+    """A hook that stays on a replica's neck. It does not refer to the backbone, which would make a cycle."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Tensor, Tensor]] | None = None  # the neck's input and output, while someone listens
+
+    def __call__(self, neck: nn.Module, arguments: tuple[Tensor, ...], result: Tensor) -> None:
+        if self.calls is not None:
+            self.calls.append((arguments[0], result))
+
+
+class PixelsToOutputs:
+    """One replica's forward pass in a step. What it passes to its neck becomes the output "before_neck".
+
+    Features that come straight from a BatchNorm neck in training are marked, and `Replicas` then computes them again
+    with the statistics of the whole batch.
+    """
+
+    def __init__(self, backbone: Backbone) -> None:
+        self.backbone, self._listener = backbone, _NeckListener()
+        self._hook = backbone.neck.register_forward_hook(self._listener, prepend=True)
+
+    def __call__(self, pixels: Tensor, inputs: Mapping[str, Tensor]) -> Outputs:
+        """uint8 [B, H, W, 3] -> the outputs, with half precision turned into float32."""
+        backbone = self.backbone
+        calls: list[tuple[Tensor, Tensor]] = []
+        self._listener.calls = calls
+        try:
+            outputs = by_name(backbone(backbone.normalize(pixels), **inputs), len(pixels))
+        finally:
+            self._listener.calls = None
+        from_batch_norm = False
+        if calls:
+            before, after = calls[-1]
+            is_straight = outputs.setdefault(BEFORE_NECK, before) is before and outputs[FEATURES] is after
+            if is_straight and type(backbone.neck) is nn.BatchNorm1d and backbone.neck.training:
+                from_batch_norm = not after.is_inference() and after._version == 0
+        outputs = {name: _in_full_precision(output) for name, output in outputs.items()}
+        outputs[FEATURES].from_batch_norm = from_batch_norm  # type: ignore[attr-defined]
+        return outputs
+
+    def close(self) -> None:
+        self._hook.remove()
+
+
+def _in_full_precision(output: Tensor) -> Tensor:
+    return output.float() if output.dtype in (torch.float16, torch.bfloat16) else output
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {list(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a dict of {', '.join(f'{name!r}: {_described(each)}' for name, each in value.items())}"
+    return f"a {type(value).__name__}"

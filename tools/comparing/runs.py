@@ -1,0 +1,118 @@
+"""What a run has scored, and which runs differ only in their seed."""
+
+import json
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps, read_options
+from utils.checkpoint.storage import Checkpoint, best_checkpoint
+from utils.errors import UserError
+from utils.messages import note, warn
+from utils.options import DEFAULTS
+
+# These change no result. `devices` and `step` stand for --gpus and --max_steps.
+_BOOKKEEPING = {
+    "seed", "out_dir", "resume", "recipe", "recipe_values", "format_version", "log_every", "save_every",
+    "keep_checkpoints", "profile", "rebuild_index", "num_workers", "worker_start", "gpus", "max_steps",
+}  # fmt: skip
+Scores = dict[str, float | None]  # by their tags without val/
+
+
+@dataclass
+class Run:
+    folder: Path
+    seed: int
+    options: dict[str, Any]
+    scored_on: list[Any]  # a checksum of each validation set
+    best: Scores  # of the best checkpoint
+    last: Scores
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """A pattern such as runs/* also matches notes, tables and runs that have only begun. Each is named."""
+    runs = []
+    for folder in {folder.resolve(): folder for folder in folders}.values():
+        if not folder.exists():
+            raise UserError(f"{folder} does not exist: name the runs' folders, as in runs/*")
+        if not (folder / "run.json").is_file():
+            if inner := next(folder.glob("*/run.json"), None):
+                raise UserError(f"{folder} is no run, but holds some, such as {inner.parent}: name them by {folder}/*")
+            note(f"passed over {folder}, which is not a run")
+        elif run := _read_run(folder):
+            runs.append(run)
+        else:
+            note(f"passed over {folder}, which has no checkpoint with scores; they need --val_path or --hold_out")
+    if not runs:
+        raise UserError("none of these is a run with scores: name the runs' folders, as in runs/*")
+    return runs
+
+
+def _read_run(folder: Path) -> Run | None:
+    record, steps = read_options(folder), checkpoint_steps(folder)
+    if record.get("has_saved", True) and not steps:
+        cause = "lacks its checkpoints, which say what it was scored on"
+        raise UserError(f"{folder} {cause}: copy at least the manifest.json of each, or leave that run out")
+    manifests = (Checkpoint(checkpoint_path(folder, step)).manifest for step in reversed(steps))
+    last = next((each for each in manifests if each["score"] is not None or each.get("scores")), None)
+    if last is None:
+        return None
+    best = best_checkpoint(folder)
+    options = DEFAULTS | {"trainer": "train.Trainer"} | last["options"]
+    seed, (nodes, devices, _) = options["seed"], last["layout"]
+    options = {name: value for name, value in options.items() if name not in _BOOKKEEPING}
+    options |= {"devices": nodes * devices, "step": last["step"], "code": _code(record)}
+    scored_on = last.get("checksums")
+    if scored_on is None:  # earlier checkpoints know the first set's checksum at most, and the others' paths
+        scored_on = [last["scored_on"], *options["val_path"][0 if options["hold_out"] else 1 :]]
+    best_scores = _scores_at(folder, Checkpoint(best).manifest["step"]) if best.exists() else {}
+    return Run(folder, seed, options, scored_on, best_scores, _scores_at(folder, last["step"]))
+
+
+def _scores_at(folder: Path, step: int) -> Scores:
+    path = folder / "metrics.jsonl"
+    with suppress(OSError, ValueError), open(path, "rb") as lines:
+        for line in lines:
+            if line.startswith(b'{"step": %d,' % step):
+                scores = {tag: value for tag, value in json.loads(line).items() if tag.startswith("val/")}
+                return {tag.removeprefix("val/"): value for tag, value in scores.items()}
+    raise UserError(f"{path} lacks the scores of step {step}: restore it, or leave that run out")
+
+
+def _code(record: dict[str, Any]) -> str | None:
+    """The commits, uncommitted changes and files of the run's last start. People edit train.py between runs."""
+    start = (record.get("starts") or [{}])[-1]
+    parts = [part for each in start.get("checkouts", []) for part in ((each["commit"] or "")[:7], each["changes"])]
+    return " ".join(filter(None, [*parts, *start.get("copies", {}).values()])) or None
+
+
+def grouped(runs: Sequence[Run], ignored: Collection[str]) -> list[list[Run]]:
+    """A set may lie at several paths, so its content tells whether it is the same."""
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        options = {name: value for name, value in run.options.items() if name not in (*ignored, "val_path")}
+        groups.setdefault(json.dumps(options, sort_keys=True), []).append(run)
+    for first, *others in groups.values():
+        seeds = {first.seed: first}
+        for run in others:
+            if run.scored_on != first.scored_on:
+                cause = "were scored on different validation sets, so their scores can't be averaged"
+                raise UserError(f"{first.folder} and {run.folder} {cause}: compare the runs of one set at a time")
+            if (twin := seeds.setdefault(run.seed, run)) is not run:
+                warn(f"{twin.folder} and {run.folder} have the same seed, so their group's deviation may be too small")
+    _warn_of_other_sets([group[0] for group in groups.values()])
+    return list(groups.values())
+
+
+def _warn_of_other_sets(runs: list[Run]) -> None:
+    """A checksum is of the resized pixels, so between image sizes only the flags can tell."""
+    first, *others = runs
+    for run in others:
+        is_the_same = run.scored_on == first.scored_on
+        if run.options["image_size"] != first.options["image_size"]:
+            is_the_same = all(run.options[name] == first.options[name] for name in ("val_path", "hold_out"))
+        if not is_the_same:
+            warn(f"{first.folder} and {run.folder} were scored on different validation sets; don't compare their rows")
+            return
