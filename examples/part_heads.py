@@ -29,8 +29,8 @@ class Stripes(Backbone):
         super().__init__(body, nn.BatchNorm1d(feature_dim))
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        features = self.neck(self.body(images))
-        return {"features": features, "stripes": features.unflatten(1, (PARTS, -1))}
+        pooled = self.body(images)
+        return {"features": self.neck(pooled), "stripes": pooled}
 
 
 class PartHeads(Trainer):
@@ -41,7 +41,8 @@ class PartHeads(Trainer):
 
     def compute_loss(self, features: Tensor, batch: Batch) -> Tensor:
         loss = super().compute_loss(features, batch)
-        for i, stripe in enumerate(self.replicas.outputs["stripes"].unbind(1)):  # [B, D / PARTS]
+        stripes = self.replicas.outputs.get("stripes", features)  # with another --backbone, parts of its features
+        for i, stripe in enumerate(stripes.chunk(PARTS, dim=1)):  # [B, D / PARTS]
             self.scalars[f"train/part{i}"] = part_loss = self.parts[i](stripe, batch.labels).loss
             loss = loss + part_loss / PARTS
         return loss

@@ -117,3 +117,21 @@ def market(faces, tmp_path_factory):
             path, root / part / f"{int(path.parent.name[-2:]) + 1:04}_c{int(path.stem) % 3 + 1}s{path.stem}.png"
         )
     return root
+
+
+@pytest.fixture(scope="session")
+def animals(faces, tmp_path_factory):
+    """The same images in train.csv and val.csv, which train.toml and val.toml describe, with more columns.
+
+    Validation lacks the first camera and the first species, and has one of each that training lacks. So the indices
+    that it would give its names by itself are not those of training.
+    """
+    root = tmp_path_factory.mktemp("animals")
+    for part, cameras, species in [("train", "123", ["ape", "cat", "dog"]), ("val", "239", ["cat", "dog", "eel"])]:
+        rows = ["path,label,camera,age,species"]
+        for path in sorted(faces.glob(f"{part}/*/*")):
+            identity, view = int(path.parent.name[-2:]), int(path.stem)
+            rows.append(f"{path},{part}{identity},c{cameras[view % 3]},{identity + view / 8},{species[identity % 3]}")
+        (root / f"{part}.csv").write_text("\n".join(rows))
+        (root / f"{part}.toml").write_text(f'path = "{part}.csv"\ncolumns = ["age", "species"]')
+    return root

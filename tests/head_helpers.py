@@ -19,6 +19,7 @@ TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}
 
 def make_head(classes=53, shards=3, dtype=torch.float64, dim=16, devices=None, seed=0, **options):
     torch.manual_seed(seed)
+    options.setdefault("class_sizes", torch.arange(classes) % 7 + 1)  # for a loss that asks for them
     return ShardedHead(dim, classes, devices or ["cpu"] * shards, **options).to(dtype)
 
 

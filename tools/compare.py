@@ -11,6 +11,7 @@ from tools.comparing.runs import Run, grouped, read_runs
 from tools.spreadsheet import Row, as_text, write_csv
 from utils.errors import UserError, run_script
 from utils.files import write_output
+from utils.messages import note
 from utils.options import Parser
 from utils.outputs import require_output_file
 
@@ -151,6 +152,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if unknown := set(args.ignore) - {name for run in runs for name in run.options}:
         raise UserError(f"--ignore {min(unknown)}: no run is told apart by that; name it as the table's title does")
     table = make_table(grouped(runs, args.ignore), args.scores, args.ignore)
+    if "code" in table.options:
+        note("some runs differ only in their code; if that change does not matter, --ignore code averages them")
     print(*("  ".join(row).rstrip() for row in aligned(text_rows(table))), sep="\n")
     if args.out and args.out.suffix.lower() == ".md":
         write_output(args.out, markdown(table).encode())

@@ -2,11 +2,13 @@
 
 import gc
 import sys
+from functools import partial
 
 import pytest
 import torch
 from graph_helpers import small
-from helpers import ROOT, after_each_step, run_train
+from helpers import ROOT, after_each_step, run_example, run_train
+from open_trainer import conditioned_flags, run_conditioned
 from torch import nn
 
 from benchmarks.measure import VIRTUAL, start_counting
@@ -33,9 +35,9 @@ def count_a_step(monkeypatch, gpus, flags, tmp_path_factory):
         else:
             raise Counted(observe.counts())
 
-    def count(*more):
+    def count(*more, run=run_train):
         with pytest.raises(Counted) as caught:
-            run_train(*flags, "--log_every", 99, "--save_every", 99, "--out_dir", tmp_path_factory.mktemp("run"), *more)
+            run(*flags, "--log_every", 99, "--save_every", 99, "--out_dir", tmp_path_factory.mktemp("run"), *more)
         return caught.value.args[0]
 
     after_each_step(monkeypatch, observe)
@@ -119,6 +121,15 @@ def test_a_step_runs_no_more_python_for_a_deeper_backbone(flags, monkeypatch, tm
 
 def test_an_eager_step_has_no_more_launches_than_the_first_release_s(count_a_step):
     assert count_a_step("--loss", "softmax", "--no_cuda_graphs")["launches"] <= 582
+
+
+def test_inputs_outputs_and_margins_by_size_add_no_wait(count_a_step, animals):
+    more = [*conditioned_flags(animals), "--loss", "circle", "--margin_by_size", 0.1, 0.3]
+    assert count_a_step(*more, run=run_conditioned)["waits"] == 0
+
+
+def test_mixup_adds_no_wait(count_a_step):
+    assert count_a_step(run=partial(run_example, "mixup"))["waits"] == 0
 
 
 def test_sums_in_16_bits_halve_the_gradient_s_traffic(count_a_step):

@@ -1,9 +1,13 @@
-"""Added modules and added heads on the CUDA path."""
+"""Added modules, added heads, inputs, outputs and margins for each class, on the CUDA path."""
 
 import pytest
-from helpers import assert_same_change, refused, run_example, run_train, saved, series
+import torch
+from graph_helpers import ALL
+from helpers import assert_same_change, refused, run_example, run_train, saved, series, start_loss_scale_at
+from open_trainer import Conditioned, WithTerms, conditioned_flags, run_conditioned
 from torch import nn
 
+from models import BACKBONES
 from train import Trainer
 
 
@@ -30,3 +34,28 @@ def test_a_forgotten_module_that_is_still_on_the_host_is_named(flags):
 
     with refused("the host holds a parameter .* in self.extra that was never added"):
         run_train(*flags, trainer=Forgets)
+
+
+@pytest.mark.parametrize("more", [["--fp16"], ["--micro_batches", 2, "--ema", 0.9, "--eval_every", 2]])
+def test_outputs_and_inputs_as_graphs_equal_eager_code(compare, animals, monkeypatch, more):
+    monkeypatch.setitem(BACKBONES, "conditioned", Conditioned)
+    start_loss_scale_at(monkeypatch, 8.0)
+    assert compare(*conditioned_flags(animals), *more, trainer=WithTerms, stops=(3, 4)) == ([ALL] * 4, [])
+
+
+def test_outputs_and_inputs_give_the_cpu_s_result(flags, animals, tmp_path):
+    flags += [*conditioned_flags(animals), "--max_steps", 3]
+    run_conditioned(*flags)
+    run_conditioned(*flags, "--gpus", "cpu,cpu,cpu,cpu", "--out_dir", tmp_path / "cpu")
+    for tag in ("train/loss", "train/further", "val/map"):
+        assert series(tmp_path / "run", tag) == pytest.approx(series(tmp_path / "cpu", tag), rel=5e-3)
+
+
+@pytest.mark.parametrize("loss", ["circle", "curricularface"])
+def test_margins_for_each_class_keep_the_graphs(compare, loss):
+    class ByClass(Trainer):
+        def build(self):
+            super().build()
+            self.head.margin.margin = torch.linspace(0.1, 0.4, self.head.num_classes)
+
+    assert compare("--loss", loss, trainer=ByClass, stops=(3,)) == ([ALL] * 3, [])

@@ -28,19 +28,26 @@ from models import BACKBONES
 EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/[a-z]*.py"))
 # What each adds: a term that must fall, and state that must be in the checkpoint and move.
 TERMS = {"center_loss": "train/center", "part_heads": "train/part1", "distillation": "train/distillation"}
+TERMS |= {"attribute_loss": "train/attribute"}
+BACKBONE_OF = {"part_heads": "stripes", "new_backbone": "mine", "camera_input": "camera_aware"}
 STATE = {
     "center_loss": "training/centers/module/weight",
     "part_heads": "part1/weight",
     "distillation": "training/projection/module/weight",
     "camera_adversary": "training/adversary/module/weight",
     "new_backbone": "backbone/body.6.weight",
+    "camera_input": "backbone/camera_vectors.weight",
+    "attribute_loss": "training/classifier/module/weight",
 }
 
 
 @pytest.fixture
-def example(name, flags, market, frozen):
+def example(name, flags, market, animals, frozen):
     own = {"distillation": ["--teacher", frozen[2]], "center_loss": ["--optimizer", "adam", "--lr", 1e-3]}.get(name, [])
-    own += {"part_heads": ["--backbone", "stripes"], "new_backbone": ["--backbone", "mine"]}.get(name, [])
+    own += ["--backbone", BACKBONE_OF[name]] if name in BACKBONE_OF else []
+    if name == "attribute_loss":
+        own += ["--data_path", animals / "train.toml", "--val_path", animals / "val.toml"]
+        own += ["--attribute_weight", 5, "--optimizer", "adam", "--lr", 3e-3]
     own += ["--loss", "quadratic"] * (name == "new_margin")
     return lambda *more: run_example(name, *flags, "--data_path", market, *own, *more)
 
@@ -67,7 +74,7 @@ def test_its_run_and_its_exports_get_the_scores_of_its_training(name, example, f
     run, scores = tmp_path / "run", tmp_path / "scores.json"
     example("--log_every", 99)
     with patch.dict(BACKBONES):
-        if name in ("new_backbone", "part_heads"):
+        if name in BACKBONE_OF:
             with refused("backbone .* is unknown: .*--code FILE"):
                 call(evaluate, "--checkpoint", run)
             runpy.run_path(str(ROOT / f"examples/{name}.py"))  # as importing it does
