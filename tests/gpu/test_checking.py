@@ -12,6 +12,7 @@ from torch import nn
 
 from benchmarks.measure import VIRTUAL
 from models import BACKBONES, Backbone, Replicas
+from models.replicas import Slice
 from train import Trainer
 from utils.graphs.cache import CudaGraphs
 from utils.graphs.graph import Graph
@@ -39,7 +40,7 @@ def test_100_checks_refuse_no_right_graph(noise, gpus, dtype):
     for _ in range(100):
         graphs, pixels = CudaGraphs(True), torch.randint(256, (16, 8, 8, 3), dtype=torch.uint8).to(gpus[0])
         with torch.autocast("cuda", dtype):
-            accepted += len(capture_replicas(graphs, replicas, [pixels], True))
+            accepted += len(capture_replicas(graphs, replicas, [Slice(pixels, {})], True))
         graphs.drop()
     assert accepted == 100
 

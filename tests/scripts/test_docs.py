@@ -2,12 +2,15 @@
 
 import re
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from helpers import ROOT, examples, fork, python, run_train, series, vgpu
 
 import heads
+from embed import load_model
+from models import BACKBONES
 from train import Trainer
 
 
@@ -67,6 +70,20 @@ def test_every_edit_on_the_head_s_page_is_applied():
 def test_the_docs_show_every_example():
     pages = "".join(page.read_text() for page in ROOT.glob("docs/extend/*.md"))
     assert [path.name for path in ROOT.glob("examples/[a-z]*.py") if f"examples/{path.name})" not in pages] == []
+
+
+def test_the_pages_own_trainer_backbone_and_margin(flags, animals, tmp_path, monkeypatch):
+    blocks = [*examples("extend/backbone.md"), *examples("extend/loss.md"), *examples("extend/trainer.md")]
+    flags += ["--data_path", animals / "train.toml", "--val_path", animals / "val.toml", "--loss", "whale"]
+    own = ["--balance", "--age_weight", 2, "--best_by", "minus_age_error"]
+    monkeypatch.setattr(sys, "argv", ["mine.py", *map(str, flags + own)])
+    with patch.dict(heads.MARGINS), patch.dict(BACKBONES):
+        exec("\n".join(blocks), {"__name__": "__main__"})
+        run_train(*flags, "--backbone", "with_quality", "--out_dir", tmp_path / "quality", "--max_steps", 1)
+        assert load_model(tmp_path / "quality").feature_dim == 16 + 32
+    ages = series(tmp_path / "run", "train/age")
+    assert sum(ages[-4:]) < sum(ages[:4])
+    assert len(series(tmp_path / "run", "val/minus_age_error")) == 2
 
 
 def test_inspecting_logits():
