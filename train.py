@@ -35,7 +35,7 @@ from utils.devices import (
     seed_devices,
     seed_python,
 )
-from utils.errors import UserError, report_errors_in_one_line
+from utils.errors import report_errors_in_one_line
 from utils.evaluation.validation import validate_during_training
 from utils.options import DTYPES
 from utils.options import Options as BaseOptions
@@ -89,16 +89,15 @@ class Trainer:
         cluster.require_agreement(options, self.datasets.fingerprint, len(devices))
         seed_global_generators(f"sampler of seed {options.seed}")
         self.sampler = self.build_sampler()
-        self.order = Order(self.sampler, len(self.datasets.train.labels), options.batch_size, options.seed)
-        self.schedule = Schedule(options, self.order.steps_per_epoch)
-        print_plan(options, self.datasets, self.order, devices, cluster.count)
+        self._order = Order(self.sampler, len(self.datasets.train.labels), options.batch_size, options.seed)
+        self.schedule = Schedule(options, self._order.steps_per_epoch)
+        print_plan(options, self.datasets, self._order, devices, cluster.count)
         check_links(devices)
 
         torch.manual_seed(options.seed)
         seed_python(options.seed, self.step)
         self.build()
-        if self.sampler is not self.order.sampler or hasattr(self.datasets, "sampler"):
-            raise UserError("a sampler that build() sets comes too late for the schedule: return it from build_sampler")
+        self._order.require_no_other(self.sampler, getattr(self.datasets, "sampler", None))
         self.components.prepare()
         build.require_validation(self.datasets, self.replicas, options)
         check_network(self.replicas, options)
@@ -254,7 +253,7 @@ class Trainer:
                     if not options.resume or (self.schedule.is_due(self.step, options.eval_every) and not self.scores):
                         self._validate_and_log()
                     with self.datasets.batches(
-                        self.order, self.augmentation, steps, self.workers, self.cluster
+                        self._order, self.augmentation, steps, self.workers, self.cluster
                     ) as batches:
                         self.loop(self.logger.timed(batches), stop)
                 if self.step < self.schedule.last_step:

@@ -121,6 +121,16 @@ class Columns(dict[str, Any]):
                     what = f"none of the names that training saw, such as {known[:3]}, so the backbone gets -1"
                 warn(f"in {title!r} of {self.source or 'the set'}, {count:,} of {len(values):,} images have {what}")
 
+    def summary(self) -> str:
+        """For the plan."""
+        parts = []
+        for title, values in self.items():
+            names = self.names.get(title)
+            missing = np.count_nonzero(np.isnan(values) if names is None else values < 0)
+            kind = "numbers" if names is None else f"{len(names):,} names, such as {names[:3]}"
+            parts.append(f"{title} ({kind}; {missing:,} missing)" if missing else f"{title} ({kind})")
+        return ", ".join(parts)
+
     def _as_text(self, title: str) -> tuple[np.ndarray, list[str]]:
         """In another table, the cells of a column of text may all happen to be numbers."""
         if title in self.names:
@@ -135,7 +145,7 @@ class Columns(dict[str, Any]):
             return np.array([exact.get(name, -1) for name in names], np.int32)
         # The cameras of joined sets are called SET/NAME, and this may be one of those sets, or lie inside one.
         joined = {name[: name.rfind("/") + 1] for name in known}
-        prefix = max((each for each in joined if f"/{each}" in f"{self.source}/"), key=len, default="")
+        prefix = max((each for each in joined if f"/{each}".lower() in f"{self.source}/".lower()), key=len, default="")
         plain = {plain_camera(name): index for name, index in exact.items()}
         return np.array([exact.get(name, plain.get(plain_camera(prefix + name), -1)) for name in names], np.int32)
 
@@ -174,7 +184,7 @@ def joined_columns(parts: Sequence[Columns], sizes: Sequence[int], prefixes: Seq
 
 
 def _as_name(value: object) -> str:
-    """A missing value gives a text that no column has."""
+    """As a table would have it, so 3.0 is the name 3."""
     if isinstance(value, float | np.floating):
         return np.format_float_positional(value, trim="-")
     return normalize("NFKC", str(value)).strip()

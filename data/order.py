@@ -1,6 +1,6 @@
 """From any batch sampler to the images of each step, in a way that resumes exactly."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -28,6 +28,11 @@ class Order:
         if not self.steps_per_epoch:
             raise self._refusal("has no batches: lower --batch_size, or mend its __len__")
         self._epochs_drawn = 0
+
+    def require_no_other(self, *candidates: object) -> None:
+        """After `build`, of the attributes in which people try to swap the sampler."""
+        if any(each is not self.sampler and isinstance(each, Iterable) for each in candidates):
+            raise UserError("a sampler that build() sets comes too late for the schedule: return it from build_sampler")
 
     def batches(self, steps: range) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """For each step, counted from 1: its epoch, its images' places [B] in the epoch, and their indices [B]."""

@@ -64,9 +64,9 @@ class Backbone(nn.Module):
         """uint8 [B, H, W, 3] -> float [B, 3, H, W], which is channels_last without a copy."""
         return (pixels * self.gain).add_(self.offset).permute(0, 3, 1, 2)
 
-    def forward(self, images: Tensor, *arguments: Any, **inputs: Any) -> Any:
+    def forward(self, images: Tensor) -> Tensor:
         """Training, validation and export all call this. An override may return a dict, with these as "features"."""
-        return self.neck(self.body(images, *arguments, **inputs))
+        return self.neck(self.body(images))
 
     def pretrained_body(self) -> nn.Module:
         """The body, without the layers that published weights don't have, such as a new projection."""

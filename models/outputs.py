@@ -1,6 +1,7 @@
-"""What a backbone's `forward` returns, as tensors by name."""
+"""Calling a backbone: the inputs that go in beside the images, and the outputs that come back by name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +11,29 @@ from utils.errors import UserError
 from .backbone import Backbone
 
 FEATURES, BEFORE_NECK = "features", "before_neck"
+Inputs = Mapping[str, Tensor]  # columns [B] by title
 Outputs = dict[str, Tensor]
+Forward = Callable[[Tensor, Inputs], Outputs]  # a PixelsToOutputs, or its CUDA graphs
 
 
-def by_name(returned: object, images: int) -> Outputs:
-    """A lone tensor is the features."""
+class Slice(NamedTuple):
+    """Some rows of a batch, on one GPU."""
+
+    pixels: Tensor  # [B, H, W, 3] uint8
+    inputs: Inputs  # those that the backbone takes
+
+    def split(self, count: int) -> list["Slice"]:
+        inputs = {title: column.tensor_split(count) for title, column in self.inputs.items()}
+        return [
+            Slice(pixels, {title: parts[index] for title, parts in inputs.items()})
+            for index, pixels in enumerate(self.pixels.tensor_split(count))
+        ]
+
+
+def outputs_of(backbone: Backbone, images: Tensor, inputs: Inputs) -> Outputs:
+    """`images` are normalised, [B, 3, H, W]. A lone tensor is the features."""
+    # Copies, because `forward` may change one in place, and runs again for the mirror image or a micro-batch.
+    returned = backbone(images, **{title: column.clone() for title, column in inputs.items()})
     outputs = dict(returned) if isinstance(returned, Mapping) else {FEATURES: returned}
     features = outputs.get(FEATURES)
     if not (isinstance(features, Tensor) and features.dim() == 2):
@@ -23,17 +42,17 @@ def by_name(returned: object, images: int) -> Outputs:
             'or a dict such as {"features": features, "quality": quality}'
         )
     for name, output in outputs.items():
-        if not (isinstance(output, Tensor) and output.shape[:1] == (images,)):
+        if not (isinstance(output, Tensor) and output.shape[:1] == images.shape[:1]):
             raise UserError(
-                f"the backbone's output {name!r} is {_described(output)} for {images} images: "
+                f"the backbone's output {name!r} is {_described(output)} for {len(images)} images: "
                 "return a tensor with a row for each image, and take any mean in compute_loss"
             )
     return outputs  # type: ignore[return-value]
 
 
-def features_of(backbone: Backbone, images: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-    """Normalised images [B, 3, H, W] -> [B, D]. In evaluation mode, that is the embedding."""
-    return by_name(backbone(images, **inputs), images.shape[0])[FEATURES]
+def features_of(backbone: Backbone, images: Tensor, inputs: Inputs) -> Tensor:
+    """[B, D]. In evaluation mode, that is the embedding."""
+    return outputs_of(backbone, images, inputs)[FEATURES]
 
 
 class _NeckListener:
@@ -58,13 +77,13 @@ class PixelsToOutputs:
         self.backbone, self._listener = backbone, _NeckListener()
         self._hook = backbone.neck.register_forward_hook(self._listener, prepend=True)
 
-    def __call__(self, pixels: Tensor, inputs: Mapping[str, Tensor]) -> Outputs:
+    def __call__(self, pixels: Tensor, inputs: Inputs) -> Outputs:
         """uint8 [B, H, W, 3] -> the outputs, with half precision turned into float32."""
         backbone = self.backbone
         calls: list[tuple[Tensor, Tensor]] = []
         self._listener.calls = calls
         try:
-            outputs = by_name(backbone(backbone.normalize(pixels), **inputs), len(pixels))
+            outputs = outputs_of(backbone, backbone.normalize(pixels), inputs)
         finally:
             self._listener.calls = None
         from_batch_norm = False
@@ -79,6 +98,31 @@ class PixelsToOutputs:
 
     def close(self) -> None:
         self._hook.remove()
+
+
+class JoinedOutputs(Mapping[str, Tensor]):
+    """A step's outputs for the whole batch. One leaves the replicas' GPUs only when it is asked for."""
+
+    def __init__(self, names: Sequence[str], join: Callable[[str], Tensor]) -> None:
+        self._names, self._join = names, join
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self:
+            way_out = "call self.neck in its forward" if name == BEFORE_NECK else "return it from forward, in a dict"
+            raise UserError(f"the backbone has no output {name!r}, but only {', '.join(self)}: {way_out}")
+        return self._join(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._join(name) if name in self else default
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def _in_full_precision(output: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import compress, repeat
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,26 +17,10 @@ from utils.errors import UserError
 
 from .backbone import Backbone
 from .flat import FlatBuffers, FlatGradient, all_reduce_in_16_bits, gradients_of, set_gradients
-from .outputs import BEFORE_NECK, FEATURES, Outputs, PixelsToOutputs, features_of
+from .outputs import BEFORE_NECK, FEATURES, Forward, Inputs, JoinedOutputs, Outputs, PixelsToOutputs, Slice, features_of
 from .replay import Replay, keeping_no_activations
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-Inputs = Mapping[str, Tensor]  # columns [B] by title
-Forward = Callable[[Tensor, Inputs], Outputs]  # a PixelsToOutputs, or its CUDA graphs
-
-
-class Slice(NamedTuple):
-    """Some rows of a batch, on one GPU."""
-
-    pixels: Tensor  # [B, H, W, 3] uint8
-    inputs: Inputs  # those that the backbone takes
-
-    def split(self, count: int) -> list["Slice"]:
-        inputs = {title: column.tensor_split(count) for title, column in self.inputs.items()}
-        return [
-            Slice(pixels, {title: parts[index] for title, parts in inputs.items()})
-            for index, pixels in enumerate(self.pixels.tensor_split(count))
-        ]
 
 
 @dataclass
@@ -50,31 +34,6 @@ class _Pass:
     is_graphed: bool  # a graph takes all micro-batches at once, and writes the flat gradient and not each `.grad`
     leaves: Outputs = field(default_factory=dict)  # the whole batch's, as the loss gets them
     after_neck: Tensor | None = None  # the features with their way back to `leaves`, if the neck ran on the whole batch
-
-
-class _Joined(Mapping[str, Tensor]):
-    """An output leaves the replicas' GPUs only when it is asked for."""
-
-    def __init__(self, names: Sequence[str], join: Callable[[str], Tensor]) -> None:
-        self._names, self._join = names, join
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self:
-            way_out = "call self.neck in its forward" if name == BEFORE_NECK else "return it from forward, in a dict"
-            raise UserError(f"the backbone has no output {name!r}, but only {', '.join(self)}: {way_out}")
-        return self._join(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self._join(name) if name in self else default
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 class Replicas:
@@ -168,7 +127,7 @@ class Replicas:
     def outputs(self) -> Mapping[str, Tensor]:
         """The second half: the step's outputs by name, each joined on the first device."""
         this_pass = self._passes[0]
-        return _Joined(list(this_pass.outputs[0][0]), lambda name: self._leaf(this_pass, name))
+        return JoinedOutputs(list(this_pass.outputs[0][0]), lambda name: self._leaf(this_pass, name))
 
     def before_neck(self) -> Tensor:
         """The step's features [B, D] before the neck, where a triplet term takes them."""

@@ -22,9 +22,8 @@ class Conditioned(Backbone):
         self.parts, self.quality = nn.Linear(feature_dim, 6), nn.Linear(feature_dim, 1)
 
     def forward(self, images, cameras, age, species):
-        hidden = self.body(images) * (1 + age[:, None] / 9) + 0.1 * (
-            self.cameras(cameras + 1) + self.species(species + 1)
-        )
+        cameras += 1  # in place, which must reach neither a second call nor the loss
+        hidden = self.body(images) * (1 + age[:, None] / 9) + 0.1 * (self.cameras(cameras) + self.species(species + 1))
         features, parts = self.neck(hidden), self.parts(hidden)
         if not self.training:
             return {"features": torch.cat([features, parts], 1), "parts": parts}

@@ -12,7 +12,7 @@ from torch import nn
 
 from benchmarks.measure import VIRTUAL
 from models import BACKBONES, Backbone, Replicas
-from models.replicas import Slice
+from models.outputs import Slice
 from train import Trainer
 from utils.graphs.cache import CudaGraphs
 from utils.graphs.graph import Graph

@@ -55,6 +55,13 @@ def test_margins_can_be_learnt():
     assert head.margin.margin.grad.nonzero().flatten().tolist() == labels.unique().tolist()
 
 
+def test_a_margin_for_each_sample_has_a_gradient():
+    head, quality = make_head(loss="curricularface"), torch.rand(12, requires_grad=True)
+    head.margin.margin = 0.5 * quality
+    run(head, "tiled", *make_batch(head))
+    assert (quality.grad > 0).all()
+
+
 def test_a_loss_can_ask_for_the_sizes():
     class Whale(ArcFace):
         def set_class_sizes(self, sizes):

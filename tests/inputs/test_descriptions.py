@@ -194,6 +194,14 @@ def test_columns_stay_with_their_images(tmp_path):
         join_sets([joined, open_training_set(plain)], [paths[0], plain])
 
 
+@pytest.mark.parametrize("cell", ["unknown", "3 years", '"2,5"'])
+def test_a_stray_cell_never_turns_numbers_into_indices(cell, tmp_path):
+    rows = [f"{p}_{s}.png,{p},{10 * p + s if p + s else cell}" for p, s in GRID]
+    path = described(make(tmp_path, rows, above=["path,label,age"]), 'columns = ["age"]')
+    with refused(f"the column 'age' holds mostly numbers, but also '{cell.strip(chr(34))}'"):
+        open_training_set(path)
+
+
 def test_embedding_takes_every_row_of_a_table(tmp_path):
     rows = [f"{p}_{s}.png,{p or ''},{'test' if s else 'tr'},{s}" for p, s in GRID]
     path = make(tmp_path, rows, above=["path,label,split,weather"])

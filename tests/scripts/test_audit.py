@@ -202,9 +202,9 @@ def test_what_passes_trains_from_another_folder(kind, result, flags, faces, tmp_
 def test_cameras_stay(flags, market, tmp_path):
     run_train(*flags, "--data_path", market, "--max_steps", 0)
     run_audit(tmp_path / "run", tmp_path / "out", "--threshold", -1)
-    assert [int(row["camera"]) for row in table(tmp_path / "out/passed.csv")] == open_training_set(
-        market
-    ).cameras.tolist()
+    rows = table(tmp_path / "out/passed.csv")
+    assert [row["camera"] for row in rows] == [row["path"].rpartition("_c")[2][0] for row in rows]
+    assert open_training_set(tmp_path / "out/passed.csv").cameras.tolist() == open_training_set(market).cameras.tolist()
 
 
 class Page(HTMLParser):

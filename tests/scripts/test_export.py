@@ -73,7 +73,7 @@ def test_a_state_dict_and_a_failed_check(flags, tmp_path, monkeypatch):
     assert_identical(weights, torch.load(tmp_path / "run/checkpoints/step-000000001/backbone.pt"))
     build_backbone("tiny", 16, (16, 16)).load_state_dict(weights)
 
-    monkeypatch.setattr(export, "as_state_dict", lambda backbone, *_: (b"", lambda images: 1.001 * backbone(images)))
+    monkeypatch.setattr(export, "as_state_dict", lambda backbone, *_: (b"", lambda images, _: 1.001 * backbone(images)))
     with refused("was not written: it differs from PyTorch"):
         call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / "wrong.pt")
     assert not (tmp_path / "wrong.pt").exists()

@@ -219,9 +219,14 @@ def drop_steps_after(run: Path, step: int) -> None:
     write_durably(path, kept)
 
 
+def without_nan(scalars: Mapping[str, float | None]) -> dict[str, float | None]:
+    """JSON has no NaN, so that becomes null."""
+    return {tag: value if value is not None and math.isfinite(value) else None for tag, value in scalars.items()}
+
+
 def append_metrics(run: Path, step: int, scalars: Mapping[str, float | None]) -> None:
-    """metrics.jsonl has one line for each step that logged or validated. JSON has no NaN, so that becomes null."""
-    record = {tag: value if value is not None and math.isfinite(value) else None for tag, value in scalars.items()}
+    """metrics.jsonl has one line for each step that logged or validated."""
+    record = without_nan(scalars)
     with open(run / "metrics.jsonl", "r+b") as file:
         end = file.seek(0, os.SEEK_END)
         file.seek(max(0, end - _LONGEST_LINE))

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from models import Replicas
 from models.flat import FlatGradient
-from models.outputs import FEATURES, PixelsToOutputs
+from models.outputs import FEATURES, Forward, Inputs, PixelsToOutputs, Slice
 from models.replay import keeping_no_activations
-from models.replicas import Forward, Inputs, Slice
 from utils.errors import UserError
 
 from .cache import CudaGraphs

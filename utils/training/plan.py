@@ -42,6 +42,7 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
         "devices": f"{', '.join(names)}; {options.precision}{graphs}",
         "data": f"{images:,} images of {len(datasets.train.class_names):,} classes, {paths}",
         "labels": describe_labels(datasets.train),
+        "columns": datasets.train.columns.summary(),
         "validation": validation or "none; --hold_out N validates on N of the identities",
         "epochs": f"{options.num_epochs}, of {steps:,} batches of {options.batch_size}{left_over}",
         "optimiser": f"{options.optimizer}, {rates} ({options.schedule}), weight decay {options.weight_decay}",
@@ -49,7 +50,7 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
         "head": f"{options.loss}{by_size}; classes per shard: {sizes}",
         "memory": f"a shard takes {size_text(kept)} for weights and optimiser, and {more}",
     }
-    print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()), flush=True)
+    print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items() if text), flush=True)
     for warning in datasets.warnings:
         warn(warning)
     if (options.warmup_steps or options.warmup_epochs * steps) > options.num_epochs * steps:

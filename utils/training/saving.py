@@ -19,6 +19,7 @@ from utils.checkpoint.run_folder import (
     describe_changes,
     options_record,
     require_same_classes,
+    without_nan,
     write_column_names,
     write_image_index,
     write_names,
@@ -168,7 +169,7 @@ class Checkpoints:
         score, scored_on = cluster.in_unison(standing, results, best_by)
         if step == 0:  # the baseline has only shown that --best_by names a score
             return False
-        facts: dict[str, Any] = {"score": score, "scored_on": scored_on, "scores": by_tag(results)}
+        facts: dict[str, Any] = {"score": score, "scored_on": scored_on, "scores": without_nan(by_tag(results))}
         facts["checksums"] = [result.checksum for result in results]
         self._scored, path = {step: facts}, rivalry(self._data.val_paths, best_by)
         cluster.on_main(lambda: note_a_new_set(run, scored_on, path))

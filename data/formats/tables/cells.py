@@ -5,6 +5,8 @@ from unicodedata import normalize
 
 import numpy as np
 
+from utils.errors import UserError
+
 from ...columns import CAMERAS, Columns, plain_camera
 from ...sets import Column, Names
 
@@ -57,12 +59,17 @@ def cameras_of(cameras: Column) -> Columns:
     return cameras.titled(CAMERAS, respelt)
 
 
-def column_of(title: str, cells: Column, separator: str) -> Columns:
+def column_of(title: str, cells: Column, separator: str, source: object) -> Columns:
     """Numbers, if all its cells are numbers or missing; and otherwise text."""
     rows, texts = cells.numbered()
     numbers = np.array([to_number(text, separator) for text in texts], np.float32)
-    if JUNK.issuperset(texts.chosen(np.isnan(numbers))):
+    others = [text for text in texts.chosen(np.isnan(numbers)) if text not in JUNK]
+    if not others:
         return Columns({title: numbers[rows]})
+    present = [text for text in texts if text not in JUNK]
+    if 2 * sum(map(is_number, present)) > len(present):  # as text, its numbers would arrive as indices
+        way_out = "write that as a plain number or leave it empty; or if the column is text, put a letter before each"
+        raise UserError(f"{source}: the column {title!r} holds mostly numbers, but also {others[0][:80]!r}; {way_out}")
     return cells.titled(title, {text: None if text in JUNK else normalize("NFKC", text) for text in texts})
 
 
