@@ -99,7 +99,7 @@ class Trainer:
         self.build()
         self._order.require_no_other(self.sampler, getattr(self.datasets, "sampler", None))
         self.components.prepare()
-        build.require_validation(self.datasets, self.replicas, options)
+        build.check_data(self.datasets, self.replicas, options)
         check_network(self.replicas, options)
         self.ema = self.add("ema", MovingAverage(self.replicas, options.ema)) if options.ema else None
         with self.autocast:

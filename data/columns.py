@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from utils.errors import UserError
-from utils.messages import warn
+from utils.messages import listed, warn
 
 CAMERAS = "cameras"
 Kinds = Mapping[str, list[str] | None]  # for each title, the names of a column of text, or None for one of numbers
@@ -118,7 +118,11 @@ class Columns(dict[str, Any]):
             if count := np.count_nonzero(np.isnan(values) if known is None else values < 0):
                 what = "no number, so the backbone gets NaN"
                 if known is not None:
-                    what = f"none of the names that training saw, such as {known[:3]}, so the backbone gets -1"
+                    indices, names = self._as_text(title)
+                    first = indices[np.argmin(values)]
+                    example = f"such as {names[first]!r}" if first >= 0 else "or none at all"
+                    seen = listed(list(map(repr, known)), 3)
+                    what = f"no name that training saw ({example}; it saw {seen}), so the backbone gets -1"
                 warn(f"in {title!r} of {self.source or 'the set'}, {count:,} of {len(values):,} images have {what}")
 
     def summary(self) -> str:
@@ -127,7 +131,7 @@ class Columns(dict[str, Any]):
         for title, values in self.items():
             names = self.names.get(title)
             missing = np.count_nonzero(np.isnan(values) if names is None else values < 0)
-            kind = "numbers" if names is None else f"{len(names):,} names, such as {names[:3]}"
+            kind = "numbers" if names is None else listed(list(map(repr, names)), 3)
             parts.append(f"{title} ({kind}; {missing:,} missing)" if missing else f"{title} ({kind})")
         return ", ".join(parts)
 
@@ -193,4 +197,6 @@ def _as_name(value: object) -> str:
 def _way_to(title: str) -> str:
     if title == CAMERAS:
         return "give it a column camera, file names such as 0001_c1.jpg, or a .toml with camera or name_pattern"
+    if title.lower() in ("camera", "cam", "cameras"):
+        return f'the cameras\' column is called "{CAMERAS}"'
     return f'pass a .toml that describes a table with that column, and has columns = ["{title}"]'

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .branch import Branch
 from .centers import nearest_classes, recut, take_rows
 from .links import Nodes, even_ranges, move
-from .losses import Margin, Targets, make_margin
+from .losses import MagFace, Margin, Softmax, Targets, make_margin
 from .reduction import (
     LossTerms,
     ShardLogits,
@@ -183,9 +183,9 @@ class ShardedHead(nn.Module):
 
     def take_class_margins(self) -> None:
         """Before any batch, a vector as the margin can only be the classes'. That settles it where B equals C."""
-        margins = self.margin.margin
-        self._has_class_margins = isinstance(margins, Tensor) and margins.dim() > 0
-        if self._has_class_margins and margins.shape != (self.num_classes,):
+        margins = self._margin_vector()
+        self._has_class_margins = margins is not None
+        if margins is not None and margins.shape != (self.num_classes,):
             raise ValueError(f"the margins are {list(margins.shape)}: give one for each of {self.num_classes} classes")
 
     def reserve(self, batch_size: int, *, plain: bool = False) -> None:
@@ -285,19 +285,28 @@ class ShardedHead(nn.Module):
     def _copies(self, tensor: Tensor) -> list[Tensor]:
         return [move(tensor, branch.device) for branch in self.am_branches]
 
+    def _margin_vector(self) -> Tensor | None:
+        """None if the margin is one number. Constants move to the first device once, and not in every step."""
+        margin = self.margin
+        if not getattr(margin.margin, "ndim", isinstance(margin.margin, list)):
+            return None
+        if type(margin) in (Softmax, MagFace):
+            raise ValueError(f"{type(margin).__name__} has no margin to set: choose another loss, such as arcface")
+        if not torch.as_tensor(margin.margin).requires_grad:
+            margin.margin = move(torch.as_tensor(margin.margin), self.am_branches[0].device)
+        return margin.margin
+
     @contextmanager
     def _margins_of(self, labels: Tensor) -> Iterator[None]:
         """Inside the block, a margin for each class [C] is that of each sample [B]. So any loss can have one."""
-        margin, first = self.margin, self.am_branches[0]
-        if not isinstance(margin.margin, Tensor) or margin.margin.dim() == 0:
+        given, first = self._margin_vector(), self.am_branches[0]
+        if given is None:
             yield
             return
-        if margin.margin.shape not in (labels.shape, (self.num_classes,)):
+        if given.shape not in (labels.shape, (self.num_classes,)):
             each = f"each of the {self.num_classes} classes, or of the {len(labels)} samples"
-            raise ValueError(f"the margins are {list(margin.margin.shape)}: give one for {each}")
-        if not margin.margin.requires_grad:
-            margin.margin = move(margin.margin, first.device)  # once, and not in every step
-        given, attributes = margin.margin, vars(margin)  # where a plain attribute hides a parameter or a buffer too
+            raise ValueError(f"the margins are {list(given.shape)}: give one for {each}")
+        attributes = vars(self.margin)  # where a plain attribute hides a parameter or a buffer too
         is_plain, margins = "margin" in attributes, move(given, first.device)
         if len(given) == self.num_classes and (self._has_class_margins or len(given) != len(labels)):
             margins = margins[move(labels.long(), first.device).clamp(0, self.num_classes - 1)]

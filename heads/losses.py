@@ -1,7 +1,7 @@
 """What a loss is, and the losses. Add yours at the end: it is sharded, tiled, saved and tested with no other edit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -103,12 +103,13 @@ def make_margin(
     return MARGINS[name](margin=margin, scale=scale, **settings)
 
 
-def margins_by_size(sizes: Tensor, low: float, high: float) -> Tensor:  # [C] -> [C]
+def margins_by_size(sizes: Tensor | Sequence[int], low: float, high: float) -> Tensor:  # [C] -> [C]
     """size ** -0.25, mapped linearly so that the largest class gets `low` and the smallest `high`.
 
     It is from Ha et al., 2020, https://arxiv.org/abs/2010.05350. If all sizes are equal, each gets the middle.
     A class without images is never a target, and so does not count.
     """
+    sizes = torch.as_tensor(sizes, dtype=torch.get_default_dtype())
     rarity = sizes.clamp(min=sizes[sizes > 0].min()) ** -0.25
     least, most = rarity.aminmax()
     share = (rarity - least) / (most - least) if most > least else torch.full_like(rarity, 0.5)

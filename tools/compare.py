@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from heads import MARGINS
 from tools.comparing.runs import Run, grouped, read_runs
 from tools.spreadsheet import Row, as_text, write_csv
 from utils.errors import UserError, run_script
@@ -43,6 +44,10 @@ def _differences(runs: list[Run], ignored: Collection[str]) -> dict[str, list[An
     names = dict.fromkeys(name for run in runs for name in run.options if name not in ignored)
     columns = {name: [run.options.get(name) for run in runs] for name in names}
     columns = {name: values for name, values in columns.items() if any(value != values[0] for value in values)}
+    for name in ("margin", "scale"):
+        defaults = [getattr(MARGINS.get(run.options["loss"]), f"default_{name}", None) for run in runs]
+        if "loss" in columns and columns.get(name) == defaults:  # it only follows the loss
+            del columns[name]
     if all(run.scored_on == runs[0].scored_on for run in runs):
         columns.pop("val_path", None)
     others = {name: values for name, values in columns.items() if name != "code"}

@@ -49,8 +49,8 @@ SIZE = Limit(
 )
 EPOCHS = Limit("epochs above 0", lambda epochs: all(0 < epoch < math.inf for epoch in epochs))
 LOW_AND_HIGH = Limit(
-    "two numbers, the lower one first",
-    lambda ends: not ends or (len(ends) == 2 and -math.inf < ends[0] <= ends[1] < math.inf),
+    "two numbers of 0 or more, the lower one first",
+    lambda ends: not ends or (len(ends) == 2 and 0 <= ends[0] <= ends[1] < math.inf),
 )
 SETTINGS = Limit("of the form name=value", lambda texts: all("=" in text[1:] for text in texts))
 
@@ -209,6 +209,10 @@ class Options:
             raise UserError("--warmup_steps and --warmup_epochs both set the length of the warm-up: give only one")
         if self.margin is not None and self.margin_by_size:
             raise UserError("--margin and --margin_by_size both set the margin: give only one")
+        if self.margin_by_size and self.margin_type.default_margin is None:
+            raise UserError(f"--margin_by_size: --loss {self.loss} has no margin; choose one that has, such as arcface")
+        if self.margin_by_size and self.loss == "sphereface" and self.margin_by_size[0] < 1:
+            raise UserError("--margin_by_size: sphereface multiplies the angle by its margin, so give 1 or more")
         if (self.schedule == "multistep") != bool(self.lr_drops):
             raise UserError(
                 "--schedule multistep and --lr_drops go together, as in --schedule multistep --lr_drops 40 70"

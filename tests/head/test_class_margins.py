@@ -1,5 +1,6 @@
 """A margin for each class, against a dense computation that takes one sample at a time with its own number."""
 
+import numpy as np
 import pytest
 import torch
 from dense import DenseHead, error, whole
@@ -75,7 +76,7 @@ def test_a_loss_can_ask_for_the_sizes():
 
 
 def test_the_margins_by_size():
-    margins = margins_by_size(torch.tensor([1.0, 16, 81, 256, 0]), 0.05, 0.5)  # t is 1, 1/2, 1/3 and 1/4
+    margins = margins_by_size(np.array([1, 16, 81, 256, 0]), 0.05, 0.5)  # t is 1, 1/2, 1/3 and 1/4
     assert margins.tolist() == pytest.approx([0.5, 0.2, 0.1, 0.05, 0.5])
     assert margins_by_size(torch.tensor([7.0, 7, 0]), 0.2, 0.4).tolist() == pytest.approx([0.3] * 3)
 

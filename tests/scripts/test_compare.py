@@ -20,14 +20,15 @@ class Scripted(Trainer):
     @dataclass(frozen=True)
     class Options(Trainer.Options):
         remark: str = "plain"
+        step: int = 1
 
     def compute_metrics(self, features, data):
         return {"mine": CURVES[self.options.loss][self.step - 1] * (1 + self.options.seed / 4)}
 
 
 def train(faces, run, *more):
-    common = ["--val_path", faces / "val", "--max_steps", 3, "--eval_every", 1, "--best_by", "mine", "--scale", 30]
-    run_train(*small_run(faces, run), *common, "--margin", 0.2, *more, trainer=Scripted)
+    common = ["--val_path", faces / "val", "--max_steps", 3, "--eval_every", 1, "--best_by", "mine"]
+    run_train(*small_run(faces, run), *common, *more, trainer=Scripted)
     return run
 
 
@@ -97,6 +98,9 @@ def test_what_else_differs_gets_a_row_of_its_own(runs, faces, tmp_path, capsys):
     short = train(faces, tmp_path / "short", "--seed", 2, "--max_steps", 2)
     assert [(row["step"], row["runs"]) for row in table_of(tmp_path, *runs[:2], short)] == [("3", "2"), ("2", "1")]
 
+    train(faces, short, "--resume", "auto", "--seed", 2, "--lr", 0.5)
+    assert [row["earlier"] for row in table_of(tmp_path, runs[0], short)] == ["", "lr 0.01 until step 2"]
+
     edited = shutil.copytree(runs[1], tmp_path / "edited", symlinks=True)
     record = json.loads((edited / "run.json").read_text())
     record["starts"][-1]["checkouts"] = [{"commit": "0123456789", "changes": "changes-1.diff"}]
@@ -109,10 +113,11 @@ def test_what_else_differs_gets_a_row_of_its_own(runs, faces, tmp_path, capsys):
 
 
 def test_a_user_s_text_stays_text(runs, faces, tmp_path):
-    nasty = train(faces, tmp_path / "nasty", "--remark", NASTY)
+    nasty = train(faces, tmp_path / "nasty", "--remark", NASTY, "--step", 5)
+    assert [row["own_step"] for row in table_of(tmp_path, runs[0], nasty)] == ["1", "5"]
     assert [row["remark"] for row in table_of(tmp_path, runs[0], nasty)] == ["plain", f"'{NASTY}"]
     call(compare, runs[0], nasty, "--out", tmp_path / "table.md")
-    assert (tmp_path / "table.md").read_text().splitlines()[3].startswith(r"| =1+1\|\<b\>\*a\*\\nb | 1 ")
+    assert (tmp_path / "table.md").read_text().splitlines()[3].startswith(r"| =1+1\|\<b\>\*a\*\\nb | 5 ")
 
 
 def test_runs_of_earlier_releases(tmp_path):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from helpers import refused, run_train, series
 from trainer_helpers import assert_resumes_exactly, modified, recorded
 
+from heads import MARGINS
 from utils.training.flags import parse_options
 
 SIZES = torch.tensor([1, 2, 3, 4, 5, 6, 7, 8, 8, 8, 8, 8])
@@ -33,7 +34,7 @@ def test_the_first_loss_is_that_of_the_formula(how, flags, tmp_path, capsys):
 
     trainer = {
         "flag": modified(),
-        "build": modified(build=lambda self: setattr(self.head.margin, "margin", margins)),
+        "build": modified(build=lambda self: setattr(self.head.margin, "margin", margins.numpy())),
         "compute_loss": modified(compute_loss=compute_loss),
     }[how]
     more = ["--margin_by_size", 0.05, 0.5] if how == "flag" else []
@@ -48,13 +49,21 @@ def test_it_resumes_exactly(flags, tmp_path):
     assert_resumes_exactly([*flags, "--loss", "circle", "--margin_by_size", 0.1, 0.3, "--num_classes", 15], tmp_path)
 
 
-def test_it_replaces_a_recipe_s_margin_and_is_refused_where_it_cannot_count(flags):
+def test_it_replaces_a_recipe_s_margin_and_is_refused_where_it_cannot_count(flags, monkeypatch):
+    sets_its_own = {"set_class_sizes": lambda self, sizes: setattr(self, "margin", 1 / sizes)}
+    monkeypatch.setitem(MARGINS, "whale", type("Whale", (MARGINS["am"],), sets_its_own))
     assert parse_options(["--margin_by_size", "0.1", "0.2"]).margin is None
     for more, message in [
         (["--margin", 0.3], "give only one"),
         (["--margin_by_size", 0.5, 0.1], "the lower one first"),
-        (["--loss", "softmax"], "has no margin"),
+        (["--loss", "softmax"], "--margin_by_size: --loss softmax has no margin"),
+        (["--loss", "sphereface"], "give 1 or more"),
+        (["--loss", "whale"], "sets margins of its own"),
         (["--loss", "combined", "--loss_args", "m2=0.3"], "m2 would replace the margins"),
     ]:
         with refused(message):
             run_train(*flags, "--margin_by_size", 0.1, 0.2, *more)
+    with refused("Softmax has no margin to set"):
+        run_train(
+            *flags, "--loss", "softmax", trainer=modified(lambda it: setattr(it.head.margin, "margin", 1 / SIZES))
+        )

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 
 import numpy as np
@@ -123,7 +124,7 @@ def test_the_inputs_go_wherever_the_model_goes(model, run, animals, tmp_path, ca
         call(export, "--checkpoint", run, "--out", path, *["--opset", 13] * (model == "old.onnx"))
     expected, paths = plain_embeddings(run, rows), [row["path"] for row in rows]
     assert scores_of(path, "--val_path", run)["map"] == pytest.approx(series(run, "val/map")[-1], abs=1e-5)
-    assert "'species' of" in capsys.readouterr().err
+    assert "4 of 20 images have no name that training saw (such as 'eel'; it saw 'ape'" in capsys.readouterr().err
 
     more = ["--out", tmp_path / "e.npz", "--num_workers", 0, "--batch_size", 7]
     call(embed, "--checkpoint", path, "--data_path", animals / "val.toml", *more)
@@ -138,8 +139,11 @@ def test_the_inputs_go_wherever_the_model_goes(model, run, animals, tmp_path, ca
     if model == "model.onnx":  # as docs/export.md uses it
         monkeypatch.chdir(tmp_path)
         exec(examples("export.md")[0], names := {})
-        found = names["embed"](paths, cameras=[row["camera"][1] for row in rows], **given)
-        np.testing.assert_allclose(found, expected, atol=1e-5)
+        given["species"] = [name if name in SPECIES else None for name in given["species"]]
+        cameras = [row["camera"][1] if row["camera"] in CAMERAS else None for row in rows]
+        np.testing.assert_allclose(names["embed"](paths, cameras=cameras, **given), expected, atol=1e-5)
+        with pytest.raises(ValueError, match="c2"):
+            names["embed"](paths[:1], cameras=["c2"], age=[1], species=["cat"])
 
 
 def test_whatever_lacks_an_input_is_refused(run, flags, faces, animals, tmp_path):
@@ -210,7 +214,7 @@ def test_cameras_keep_their_names_when_sets_are_joined_or_packed(flags, market, 
     manifest.write_text(json.dumps({k: v for k, v in json.loads(manifest.read_text()).items() if k != "camera_names"}))
     more = ["--backbone", "camera_aware", "--data_path", tmp_path / "packed", "--val_path", market]
     run_example("camera_input", *flags, *more, "--out_dir", tmp_path / "old")
-    assert "20 of 20 images have none of the names that training saw" in capsys.readouterr().err
+    assert "20 of 20 images have no name that training saw" in capsys.readouterr().err
 
 
 def test_a_teacher_gets_its_inputs_or_is_refused(run, flags, animals, nodes, tmp_path):
@@ -253,6 +257,41 @@ def test_outputs_that_cannot_be_joined_are_refused(flags, monkeypatch, forward, 
 def test_a_column_that_the_set_lacks_is_named(flags):
     with refused("train.toml has no column 'sex' \\(it has 'cameras', 'age', 'species'\\)"):
         run_train(*flags, trainer=modified(loss=lambda self, features, batch: batch.columns["sex"].mean()))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ((), "forward can't take its inputs, which are none .*missing a required argument: 'cameras'"),
+        ("age", 'write inputs = \\("age",\\)'),
+        (("camera", "age", "species"), 'the cameras\' column is called "cameras"'),
+    ],
+)
+def test_inputs_that_do_not_fit_are_refused(flags, monkeypatch, inputs, message):
+    monkeypatch.setattr(Conditioned, "inputs", inputs)
+    with refused(message):
+        run_train(*flags)
+
+
+def test_build_may_add_a_column(flags):
+    def adding(values):
+        def loss(self, features, batch):
+            assert batch.columns["mine"].tolist() == (batch.indices / 2).tolist()
+            return 0
+
+        return modified(lambda self: self.datasets.train.columns.update(mine=values), loss)
+
+    for wrong in (np.arange(12), np.array(["a"] * 96)):
+        with refused("the column 'mine' must be a NumPy array with a number for each of the 96 images"):
+            run_train(*flags, trainer=adding(wrong))
+    run_train(*flags, "--max_steps", 2, trainer=adding(np.arange(96) / 2))
+
+
+def test_missing_numbers_are_named_when_a_run_diverges(flags, animals, tmp_path):
+    data = shutil.copytree(animals, tmp_path / "data")
+    (data / "train.csv").write_text(re.sub(r"\d+\.[1-7]\d*,", ",", (animals / "train.csv").read_text()))
+    with refused("diverged.*the column 'age' has missing numbers"):
+        run_train(*flags, "--data_path", data / "train.toml", "--max_steps", 2)
 
 
 def test_a_step_adds_no_hook(flags, monkeypatch):

@@ -8,7 +8,7 @@ from typing import Literal
 
 import pytest
 import torch
-from helpers import metrics, refused, run_train, series
+from helpers import metrics, refused, run_train, scores_of, series
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch import nn
@@ -133,7 +133,9 @@ def test_a_metric_is_logged_and_chooses_the_best(validated, tmp_path, capsys):
     run_train(*validated, "--best_by", "mine", "--max_steps", 3, trainer=trainer)
     scores = run_train("--resume", run, "--max_steps", 4, trainer=trainer)
     assert (scores["val/mine"], series(run, "val/mine"), best_step(run)) == (2, [1, 4, None, 2], 2)
-    assert "mine 4.0000" in capsys.readouterr().out
+    output = capsys.readouterr()
+    assert "mine 4.0000" in output.out
+    assert "is NaN or inf at step 3" in output.err
     events = EventAccumulator(str(run)).Reload()
     assert [events.Scalars(tag)[-1].value for tag in ("final/val/mine", "best/val/mine")] == [2, 4]
     assert events.Scalars("best/val/map")[-1].value == pytest.approx(series(run, "val/map")[1])
@@ -170,12 +172,14 @@ def test_a_metric_leaves_no_trace_in_training(validated, tmp_path):
         self.extra = self.add("extra", nn.Sequential(nn.BatchNorm1d(16), nn.Dropout()))
 
     def compute_metrics(self, features, data):
+        data.labels[:] = 0
         return {"noisy": (self.extra(features) * torch.rand(())).mean()}
 
     trainer = modified(build, lambda self, x, _: self.extra(x).square().mean(), compute_metrics=compute_metrics)
     assert_resumes_exactly([*validated, "--eval_every", 3], tmp_path, trainer)
     state = torch.load(tmp_path / "broken/checkpoints/step-000000007/training.pt")
     assert state["extra"]["module"]["0.num_batches_tracked"] == 7
+    assert series(tmp_path / "broken", "val/map")[-1] == scores_of(tmp_path / "broken")["map"]
 
 
 def test_values_that_an_override_sets_after_validate_are_logged(validated, tmp_path):

@@ -44,7 +44,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
         elif run := _read_run(folder):
             runs.append(run)
         else:
-            note(f"passed over {folder}, which has no checkpoint with scores; they need --val_path or --hold_out")
+            note(f"passed over {folder}, which has no checkpoint with scores")
     if not runs:
         raise UserError("none of these is a run with scores: name the runs' folders, as in runs/*")
     return runs
@@ -63,7 +63,10 @@ def _read_run(folder: Path) -> Run | None:
     options = DEFAULTS | {"trainer": "train.Trainer"} | last["options"]
     seed, (nodes, devices, _) = options["seed"], last["layout"]
     options = {name: value for name, value in options.items() if name not in _BOOKKEEPING}
-    options |= {"devices": nodes * devices, "step": last["step"], "code": _code(record)}
+    starts = record.get("starts", [])
+    facts = {"devices": nodes * devices, "step": last["step"], "earlier": _earlier(starts), "code": _code(starts)}
+    # A trainer's own flag may have one of these names.
+    options = {f"own_{name}" if name in (*facts, "runs") else name: value for name, value in options.items()} | facts
     scored_on = last.get("checksums")
     if scored_on is None:  # earlier checkpoints know the first set's checksum at most, and the others' paths
         scored_on = [last["scored_on"], *options["val_path"][0 if options["hold_out"] else 1 :]]
@@ -81,11 +84,24 @@ def _scores_at(folder: Path, step: int) -> Scores:
     raise UserError(f"{path} lacks the scores of step {step}: restore it, or leave that run out")
 
 
-def _code(record: dict[str, Any]) -> str | None:
-    """The commits, uncommitted changes and files of the run's last start. People edit train.py between runs."""
-    start = (record.get("starts") or [{}])[-1]
-    parts = [part for each in start.get("checkouts", []) for part in ((each["commit"] or "")[:7], each["changes"])]
-    return " ".join(filter(None, [*parts, *start.get("copies", {}).values()])) or None
+def _earlier(starts: list[dict[str, Any]]) -> str | None:
+    """The options that a resume has changed, with the values that they had until then."""
+    changes = [
+        f"{name} {value} until step {start['after_step']}"
+        for start in starts
+        for name, value in start.get("changed", {}).items()
+        if name not in (*_BOOKKEEPING, "val_path") and start["after_step"]
+    ]
+    return ", ".join(changes) or None
+
+
+def _code(starts: list[dict[str, Any]]) -> str | None:
+    """The commits, uncommitted changes and files that the run was trained with. People edit train.py between runs."""
+    versions = []
+    for start in starts:
+        parts = [part for each in start["checkouts"] for part in ((each["commit"] or "")[:7], each["changes"])]
+        versions.append(" ".join(filter(None, [*parts, *start.get("copies", {}).values()])))
+    return ", then ".join(dict.fromkeys(versions)) or None
 
 
 def grouped(runs: Sequence[Run], ignored: Collection[str]) -> list[list[Run]]:

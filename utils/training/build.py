@@ -1,5 +1,6 @@
 """From the options to the replicas, the head and their optimisers, with a clear error for what can't work."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -44,6 +45,11 @@ def _input_names(backbone: Backbone, columns: Columns) -> dict[str, list[str] | 
         raise UserError(f'the backbone\'s inputs must be a tuple of titles: write inputs = ("{backbone.inputs}",)')
     ours = {title: columns.names.get(title) for title in backbone.inputs}
     columns.require(ours)
+    try:
+        inspect.signature(backbone.forward).bind("images", **ours)
+    except TypeError as error:
+        cause = f"the backbone's forward can't take its inputs, which are {', '.join(ours) or 'none'} ({error})"
+        raise UserError(f'{cause}: give its class a line such as inputs = ("cameras",), with the same names') from None
     for title, theirs in backbone.input_names.items():
         names = ours.get(title)
         if names != (theirs and theirs[: len(names or ())]):
@@ -52,8 +58,13 @@ def _input_names(backbone: Backbone, columns: Columns) -> dict[str, list[str] | 
     return ours | backbone.input_names
 
 
-def require_validation(datasets: Datasets, replicas: Replicas, options: Options) -> None:
-    """Now, and not after the first epoch."""
+def check_data(datasets: Datasets, replicas: Replicas, options: Options) -> None:
+    """When `build` is over, which may have added columns. A validation set must not fail only after an epoch."""
+    images = len(datasets.train.labels)
+    for title, values in datasets.train.columns.items():
+        if not (isinstance(values, np.ndarray) and values.shape[:1] == (images,) and values.dtype.kind in "biuf"):
+            each = f"each of the {images:,} images"
+            raise UserError(f"the column {title!r} must be a NumPy array with a number for {each}: make it one")
     if options.best_by and not datasets.validation:
         raise UserError(f"--best_by {options.best_by} needs a validation set: pass --val_path or --hold_out")
     for data in (datasets.train, *datasets.validation.values()):
@@ -86,12 +97,14 @@ def head(options: Options, datasets: Datasets, devices: list[torch.device], node
     devices, num_classes = devices if options.model_parallel else devices[:1], datasets.num_classes
     require_room_for_head(options, num_classes, devices, len(devices) * nodes.count)
     sizes = torch.from_numpy(np.bincount(datasets.train.labels, minlength=num_classes)).float()
+    loss = margin(options, sizes)
+    by_size = loss.margin
     with explained("the head"):
-        return ShardedHead(
+        made = ShardedHead(
             options.feature_dim,
             num_classes,
             devices,
-            loss=margin(options, sizes),
+            loss=loss,
             label_smoothing=options.label_smoothing,
             sample_rate=options.sample_rate,
             sub_centers=options.sub_centers,
@@ -102,6 +115,13 @@ def head(options: Options, datasets: Datasets, devices: list[torch.device], node
             class_sizes=sizes,
             nodes=nodes,
         )
+    if (
+        options.margin_by_size
+        and loss.uses_class_sizes
+        and not torch.equal(by_size, torch.as_tensor(loss.margin).cpu())
+    ):
+        raise UserError(f"--margin_by_size: --loss {options.loss} sets margins of its own, so drop that flag")
+    return made
 
 
 def margin(options: Options, class_sizes: Tensor) -> Margin:

@@ -13,7 +13,7 @@ from heads.tiled.spare import most_for_pytorch
 from models.replicas import BATCH_NORMS, Replicas
 from utils.datasets import Datasets
 from utils.errors import UserError
-from utils.messages import warn
+from utils.messages import note, warn
 from utils.options import Options
 
 FEWEST_IMAGES = 8
@@ -57,6 +57,8 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
         warn("the run ends before its warm-up does, so it never reaches --lr: shorten the warm-up")
     if late := [f"{epoch:g}" for epoch in options.lr_drops if epoch >= options.num_epochs]:
         warn(f"the run ends before the rate drops at epoch {' and '.join(late)}: set --lr_drops to suit it")
+    if options.images_per_identity and type(order.sampler) is not BatchSampler:
+        note("build_sampler makes the batches, so --images_per_identity counts only if that sampler reads it")
     if options.triplet and options.images_per_identity < 2 and type(order.sampler) is BatchSampler:
         warn("--triplet needs two images of an identity in a batch: pass --images_per_identity 4")
 

@@ -106,6 +106,10 @@ class Checkpoints:
             try:
                 if steps or not self._options.resume:
                     start, changes = describe_start(self._trainer, self._options, steps.start - 1)
+                    earlier = record_in(run / "run.json") if self._options.resume else record
+                    start["changed"] = {
+                        name: earlier[name] for name in record if earlier.get(name, record[name]) != record[name]
+                    }
                     self._starts.append(start)
                     self._write_record(record)  # first, because it marks the folder as a run's
                     for name, patch in changes.items():
@@ -169,6 +173,8 @@ class Checkpoints:
         score, scored_on = cluster.in_unison(standing, results, best_by)
         if step == 0:  # the baseline has only shown that --best_by names a score
             return False
+        if score is None and cluster.is_main:
+            warn(f"{best_by}, which --best_by names, is NaN or inf at step {step}, so that step can't be the best")
         facts: dict[str, Any] = {"score": score, "scored_on": scored_on, "scores": without_nan(by_tag(results))}
         facts["checksums"] = [result.checksum for result in results]
         self._scored, path = {step: facts}, rivalry(self._data.val_paths, best_by)
@@ -188,9 +194,15 @@ class Checkpoints:
         counts = skips.counts()
         if counts.in_a_row >= MOST_SKIPS_IN_A_ROW or (at_the_end and counts.hopeless and counts.in_a_row > 1):
             sound = self._cluster.on_main(lambda: last_sound_checkpoint(self._run, step - counts.in_a_row))
+            gaps = [title for title, values in self._data.train.columns.items() if np.isnan(values).any()]
+            hint = (
+                f"; but the column {gaps[0]!r} has missing numbers, so first see that your code masks NaN"
+                if gaps
+                else ""
+            )
             raise Diverged(
                 f"the run diverged: the last {counts.in_a_row} steps all gave NaN or inf, and were skipped; {sound} "
-                "with a lower --lr, with --clip_grad_norm or with --precision bf16"
+                f"with a lower --lr, with --clip_grad_norm or with --precision bf16{hint}"
             )
         if at_the_end and counts.hopeless:
             warn(f"step {step}, the last, gave NaN or inf, and was skipped")

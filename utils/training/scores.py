@@ -22,10 +22,12 @@ class Standing(NamedTuple):
 
 
 def add_metrics(results: list[Result], compute_metrics: ComputeMetrics, train: Labelled) -> None:
-    """It sees a set's columns with the training set's indices, as `compute_loss` does."""
+    """It gets copies, and sees a set's columns with the training set's indices, as `compute_loss` does."""
     kinds = {title: train.columns.names.get(title) for title in train.columns}
     for result in results:
-        metrics = compute_metrics(result.features, replace(result.data, columns=result.data.columns.like(kinds)))
+        copies = {name: value.copy() for name, value in vars(result.data).items() if isinstance(value, np.ndarray)}
+        data = replace(result.data, **copies, columns=result.data.columns.like(kinds).map(np.copy))  # type: ignore[arg-type]
+        metrics = compute_metrics(result.features.clone(), data)
         if not isinstance(metrics, Mapping):
             raise UserError(
                 f'compute_metrics returns a {type(metrics).__name__}: return a dict, such as {{"name": 0.5}}'

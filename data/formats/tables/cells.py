@@ -59,12 +59,16 @@ def cameras_of(cameras: Column) -> Columns:
     return cameras.titled(CAMERAS, respelt)
 
 
-def column_of(title: str, cells: Column, separator: str, source: object) -> Columns:
+def column_of(title: str, cells: Column, separator: str, source: object, notes: list[str]) -> Columns:
     """Numbers, if all its cells are numbers or missing; and otherwise text."""
     rows, texts = cells.numbered()
     numbers = np.array([to_number(text, separator) for text in texts], np.float32)
     others = [text for text in texts.chosen(np.isnan(numbers)) if text not in JUNK]
     if not others:
+        if (np.abs(numbers) > 2**24).any():
+            notes.append(
+                f"{source}: float32 rounds the long numbers in {title!r}; if they are names, put a letter first"
+            )
         return Columns({title: numbers[rows]})
     present = [text for text in texts if text not in JUNK]
     if 2 * sum(map(is_number, present)) > len(present):  # as text, its numbers would arrive as indices

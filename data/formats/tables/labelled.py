@@ -107,7 +107,7 @@ def _scan(table: Table, purpose: Purpose) -> Index:
     watched += [] if image_paths.root == table.path.parent else [root]  # beside a table, runs come and go
     set_columns = cameras_of(cameras)
     for key, column in kept.items():
-        set_columns = set_columns | column_of(str(key), column, table.separator, table.path)
+        set_columns = set_columns | column_of(str(key), column, table.separator, table.path, table.notes)
     return Index(
         np.cumsum(starts, out=starts),
         np.frombuffer(text, np.uint8),
