@@ -202,6 +202,17 @@ def test_a_stray_cell_never_turns_numbers_into_indices(cell, tmp_path):
         open_training_set(path)
 
 
+def test_what_a_column_may_lose_is_named(tmp_path, capsys):
+    rows = [f"{p}_{s}.png,{p},{110000451 + s},{['cat', 'Cat', 'NA'][s]}" for p, s in GRID]
+    found = open_training_set(
+        described(make(tmp_path, rows, above=["path,id,frame,kind"]), 'label = "id"', 'columns = ["frame", "kind"]')
+    )
+    assert found.columns["kind"][:3].tolist() == [1, 0, -1]
+    notes = capsys.readouterr().err
+    assert "'Cat' and 'cat' differ only in case" in notes
+    assert "float32 rounds the long numbers in 'frame'" in notes
+
+
 def test_embedding_takes_every_row_of_a_table(tmp_path):
     rows = [f"{p}_{s}.png,{p or ''},{'test' if s else 'tr'},{s}" for p, s in GRID]
     path = make(tmp_path, rows, above=["path,label,split,weather"])

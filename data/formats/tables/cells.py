@@ -74,6 +74,10 @@ def column_of(title: str, cells: Column, separator: str, source: object, notes: 
     if 2 * sum(map(is_number, present)) > len(present):  # as text, its numbers would arrive as indices
         way_out = "write that as a plain number or leave it empty; or if the column is text, put a letter before each"
         raise UserError(f"{source}: the column {title!r} holds mostly numbers, but also {others[0][:80]!r}; {way_out}")
+    if twice := _spelt_twice(present, [text.casefold() for text in present]):
+        notes.append(
+            f"{source}: in {title!r}, {twice} differ only in case, and stay apart; spell them alike to join them"
+        )
     return cells.titled(title, {text: None if text in JUNK else normalize("NFKC", text) for text in texts})
 
 
