@@ -46,6 +46,7 @@ from utils.training.forgotten import (
     note_unsaved_modules,
     reaches_into_replicas,
     require_added,
+    require_free_names,
     require_none_on_the_host,
 )
 from utils.training.growing import keep_centers
@@ -73,7 +74,7 @@ class Trainer:
         self.workers = loader_workers(options.num_workers, devices, options.worker_start, options.batch_bytes)
         self.autocast = autocast(devices, options.precision)
         self.components = Components(devices, cluster.nodes, options.cuda_graphs)  # all that is trained and saved
-        self.memory = MemoryGuard(self.components, cluster, options)  # retries a step that does not fit
+        self.memory_guard = MemoryGuard(self.components, cluster, options)  # retries what does not fit
         self.skips = SkipGuard(devices[0], options.clip_grad_norm)  # skips a step that is not finite
 
         self.step = 0  # the step that is being taken, counted from 1
@@ -96,7 +97,9 @@ class Trainer:
 
         torch.manual_seed(options.seed)
         seed_python(options.seed, self.step)
+        taken = {*vars(self), "ema", "checkpoints", "logger", "features"} - {"sampler"}
         self.build()
+        require_free_names(taken, vars(self))
         self._order.require_no_other(self.sampler, getattr(self.datasets, "sampler", None))
         self.components.prepare()
         build.check_data(self.datasets, self.replicas, options)
@@ -175,16 +178,16 @@ class Trainer:
             self.replicas.freeze_body(self.step <= self.options.freeze_body_steps)
         self.components.save_buffers()  # BatchNorm's statistics and the like, so that the step can be undone
 
-        self.memory.begin_step(trains_all=self.step > self.options.freeze_body_steps)
+        self.memory_guard.begin_step(trains_all=self.step > self.options.freeze_body_steps)
         while True:  # once, unless memory runs out
             try:
                 loss = self.forward_and_backward(batch)
-                self.memory.confirm_fit()
+                self.memory_guard.confirm_fit()
                 break
             except RuntimeError as error:
-                if not self.memory.can_retry(error):
+                if not self.memory_guard.can_retry(error):
                     raise
-            self.memory.undo_and_make_room()  # out here, the failed try's tensors are free
+            self.memory_guard.undo_and_make_room()  # out here, the failed try's tensors are free
 
         with record_function("sum gradients"):
             dtype = DTYPES[self.options.gradient_dtype]
@@ -212,7 +215,7 @@ class Trainer:
         with self.autocast, record_function("backbone forward"):
             self.replicas.forward(batch.images, batch.columns)  # each GPU embeds its slice, and keeps the result
 
-        self.memory.begin_exchanges()  # from here to the end of the exchanges, torchrun's nodes can't try again
+        self.memory_guard.begin_exchanges()  # from here until they end, torchrun's nodes can't try again
         features = self.replicas.outputs["features"]  # the slices' results [B, D], joined on the first GPU
         batch = self.cluster.whole_batch(batch, self.devices[0], self.options.batch_size)  # labels [B], likewise
 
@@ -226,7 +229,7 @@ class Trainer:
         # On one thread, so that the GPUs' gradients add up, and the nodes exchange theirs, in a fixed order.
         with torch.autograd.set_multithreading_enabled(False), record_function("head backward"):
             self.loss_scale(loss).backward(retain_graph=has_side_loss)  # as far as the features
-        self.memory.end_exchanges()
+        self.memory_guard.end_exchanges()
 
         with record_function("backbone backward"):
             for component in self.components:
@@ -305,7 +308,7 @@ class Trainer:
     def validate(self) -> None:
         if self.datasets.validation:
             self.components.drop_graphs()  # validation needs their memory
-            self.memory.spare.take_back()  # and what the head has borrowed
+            self.memory_guard.spare.take_back()  # and what the head has borrowed
         results = validate_during_training(
             self.replicas, self.ema, self.datasets.validation, self.options, self.workers, self.cluster, self.step
         )

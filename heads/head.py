@@ -288,10 +288,10 @@ class ShardedHead(nn.Module):
     def _margin_vector(self) -> Tensor | None:
         """None if the margin is one number. Constants move to the first device once, and not in every step."""
         margin = self.margin
+        if margin.margin is not None and type(margin) in (Softmax, MagFace):
+            raise ValueError(f"{type(margin).__name__} has no margin to set: choose another loss, such as arcface")
         if not getattr(margin.margin, "ndim", isinstance(margin.margin, list)):
             return None
-        if type(margin) in (Softmax, MagFace):
-            raise ValueError(f"{type(margin).__name__} has no margin to set: choose another loss, such as arcface")
         if not torch.as_tensor(margin.margin).requires_grad:
             margin.margin = move(torch.as_tensor(margin.margin), self.am_branches[0].device)
         return margin.margin
@@ -310,6 +310,12 @@ class ShardedHead(nn.Module):
         is_plain, margins = "margin" in attributes, move(given, first.device)
         if len(given) == self.num_classes and (self._has_class_margins or len(given) != len(labels)):
             margins = margins[move(labels.long(), first.device).clamp(0, self.num_classes - 1)]
+        elif len(given) == self.num_classes:
+            warnings.warn(
+                "there are as many samples as classes, so margins that are set during a step count as "
+                "the samples'; if they are the classes', index them by the labels",
+                stacklevel=1,
+            )
         attributes["margin"] = margins.to(first.compute_dtype)
         try:
             yield

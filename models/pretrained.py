@@ -124,7 +124,9 @@ def _match(
             match.surplus.append(key)
         elif not key.removeprefix(prefix).startswith(OUTSIDE):
             match.unknown.append(key)
-    required = ("",) if own_layout else tuple(filter(None, backbone.published.values()))
+    required = tuple(filter(None, backbone.published.values()))
+    if own_layout:  # layers that a subclass has added beside the body and the neck may be new
+        required = ("body.", "neck.") if any(key.startswith("body.") for key in ours) else ("",)
     match.missing = [key for key in ours if key.startswith(required) and key not in match.keys and COUNTER not in key]
     match.misshapen = [key for key in ours if key in match.keys and weights[match.keys[key]].shape != ours[key].shape]
     return match
@@ -203,8 +205,8 @@ def read_tensors(path: str, source: str) -> FileWeights:
 
 
 def load_weights(backbone: Backbone, weights: Mapping[str, Tensor], source: str) -> Loaded:
-    """The body must fit as a whole. Only layers that the published layout does not have stay random."""
-    # A run's own weights must be exactly the backbone's, as nobody reads a report of them.
+    """The body must fit as a whole. Only layers beside it, or that the published layout lacks, stay random."""
+    # A run's own weights are read under their own names only.
     of_a_run = not isinstance(weights, FileWeights) and any(key.startswith("body.") for key in weights)
     matches = find_matches(backbone, weights, only_own=of_a_run)
     if not any(match.fits for match in matches):

@@ -1,5 +1,7 @@
 """A margin for each class, against a dense computation that takes one sample at a time with its own number."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -46,7 +48,8 @@ def test_every_loss_with_a_margin_takes_one_for_each_class(loss, path, classes):
 def test_margins_that_are_set_later_are_the_classes_or_the_samples(loss, classes, count):
     head, margins = make_head(classes, loss=loss), margins_for(loss, count)
     head.margin.margin = margins
-    assert_equals_dense(head, "tiled", lambda labels: margins if count == 12 else margins[labels])
+    with pytest.warns(match="as many samples as classes") if classes == 12 else nullcontext():
+        assert_equals_dense(head, "tiled", lambda labels: margins if count == 12 else margins[labels])
 
 
 def test_margins_can_be_learnt():

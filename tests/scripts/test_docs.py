@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from helpers import ROOT, examples, fork, python, run_train, series, vgpu
+from helpers import ROOT, assert_identical, examples, fork, python, refused, run_train, saved, series, vgpu
 
 import heads
 from embed import load_model
@@ -79,7 +79,14 @@ def test_the_pages_own_trainer_backbone_and_margin(flags, animals, tmp_path, mon
     monkeypatch.setattr(sys, "argv", ["mine.py", *map(str, flags + own)])
     with patch.dict(heads.MARGINS), patch.dict(BACKBONES):
         exec("\n".join(blocks), {"__name__": "__main__"})
-        run_train(*flags, "--backbone", "with_quality", "--out_dir", tmp_path / "quality", "--max_steps", 1)
+        flags += ["--max_steps", 1, "--image_size", 32]
+        run_train(*flags, "--backbone", "resnet14_gem", "--pretrained", "none", "--out_dir", tmp_path / "base")
+        more = ["--backbone", "with_quality", "--pretrained", tmp_path / "base", "--lr", 0]
+        run_train(*flags, *more, "--out_dir", tmp_path / "quality")
+        weights = [saved(tmp_path / run)["backbone/body.projection.weight"] for run in ("base", "quality")]
+        assert_identical(*weights)
+        with refused("doesn't fit: it lacks upper.weight"):
+            load_model(tmp_path / "base", backbone="with_quality")
         assert load_model(tmp_path / "quality").feature_dim == 16 + 32
     ages = series(tmp_path / "run", "train/age")
     assert sum(ages[-4:]) < sum(ages[:4])

@@ -1,5 +1,6 @@
 """--margin_by_size, and margins that a trainer sets for each class."""
 
+import json
 import shutil
 
 import pytest
@@ -23,6 +24,7 @@ def flags(flags, faces, smooth, tmp_path):
     return [*flags, *smooth, "--data_path", data]
 
 
+@pytest.mark.filterwarnings("ignore:there are as many samples")
 @pytest.mark.parametrize("how", ["flag", "build", "compute_loss"])
 def test_the_first_loss_is_that_of_the_formula(how, flags, tmp_path, capsys):
     t = SIZES**-0.25
@@ -66,4 +68,24 @@ def test_it_replaces_a_recipe_s_margin_and_is_refused_where_it_cannot_count(flag
     with refused("Softmax has no margin to set"):
         run_train(
             *flags, "--loss", "softmax", trainer=modified(lambda it: setattr(it.head.margin, "margin", 1 / SIZES))
+        )
+
+
+def test_a_scheduled_margin_and_scale_do_not_replace_the_flags_on_a_resume(flags, tmp_path):
+    def build(self):
+        self.peaks = self.head.margin.margin, self.head.margin.scale
+
+    def compute_loss(self, features, batch):
+        self.head.margin.margin, self.head.margin.scale = (peak * self.step / 7 for peak in self.peaks)
+        return self.head(features, batch.labels).loss
+
+    assert_resumes_exactly([*flags, "--margin", 0.5], tmp_path, modified(build, compute_loss=compute_loss))
+    record = json.loads((tmp_path / "broken/run.json").read_text())
+    assert (record["margin"], record["scale"]) == (0.5, 30)
+    with pytest.raises(ValueError, match="Softmax has no margin to set"):
+        run_train(
+            *flags,
+            "--loss",
+            "softmax",
+            trainer=modified(lambda it: setattr(it, "peaks", (1, 1)), compute_loss=compute_loss),
         )

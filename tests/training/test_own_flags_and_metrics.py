@@ -211,3 +211,13 @@ def test_a_mistake_is_refused_before_any_step(returned, more, message, validated
 def test_best_by_needs_a_validation_set(flags):
     with refused("--best_by map needs a validation set"):
         run_train(*flags, "--best_by", "map")
+
+
+def test_a_module_may_not_take_one_of_the_trainer_s_names(flags):
+    def holding(name):
+        return modified(lambda self: setattr(self, name, self.add(f"my_{name}", nn.Linear(1, 1))))
+
+    for name in ("schedule", "ema"):
+        with refused(f"sets self.{name}, a name that the trainer needs"):
+            run_train(*flags, trainer=holding(name))
+    run_train(*flags, "--max_steps", 1, trainer=holding("memory"))

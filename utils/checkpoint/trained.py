@@ -80,7 +80,10 @@ def load_backbone(
 
     def built(size: tuple[int, int]) -> Backbone:
         backbone = build_backbone(options.backbone, options.feature_dim, size)
-        load_weights(backbone, weights, str(path))
+        if untrained := load_weights(backbone, weights, str(path)).untrained:
+            raise UserError(
+                f"{path} doesn't fit: it lacks {untrained[0]}; restore the backbone that it was trained with"
+            )
         if probe:
             probe.restore(backbone)
         return backbone.eval()

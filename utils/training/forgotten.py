@@ -3,7 +3,7 @@
 `attributes` are always the trainer's, by name.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 
 from torch import Tensor, nn
 
@@ -40,6 +40,13 @@ def require_none_on_the_host(error: RuntimeError, components: Components, attrib
         if tensor not in components.owners and tensor.device.type != components.devices[0].type:
             cause = f"the step failed ({first_sentence(error)}), and the host holds a parameter"
             raise _forgotten(cause, tensor, holder) from None
+
+
+def require_free_names(taken: Set[str], attributes: Mapping[str, object]) -> None:
+    """A module under one of the trainer's own names would replace a part of it, or be replaced."""
+    for name in sorted(taken):
+        if isinstance(attributes.get(name), nn.Module | Replicas | Tensor):
+            raise UserError(f"build() sets self.{name}, a name that the trainer needs for itself: choose another")
 
 
 def note_unsaved_modules(components: Components, attributes: Mapping[str, object]) -> None:

@@ -41,7 +41,11 @@ def _difference_from_registered(backbone: Backbone, options: Options) -> str:
             return ""
         if isinstance(error, UserError) or "CUDA error" in str(error):
             raise
-        return "it has other layers" if "state_dict" in str(error) else f"it fails by itself: {first_sentence(error)}"
+        if "state_dict" in str(error):
+            return "it has other layers"
+        cause = f"this run's backbone can't embed made-up images (it fails by itself: {first_sentence(error)})"
+        warn(f"{cause}, so evaluate.py and export.py may fail too: let its forward need only the images and its inputs")
+        return ""
 
 
 def _require_pretrained_network(backbone: Backbone, options: Options) -> None:

@@ -239,8 +239,9 @@ class Checkpoints:
         """The options, with what the run has learnt in place of those that were left open."""
         options, replicas = self._options, self._components.replicas()[0]
         margin = self._components.by_name["head"].module.margin
-        settings = {"margin": margin.margin, "scale": margin.scale}
-        learnt = {name: value for name, value in settings.items() if isinstance(value, float)}
+        # Not the loss's present values, which the trainer may be scheduling.
+        defaults = {"margin": None if options.margin_by_size else margin.default_margin, "scale": margin.default_scale}
+        learnt = {name: value for name, value in defaults.items() if getattr(options, name) is None}
         return options_record(options) | {
             **(learnt if type(margin) is options.margin_type else {}),
             "out_dir": str(self._run),
