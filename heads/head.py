@@ -290,7 +290,7 @@ class ShardedHead(nn.Module):
         margin = self.margin
         if margin.margin is not None and type(margin) in (Softmax, MagFace):
             raise ValueError(f"{type(margin).__name__} has no margin to set: choose another loss, such as arcface")
-        if not getattr(margin.margin, "ndim", isinstance(margin.margin, list)):
+        if not getattr(margin.margin, "ndim", isinstance(margin.margin, list)) or len(margin.margin) == 1:
             return None
         if not torch.as_tensor(margin.margin).requires_grad:
             margin.margin = move(torch.as_tensor(margin.margin), self.am_branches[0].device)

@@ -59,6 +59,11 @@ def test_margins_can_be_learnt():
     assert head.margin.margin.grad.nonzero().flatten().tolist() == labels.unique().tolist()
 
 
+def test_one_number_in_a_vector_is_every_class_s():
+    head = make_head(loss=make_margin("arcface", nn.Parameter(torch.tensor([0.25]))))
+    assert_equals_dense(head, "tiled", lambda labels: [0.25] * 12)
+
+
 def test_a_margin_for_each_sample_has_a_gradient():
     head, quality = make_head(loss="curricularface"), torch.rand(12, requires_grad=True)
     head.margin.margin = 0.5 * quality
