@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -124,8 +124,13 @@ def training_batches(
 ) -> Iterator[Iterator[Batch]]:
     """One batch for each step. `rows` are those of the global batch that this process reads."""
     mine = np.array(rows or range(order.batch_size))
-    requests = ((epoch, places[mine], indices[mine]) for epoch, places, indices in order.batches(steps))
-    first = list(islice(requests, 1))  # a sampler that fails does so before any worker starts
+    reader, running = _Reader(data.images, augmentation, order.seed, replaces_damaged=True), ExitStack()
+
+    def read(stretch: range) -> Iterator[_Read]:
+        running.close()  # the workers of the stretch before
+        requests = ((epoch, places[mine], indices[mine]) for epoch, places, indices in order.batches(stretch))
+        first = list(islice(requests, 1))  # a sampler that fails does so before any worker starts
+        return running.enter_context(workers.map(reader, chain(first, requests)))
 
     def batches(results: Iterator[_Read]) -> Iterator[Batch]:
         damaged = DamagedImages("trained on", max_damaged)
@@ -142,9 +147,9 @@ def training_batches(
                 numbers, columns = numbers.pin_memory(), columns.map(Tensor.pin_memory)
             yield Batch(pixels, numbers[0], numbers[1], columns, len(damaged))
 
-    reader = _Reader(data.images, augmentation, order.seed, replaces_damaged=True)
-    with workers.map(reader, chain(first, requests)) as results:
-        yield batches(results)
+    with running:
+        now, *later = order.stretches(steps)
+        yield batches(chain(read(now), chain.from_iterable(map(read, later))))
 
 
 @contextmanager

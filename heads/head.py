@@ -149,7 +149,9 @@ class ShardedHead(nn.Module):
         self.am_branches = cast(Sequence[Branch], branches)
         if class_sizes is not None:
             self.margin.set_class_sizes(torch.as_tensor(class_sizes, dtype=torch.get_default_dtype(), device="cpu"))
-        self.margin.to(self.am_branches[0].device)
+        margins = self._margin_vector()
+        if margins is not None and not margins.requires_grad:  # now, and not in every step
+            self.margin.margin = margins.to(self.am_branches[0].device, copy=True)
         self.take_class_margins()
 
     def logits(self, features: Tensor, labels: Tensor | None = None) -> list[Tensor]:
@@ -184,6 +186,7 @@ class ShardedHead(nn.Module):
     def take_class_margins(self) -> None:
         """Before any batch, a vector as the margin can only be the classes'. That settles it where B equals C."""
         margins = self._margin_vector()
+        self.margin.to(self.am_branches[0].device)
         self._has_class_margins = margins is not None
         if margins is not None and margins.shape != (self.num_classes,):
             raise ValueError(f"the margins are {list(margins.shape)}: give one for each of {self.num_classes} classes")
@@ -286,15 +289,13 @@ class ShardedHead(nn.Module):
         return [move(tensor, branch.device) for branch in self.am_branches]
 
     def _margin_vector(self) -> Tensor | None:
-        """None if the margin is one number. Constants move to the first device once, and not in every step."""
+        """None if the margin is one number."""
         margin = self.margin
         if margin.margin is not None and type(margin) in (Softmax, MagFace):
             raise ValueError(f"{type(margin).__name__} has no margin to set: choose another loss, such as arcface")
         if not getattr(margin.margin, "ndim", isinstance(margin.margin, list)) or len(margin.margin) == 1:
             return None
-        if not torch.as_tensor(margin.margin).requires_grad:
-            margin.margin = move(torch.as_tensor(margin.margin), self.am_branches[0].device)
-        return margin.margin
+        return torch.as_tensor(margin.margin)
 
     @contextmanager
     def _margins_of(self, labels: Tensor) -> Iterator[None]:
@@ -307,7 +308,7 @@ class ShardedHead(nn.Module):
             each = f"each of the {self.num_classes} classes, or of the {len(labels)} samples"
             raise ValueError(f"the margins are {list(given.shape)}: give one for {each}")
         attributes = vars(self.margin)  # where a plain attribute hides a parameter or a buffer too
-        is_plain, margins = "margin" in attributes, move(given, first.device)
+        plain, margins = attributes.get("margin"), move(given, first.device)
         if len(given) == self.num_classes and (self._has_class_margins or len(given) != len(labels)):
             margins = margins[move(labels.long(), first.device).clamp(0, self.num_classes - 1)]
         elif len(given) == self.num_classes:
@@ -320,8 +321,8 @@ class ShardedHead(nn.Module):
         try:
             yield
         finally:
-            attributes["margin"] = given
-            if not is_plain:
+            attributes["margin"] = plain
+            if plain is None:
                 del attributes["margin"]
 
     def _adjustments(self, targets: Targets, scale: Tensor | float) -> list[NegativeLogits | None]:

@@ -52,10 +52,27 @@ def test_outputs_and_inputs_give_the_cpu_s_result(flags, animals, tmp_path):
 
 
 @pytest.mark.parametrize("loss", ["circle", "curricularface"])
-def test_margins_for_each_class_keep_the_graphs(compare, loss):
+def test_margins_for_each_class_keep_the_graphs(compare, flags, smooth, tmp_path, loss):
     class ByClass(Trainer):
         def build(self):
             super().build()
-            self.head.margin.margin = torch.linspace(0.1, 0.4, self.head.num_classes)
+            self.head.margin.margin = self.margins = torch.zeros(self.head.num_classes)
 
-    assert compare("--loss", loss, trainer=ByClass, stops=(3,)) == ([ALL] * 3, [])
+        def train_step(self, batch):
+            torch.linspace(0.1, self.step / 6, len(self.margins), out=self.margins)  # in place, on the host
+            super().train_step(batch)
+
+    more = ["--loss", loss, "--lr", 1e-5, *smooth]
+    assert compare(*more, trainer=ByClass, stops=(3,)) == ([ALL] * 3, [])
+    run_train(*flags, *more, "--gpus", "cpu,cpu", "--max_steps", 3, "--out_dir", tmp_path / "cpu", trainer=ByClass)
+    assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "cpu"), rel=5e-3)
+
+
+def test_learnt_margins_move_to_the_gpu_and_are_trained(flags, tmp_path):
+    class Learns(Trainer):
+        def build(self):
+            super().build()
+            self.head.margin.margin = nn.Parameter(torch.full([self.head.num_classes], 0.3))
+
+    run_train(*flags, "--max_steps", 2, trainer=Learns)
+    assert saved(tmp_path / "run")["training/head/module/margin"].min() < 0.29

@@ -40,7 +40,7 @@ def test_every_loss_with_a_margin_takes_one_for_each_class(loss, path, classes):
     margins = margins_for(loss, classes)
     head = make_head(classes, loss=loss, margin=margins, workspace_mib=0.004, label_smoothing=0.1)
     assert_equals_dense(head, path, lambda labels: margins[labels])
-    assert head.margin.margin is margins
+    assert torch.equal(head.margin.margin, margins)
 
 
 @pytest.mark.parametrize(("classes", "count"), [(53, 53), (53, 12), (12, 12)])

@@ -1,5 +1,6 @@
 """`build_sampler`: any batch sampler sets the schedule and the batches, and resumes exactly."""
 
+import multiprocessing
 import random
 
 import numpy as np
@@ -86,6 +87,24 @@ def test_its_draws_reach_neither_the_step_nor_the_workers(flags, tmp_path):
     assert_identical(saved(tmp_path / "run"), saved(tmp_path / "ahead"))
 
 
+def test_it_is_iterated_when_the_epoch_before_is_over(flags):
+    def build_sampler(trainer):
+        class Follows:
+            def __len__(self):
+                return 3
+
+            def __iter__(self):
+                steps.append(trainer.step)
+                return iter([range(12)] * 3)
+
+        return Follows()
+
+    steps = []
+    run_train(*flags, "--num_epochs", 3, "--num_workers", 1, trainer=modified(build_sampler=build_sampler))
+    assert steps == [0, 3, 6]
+    assert not multiprocessing.active_children()
+
+
 def test_the_default_sampler_can_be_wrapped(flags, tmp_path):
     def build_sampler(self):
         return list(Trainer.build_sampler(self))
@@ -152,4 +171,4 @@ main({[*map(str, flags), "--num_workers", "1"]}, type("T", (Trainer,), {{"build_
 """
     last_line = python("-c", script, status=1).splitlines()[-1]
     assert last_line.startswith("error: the Shrinks that build_sampler returns yields 11 images")
-    assert f"step {len(series(tmp_path / 'run'))} is saved" in last_line
+    assert "step 8 is saved" in last_line
