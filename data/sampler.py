@@ -47,8 +47,10 @@ class BatchSampler:
         self._epoch = epoch
 
     def __iter__(self) -> Iterator[list[int]]:
-        dealt = self.dealt
-        return (batch[dealt].tolist() for batch in self.undealt(self._epoch))
+        """Each pass is the next epoch, so that a sampler which wraps this one need not call `set_epoch`."""
+        batches, dealt = self.undealt(self._epoch), self.dealt
+        self._epoch += 1
+        return (batch[dealt].tolist() for batch in batches)
 
     def undealt(self, epoch: int) -> np.ndarray:
         """[steps, B] that epoch's batches."""

@@ -10,6 +10,7 @@ from helpers import assert_identical, python, refused, run_example, run_train, s
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, WeightedRandomSampler
 from trainer_helpers import assert_resumes_exactly, modified, recorded
 
+import data
 from train import Trainer
 
 WEIGHTS = [1.0] * 48 + [0.0] * 48
@@ -39,7 +40,21 @@ class Distributed(BatchSampler):
         self.sampler.set_epoch(epoch)
 
 
+class AroundOurs:
+    """It does not pass `set_epoch` on."""
+
+    def __init__(self):
+        self.ours = data.BatchSampler(np.zeros(24, int), 12, seed=0)
+
+    def __len__(self):
+        return len(self.ours)
+
+    def __iter__(self):
+        return (batch[::-1] for batch in self.ours)
+
+
 SAMPLERS = {
+    "around ours": AroundOurs,
     "weighted": lambda: BatchSampler(WeightedRandomSampler(WEIGHTS, 24), 12, drop_last=False),
     "own generator": lambda: BatchSampler(
         WeightedRandomSampler(WEIGHTS, 24, generator=torch.Generator().manual_seed(1)), 12, drop_last=True
