@@ -12,7 +12,7 @@ from heads.links import move
 
 from .backbone import Backbone
 from .outputs import features_of
-from .replay import Rewind
+from .replay import Rewind, keeping_modes
 
 IMAGES = 4
 TOLERANCE = 0.03  # of how far the images' features lie apart, which is all that a network tells of them
@@ -97,16 +97,14 @@ def made_up_inputs(input_names: Mapping[str, list[str] | None], images: int) -> 
 @contextmanager
 def _undisturbed(backbone: Backbone) -> Iterator[None]:
     """Evaluation mode, in float32, with no compiling and no search for kernels. Training goes on as if nothing ran."""
-    device, modes = backbone.gain.device, [(layer, layer.training) for layer in backbone.modules()]
+    device = backbone.gain.device
     rewind, benchmark = Rewind([device]), torch.backends.cudnn.benchmark
     eagerly = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
     try:
-        with eagerly, torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with eagerly, torch.no_grad(), torch.autocast(device.type, enabled=False), keeping_modes([backbone]):
             torch.backends.cudnn.benchmark = False
             backbone.eval()
             yield
     finally:
         torch.backends.cudnn.benchmark = benchmark
         rewind()
-        for layer, mode in modes:
-            layer.training = mode

@@ -1,12 +1,12 @@
 """Running a forward pass a second time exactly as the first: the same dropout, precision and statistics."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from heads.snapshot import Snapshot
 from utils.errors import UserError
@@ -36,6 +36,17 @@ class Rewind:
         set_random_states(self._devices, self._torch)
         random.setstate(self._python)
         np.random.set_state(self._numpy)
+
+
+@contextmanager
+def keeping_modes(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Afterwards each layer is in the mode that it had. `train()` would also thaw those that a user has frozen."""
+    modes = [(layer, layer.training) for module in modules for layer in module.modules()]
+    try:
+        yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
 
 
 class Replay:

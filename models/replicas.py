@@ -18,7 +18,7 @@ from utils.errors import UserError
 from .backbone import Backbone
 from .flat import FlatBuffers, FlatGradient, all_reduce_in_16_bits, gradients_of, set_gradients
 from .outputs import BEFORE_NECK, FEATURES, Forward, Inputs, JoinedOutputs, Outputs, PixelsToOutputs, Slice, features_of
-from .replay import Replay, keeping_no_activations
+from .replay import Replay, keeping_modes, keeping_no_activations
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -224,7 +224,6 @@ class Replicas:
         """Evaluation mode with the mean of all replicas' statistics. Afterwards each is as it was."""
         groups = [group for group in zip(*self.statistics, strict=True) if group[0].is_floating_point()]
         before = Snapshot([flat for group in groups for flat in group])
-        modes = [(layer, layer.training) for backbone in self.backbones for layer in backbone.modules()]
         try:
             if groups and self.backbones[0].training and not self.freeze_bn:  # a mean would round frozen ones
                 counts = [torch.ones(1, device=device) for device in self.devices]  # other nodes' count too
@@ -233,12 +232,11 @@ class Replicas:
                 for group in groups:
                     for flat, count in zip(group, counts, strict=True):
                         flat /= count
-            self.eval()
-            yield
+            with keeping_modes(self.backbones):
+                self.eval()
+                yield
         finally:
             before.restore()
-            for layer, mode in modes:
-                layer.training = mode
 
     def most_micro_batches(self, batch_size: int) -> int:
         """BatchNorm needs two images to train on."""

@@ -13,7 +13,7 @@ from heads.links import move
 from heads.snapshot import Snapshot
 from models import MovingAverage, Replicas
 from models.flat import FlatGradient
-from models.replay import Rewind
+from models.replay import Rewind, keeping_modes
 from models.replicas import BATCH_NORMS
 from utils.checkpoint.head_state import HeadState
 from utils.checkpoint.storage import Checkpoint
@@ -351,17 +351,15 @@ class Components:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """For a user's metric. All modules are in evaluation mode, and the random generators keep no trace of it."""
-        layers = [layer for each in self for copy in each.copies() for layer in copy.modules()]
-        modes, rewind = [layer.training for layer in layers], Rewind(self.devices)
+        modules, rewind = [copy for each in self for copy in each.copies()], Rewind(self.devices)
         try:
-            for layer in layers:
-                layer.training = False
-            with torch.no_grad():
+            with keeping_modes(modules), torch.no_grad():
+                for module in modules:
+                    for layer in module.modules():
+                        layer.training = False
                 yield
         finally:
             rewind()
-            for layer, mode in zip(layers, modes, strict=True):
-                layer.training = mode
 
     def drop_graphs(self) -> None:
         """And the last step's tensors, which would keep the graphs' memory alive."""
