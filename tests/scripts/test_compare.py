@@ -26,8 +26,8 @@ class Scripted(Trainer):
         return {"mine": CURVES[self.options.loss][self.step - 1] * (1 + self.options.seed / 4)}
 
 
-def train(faces, run, *more):
-    common = ["--val_path", faces / "val", "--max_steps", 3, "--eval_every", 1, "--best_by", "mine"]
+def train(faces, run, *more, val=None):
+    common = ["--val_path", val or faces / "val", "--max_steps", 3, "--eval_every", 1, "--best_by", "mine"]
     run_train(*small_run(faces, run), *common, *more, trainer=Scripted)
     return run
 
@@ -80,16 +80,17 @@ def test_three_losses_by_two_seeds(runs, tmp_path, capsys):
     ]
 
 
-@pytest.mark.parametrize("change", ["path", "content", "second set"])
+@pytest.mark.parametrize("change", ["path", "link", "content", "second set"])
 def test_scores_from_different_sets_are_never_averaged(change, faces, tmp_path):
     data, copy = (shutil.copytree(faces, tmp_path / name) for name in ("data", "copy"))
     second = ["--val_path", copy / "val"] if change == "second set" else []
     first = train(data, tmp_path / "a", "--max_steps", 1, *second)
     next((data if change == "content" else copy).glob("val/*/*")).unlink()
-    if change == "path":
+    if change == "link":
         (data / "val").rename(data / "gone")
         (data / "val").symlink_to(copy / "val")
-    other = train(data, tmp_path / "b", "--max_steps", 1, "--seed", 1, *second)
+    val = copy / "val" if change == "path" else None
+    other = train(data, tmp_path / "b", "--max_steps", 1, "--seed", 1, *second, val=val)
     with refused("a and .*b were scored on different validation sets"):
         call(compare, first, other)
 
