@@ -79,7 +79,8 @@ def as_state_dict(backbone: Backbone, options: RunOptions, history: History | No
     state = OrderedDict(backbone.state_dict())
     # For evaluate.py. `load_state_dict` looks only for its own layers' names there, so it stays a plain state dict.
     about = {"backbone": options.backbone, "feature_dim": options.feature_dim, **preprocessing(backbone, options)}
-    about["probe"] = asdict(Probe.of(backbone, options.size))
+    probe = Probe.of(backbone, options.size)
+    about["probe"] = asdict(probe)
     if history:
         about["trained_on"] = history.for_export()  # for the --hold_out of a run that starts from this file
     state._metadata = {"shardhead": about}  # type: ignore[attr-defined]
@@ -87,7 +88,7 @@ def as_state_dict(backbone: Backbone, options: RunOptions, history: History | No
     torch.save(state, file)
     loaded = build_backbone(options.backbone, options.feature_dim, options.size).eval()
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    loaded.set_pixel_statistics(backbone.mean, backbone.std)
+    probe.restore(loaded)
     return file.getvalue(), partial(features_of, loaded)
 
 

@@ -113,9 +113,10 @@ class Columns(dict[str, Any]):
 
     def check_inputs(self, kinds: Kinds) -> None:
         """Refuses a set that lacks one of them, and warns of values that are missing or unknown."""
-        for title, values in self.inputs(kinds).items():
+        inputs = self.inputs(kinds)
+        for title, values in inputs.items():
             known = kinds[title]
-            if count := np.count_nonzero(np.isnan(values) if known is None else values < 0):
+            if count := inputs._count_missing(title):
                 what = "no number, so the backbone gets NaN"
                 if known is not None:
                     indices, names = self._as_text(title)
@@ -128,12 +129,14 @@ class Columns(dict[str, Any]):
     def summary(self) -> str:
         """For the plan."""
         parts = []
-        for title, values in self.items():
-            names = self.names.get(title)
-            missing = np.count_nonzero(np.isnan(values) if names is None else values < 0)
+        for title in self:
+            names, missing = self.names.get(title), self._count_missing(title)
             kind = "numbers" if names is None else listed(list(map(repr, names)), 3)
             parts.append(f"{title} ({kind}; {missing:,} missing)" if missing else f"{title} ({kind})")
         return ", ".join(parts)
+
+    def _count_missing(self, title: str) -> int:
+        return int(np.count_nonzero(self[title] < 0 if title in self.names else np.isnan(self[title])))
 
     def _as_text(self, title: str) -> tuple[np.ndarray, list[str]]:
         """In another table, the cells of a column of text may all happen to be numbers."""

@@ -27,7 +27,7 @@ class Order:
         self.steps_per_epoch = len(sampler)
         if not self.steps_per_epoch:
             raise self._refusal("has no batches: lower --batch_size, or mend its __len__")
-        self._is_ours = type(sampler) is BatchSampler and sampler.batch_size == batch_size
+        self.ours = sampler if type(sampler) is BatchSampler and sampler.batch_size == batch_size else None
         self._epochs_drawn = 0
 
     def require_no_other(self, *candidates: object) -> None:
@@ -37,7 +37,7 @@ class Order:
 
     def stretches(self, steps: range) -> list[range]:
         """Those within which the loader may read ahead. A user's sampler may follow the model from epoch to epoch."""
-        if self._is_ours or not steps:
+        if self.ours or not steps:
             return [steps]
         length = self.steps_per_epoch
         firsts = range(steps.start - (steps.start - 1) % length, steps.stop, length)
@@ -45,11 +45,11 @@ class Order:
 
     def batches(self, steps: range) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """For each step, counted from 1: its epoch, its images' places [B] in the epoch, and their indices [B]."""
-        sampler, epoch = self.sampler, -1
+        epoch = -1
         # Ours has its epoch as one array already, and lists of 100 million indices would stall the GPUs for seconds.
         draw, dealt = self._draw, np.arange(self.batch_size)
-        if self._is_ours and isinstance(sampler, BatchSampler):
-            draw, dealt = sampler.undealt, sampler.dealt
+        if self.ours:
+            draw, dealt = self.ours.undealt, self.ours.dealt
         for step in steps:
             step_epoch, batch = divmod(step - 1, self.steps_per_epoch)
             if step_epoch != epoch:

@@ -49,6 +49,7 @@ class Labelled:
 
     @property
     def cameras(self) -> np.ndarray | None:
+        """[N] numbered from 0, and -1 where the data names none."""
         return self.columns.get(CAMERAS)
 
     @property

@@ -79,8 +79,8 @@ def _scores_at(folder: Path, step: int) -> Scores:
     with suppress(OSError, ValueError), open(path, "rb") as lines:
         for line in lines:
             if line.startswith(b'{"step": %d,' % step):
-                scores = {tag: value for tag, value in json.loads(line).items() if tag.startswith("val/")}
-                return {tag.removeprefix("val/"): value for tag, value in scores.items()}
+                logged = json.loads(line)
+                return {tag.removeprefix("val/"): value for tag, value in logged.items() if tag.startswith("val/")}
     raise UserError(f"{path} lacks the scores of step {step}: restore it, or leave that run out")
 
 

@@ -34,8 +34,9 @@ def replicas(
         # NCCL allocates outside PyTorch's allocator when it first meets a large message. It must do so now,
         # before the head fills the GPUs.
         made.sum_gradients(DTYPES[options.gradient_dtype])
+    input_names = _input_names(made.backbones[0], columns)
     for backbone in made.backbones:
-        backbone.input_names = _input_names(backbone, columns)
+        backbone.input_names = input_names
     return made
 
 

@@ -1,5 +1,6 @@
 """The flags that a class of Options declares: ours, and those that a trainer adds in a subclass."""
 
+from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
@@ -41,8 +42,8 @@ def flags_of(options: type[Options]) -> dict[str, Flag]:
     return flags
 
 
-def require_choices(options: Options) -> None:
-    for name, flag in flags_of(type(options)).items():
+def require_choices(options: Options, known: Mapping[str, Flag]) -> None:
+    for name, flag in known.items():
         value = getattr(options, name)
         for each in value if isinstance(value, list) else [value]:
             if flag.choices and each is not None and each not in flag.choices:

@@ -78,12 +78,12 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
         values["data_path"] = paths if len(paths) > 1 else paths[0]
     values["val_path"] = [os.path.abspath(path) for path in values.get("val_path", [])]
     options = kind(**values, flags=list(map(str, sys.argv[1:] if argv is None else argv)))
-    require_choices(options)
+    require_choices(options, known)
     if run and saved.get("hold_out") and options.hold_out not in (0, saved["hold_out"]):
         cause = f"a resumed run keeps the {saved['hold_out']:,} identities that it holds out"
         raise UserError(f"--hold_out {options.hold_out}: {cause}; drop the flag, or start anew with --pretrained {run}")
     if run:
-        _print_changes(record, options)
+        _print_changes(record, options, known)
     if run and "recipe" not in flags:
         _note_an_edited_recipe(saved, known)
     return options
@@ -104,8 +104,8 @@ def _note_an_edited_recipe(saved: Mapping[str, Any], known: Mapping[str, Flag]) 
                 note(f"{name} may have changed since the run read it; add --recipe {name} to apply that")
 
 
-def _print_changes(saved: Mapping[str, Any], options: Options) -> None:
-    for name, option in flags_of(type(options)).items():
+def _print_changes(saved: Mapping[str, Any], options: Options, known: Mapping[str, Flag]) -> None:
+    for name, option in known.items():
         was, now = saved.get(name, option.default), getattr(options, name)
         is_only_resolved = name == "num_classes" and now <= was  # the run recorded the data's number
         if was != now and not is_only_resolved and name not in ("resume", "out_dir", *_FOR_ONE_START):

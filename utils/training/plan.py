@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from data import BatchSampler, Order, describe_labels
+from data import Order, describe_labels
 from heads.links import even_ranges
 from heads.tiled.spare import most_for_pytorch
 from models.replicas import BATCH_NORMS, Replicas
@@ -25,7 +25,7 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
     images, steps = len(datasets.train.images), order.steps_per_epoch
     spare = images % options.batch_size
     left_over = f"; each epoch leaves out {spare} images, chosen anew" if spare else ""
-    if type(order.sampler) is not BatchSampler:
+    if not order.ours:
         left_over = f", from {type(order.sampler).__name__}"
     by_size = ", with margins from {:g} to {:g}".format(*options.margin_by_size) if options.margin_by_size else ""
     validation = ", ".join(f"{name} ({len(each.images):,} images)" for name, each in datasets.validation.items())
@@ -57,9 +57,9 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
         warn("the run ends before its warm-up does, so it never reaches --lr: shorten the warm-up")
     if late := [f"{epoch:g}" for epoch in options.lr_drops if epoch >= options.num_epochs]:
         warn(f"the run ends before the rate drops at epoch {' and '.join(late)}: set --lr_drops to suit it")
-    if options.images_per_identity and type(order.sampler) is not BatchSampler:
+    if options.images_per_identity and not order.ours:
         note("build_sampler makes the batches, so --images_per_identity counts only if that sampler reads it")
-    if options.triplet and options.images_per_identity < 2 and type(order.sampler) is BatchSampler:
+    if options.triplet and options.images_per_identity < 2 and order.ours:
         warn("--triplet needs two images of an identity in a batch: pass --images_per_identity 4")
 
 
