@@ -13,8 +13,8 @@ import numpy as np
 from data import DataError, Labelled
 from data.boxes import CroppedImages
 from data.shaping import box_of, parts_of
-from tools.spreadsheet import Row, as_text, write_csv
 from utils.files import write_output
+from utils.spreadsheet import Row, as_text, write_csv
 
 from .features import Features
 from .scores import ImageScores, Mixed, Pair
