@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .links import Nodes, move
 
 _BLOCK_ROWS = 4096
+_GROUP = 32  # classes
 
 
 class Centers(nn.Parameter):
@@ -79,7 +80,7 @@ def nearest_classes(
         for i, shard in enumerate(shards):  # one tile of each in turn, so that all GPUs have work
             if tile := shard.classes[start : start + tile_classes]:
                 rows = slice(start * shard.sub_centers, (start + len(tile)) * shard.sub_centers)
-                best, places = shard.products(copies[i], rows).T.topk(min(k, len(tile)))
+                best, places = _contenders(shard.products(copies[i], rows), k)
                 products[i], classes[i] = largest([products[i], best], [classes[i], places + tile.start], k)
 
     def of_all_shards(parts: list[Tensor]) -> list[Tensor]:
@@ -87,6 +88,23 @@ def nearest_classes(
         return list(nodes.gather(stacked, len(shards) * nodes.count))
 
     return largest(of_all_shards(products), of_all_shards(classes), k)
+
+
+def _contenders(products: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Of a tile's products [T, B], a few [B, any] that include each feature's k largest, and their places in the tile.
+
+    Those lie in the k groups with the largest maxima, and a maximum costs a fraction of what `topk` does.
+    """
+    groups, device = len(products) // _GROUP, products.device
+    if groups < 4 * k:
+        return products.T.topk(min(k, len(products)))
+    maxima = products[: groups * _GROUP].unflatten(0, (groups, _GROUP)).amax(1)  # [groups, B]
+    chosen = maxima.T.topk(k, sorted=False).indices  # [B, k]
+    places = torch.arange(_GROUP, device=device).add(chosen[:, :, None], alpha=_GROUP).flatten(1)
+    if groups * _GROUP < len(products):
+        left_over = torch.arange(groups * _GROUP, len(products), device=device)
+        places = torch.cat([places, left_over.expand(len(places), -1)], 1)
+    return products.T.gather(1, places), places
 
 
 def largest(products: list[Tensor], classes: list[Tensor], k: int) -> tuple[Tensor, Tensor]:

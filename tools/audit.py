@@ -21,6 +21,7 @@ from utils.files import write_output
 from utils.messages import note
 from utils.options import COSINE, POSITIVE
 from utils.outputs import record_in, require_output_folder
+from utils.page import PAGE
 
 RECORD = "audit.json"  # it marks a folder whose results may be replaced
 PASS_LISTS = (pass_list.TABLE, pass_list.FOLDER)
@@ -56,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         summary = summarize(found, run)
         report.write_tables(found, args.out)
         report.write_page(found, summary, args.out)
-        print(*summary, f"open {args.out / report.PAGE}; the tables are beside it", sep="\n")
+        print(*summary, f"open {args.out / PAGE}; the tables are beside it", sep="\n")
         print(write_passed(found, run, args))
     except OSError as error:
         cause = f"{error.filename or args.out} can't be written ({error.strerror})"
@@ -71,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def claim_folder(args: argparse.Namespace, run: TrainedRun) -> None:
     """It replaces an earlier audit's tables and page, but never a list of images, on which a run may be training."""
     out, sources = args.out, list(map(os.path.abspath, args.data_path or run.options.data_paths))
-    results = RECORD, report.IMAGES, report.CLASSES, report.NOT_AUDITED, report.PAGE, *PASS_LISTS, pass_list.SETS
+    results = RECORD, report.IMAGES, report.CLASSES, report.NOT_AUDITED, PAGE, *PASS_LISTS, pass_list.SETS
     is_an_audit = record_in(out / RECORD).keys() == {"checkpoint", "data_path"}
     require_output_folder("--out", out, [run.folder, *sources], results, is_ours=is_an_audit)
     for name in PASS_LISTS:

@@ -12,7 +12,7 @@ import embed
 from embed import load_model
 from models import Backbone
 from tools import audit
-from tools.auditing import scores
+from utils.evaluation import search
 
 
 def test_gpus_give_the_cpu_s_result(flags, gpus, tmp_path):
@@ -27,8 +27,8 @@ def test_gpus_give_the_cpu_s_result(flags, gpus, tmp_path):
 
 
 def test_each_gpu_holds_its_share_of_the_classes_and_one_tile(gpus, four_gpus, monkeypatch):
-    monkeypatch.setattr(scores, "TILE_ROWS", 512)
-    monkeypatch.setattr(scores, "TILE_CLASSES", 512)
+    monkeypatch.setattr(search, "QUERIES_AT_ONCE", 512)
+    monkeypatch.setitem(search.TILE, "cuda", 512 * 512)
     draw = torch.Generator().manual_seed(0)
     centers, rows = (normalize(torch.randn(count, 16, generator=draw)) for count in (8000, 1000))
     own = (rows @ centers.T).argmax(1)
@@ -36,7 +36,7 @@ def test_each_gpu_holds_its_share_of_the_classes_and_one_tile(gpus, four_gpus, m
         torch.ones(8, 8, device=gpu) @ torch.ones(8, 8, device=gpu)
         torch.cuda.reset_peak_memory_stats(gpu)
     before = [torch.cuda.memory_allocated(gpu) for gpu in gpus]
-    cosines, classes = scores.ClassSearch(centers, gpus).nearest_others(rows, own, k=1)
+    cosines, classes = search.ClassSearch(centers, gpus).nearest_others(rows, own, k=1)
 
     expected = (rows @ centers.T).topk(2)
     torch.testing.assert_close(cosines, expected.values[:, 1:])

@@ -19,14 +19,15 @@ from data import open_training_set
 from models import BACKBONES, build_backbone
 from tools import audit, prepare
 from tools.auditing import features, scores
+from utils.evaluation import search
 
 CPUS = [torch.device("cpu")] * 3
 
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(scores, "TILE_ROWS", 7)
-    monkeypatch.setattr(scores, "TILE_CLASSES", 3)
+    monkeypatch.setattr(search, "QUERIES_AT_ONCE", 7)
+    monkeypatch.setitem(search.TILE, "cpu", 7 * 3)
     monkeypatch.setattr(features, "BLOCK_ROWS", 20)
     monkeypatch.setattr(scores, "BLOCK_ROWS", 5)
 
@@ -161,8 +162,8 @@ def test_split_and_mixed_classes_are_found_and_stray_images_are_neither():
 
 
 def test_no_tensor_grows_with_images_times_classes(monkeypatch):
-    monkeypatch.setattr(scores, "TILE_ROWS", 300)
-    monkeypatch.setattr(scores, "TILE_CLASSES", 300)
+    monkeypatch.setattr(search, "QUERIES_AT_ONCE", 300)
+    monkeypatch.setitem(search.TILE, "cpu", 300 * 300)
     monkeypatch.setattr(features, "BLOCK_ROWS", 1500)
     monkeypatch.setattr(scores, "BLOCK_ROWS", 1500)
     found = clusters(list(range(1500)), list(range(1500)))

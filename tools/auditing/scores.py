@@ -14,52 +14,16 @@ from torch import Tensor
 from torch.linalg import vecdot
 from torch.nn.functional import normalize
 
-from heads.centers import largest, nearest_classes
-from heads.links import Nodes, even_ranges, move
+from utils.evaluation.search import ClassSearch
 from utils.messages import progress
 
 from .features import BLOCK_ROWS, Features
-
-TILE_ROWS, TILE_CLASSES = 4096, 16384  # 256 MiB of products
 
 SAME_ABOVE = 0.7  # the corrected cosine between two classes' mean features
 DIFFERENT_BELOW = 0.8  # between the means of a class's two groups; high, because training has pulled them together
 PARTNERS = 5  # that are looked at for each class
 LEAST_GROUP = 3  # images
 _ROUNDS = 6
-
-
-@dataclass
-class _Vectors:
-    """One GPU's share of the classes, as `nearest_classes` takes it."""
-
-    classes: range
-    vectors: Tensor  # [classes, D]
-    sub_centers: int = 1
-
-    @property
-    def device(self) -> torch.device:
-        return self.vectors.device
-
-    def products(self, features: Tensor, rows: slice) -> Tensor:
-        return (features @ self.vectors[rows].T).T  # so that each feature's products are contiguous
-
-
-class ClassSearch:
-    def __init__(self, vectors: Tensor, devices: Sequence[torch.device]) -> None:
-        """`vectors` [C, D] has a row for each class."""
-        devices = devices[: len(vectors)]
-        self.shards = [
-            _Vectors(classes, move(vectors[classes.start : classes.stop], device))
-            for classes, device in zip(even_ranges(len(vectors), len(devices)), devices, strict=True)
-        ]
-
-    def nearest_others(self, rows: Tensor, own: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The k largest products [n, k] of each row [n, D] with a class other than its `own` [n], and those classes."""
-        rows = rows.pin_memory() if self.shards[0].device.type == "cuda" else rows
-        found = [nearest_classes(tile, self.shards, k + 1, TILE_CLASSES, Nodes()) for tile in rows.split(TILE_ROWS)]
-        products, classes = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
-        return largest([products.masked_fill(classes == own[:, None], -torch.inf)], [classes], k)
 
 
 @dataclass
