@@ -16,7 +16,7 @@ from utils.options import Parser
 from utils.outputs import require_output_file
 from utils.spreadsheet import Row, as_text, write_csv
 
-_DETAILS = re.compile(r"rank5|rank10|map_trapezoid|minp|accuracy_std|best_accuracy|(threshold|tar)_at_.*")
+_DETAILS = re.compile(r"rank5|rank10|map_trapezoid|minp|accuracy_std|best_accuracy|(threshold|tar|tpir)_at_.*")
 _OUR_TITLES = re.compile(rb"\bruns\b.*\bbest .*\blast ")
 
 

@@ -33,8 +33,16 @@ class Embedded(NamedTuple):
         return Embedded(*(move(field[index], device) for field in self))
 
 
+class Retrieved(NamedTuple):
+    scores: dict[str, float]
+    cmc: Curve
+    # For each query that is not junk, in no order, and -inf where there is none. They are cosines, unless re-ranked.
+    nearest_match: Tensor
+    nearest_other: Tensor  # of any other identity
+
+
 def retrieval_scores(queries: Embedded, gallery: Embedded, devices: Sequence[torch.device]) -> dict[str, float]:
-    return retrieve(queries, gallery, devices)[0]
+    return retrieve(queries, gallery, devices).scores
 
 
 def retrieve(
@@ -42,8 +50,8 @@ def retrieve(
     gallery: Embedded,
     devices: Sequence[torch.device],
     distances: Callable[[Tensor], Tensor] | None = None,
-) -> tuple[dict[str, float], Curve]:
-    """The scores, and the CMC curve. Gallery images with both the query's identity and its camera don't count.
+) -> Retrieved:
+    """Gallery images with both the query's identity and its camera don't count.
 
     `distances` maps indices of queries to [q, G] on the host, to rank by those and not by the cosines.
     """
@@ -54,8 +62,9 @@ def retrieve(
         _score_block(queries.rows(block, device), gallery, same_identity, distances(block) if distances else None)
         for (block, same_identity), device in blocks
     ]
-    scores = torch.cat([torch.zeros(0, 4), *(move(result, torch.device("cpu")) for result in results)]).double()
-    scores = scores[scores[:, 0].isfinite()]
+    scores = torch.cat([torch.zeros(0, 6), *(move(result, torch.device("cpu")) for result in results)]).double()
+    nearest_match, nearest_other = -scores[:, 4:].T
+    scores = scores[scores[:, 0].isfinite(), :4]
     if not len(scores):
         raise UserError("no query has a match: an identity needs a second image, from another camera if there are any")
     first_rank, *means = scores.T
@@ -65,7 +74,8 @@ def retrieve(
     }
     counts = {"queries": len(scores), "queries_without_match": len(queries.features) - len(scores)}
     ranks = torch.arange(1, 51)
-    return cmc | averages | counts, Curve(ranks.numpy(), (first_rank <= ranks[:, None]).double().mean(1).numpy())
+    curve = Curve(ranks.numpy(), (first_rank <= ranks[:, None]).double().mean(1).numpy())
+    return Retrieved(cmc | averages | counts, curve, nearest_match, nearest_other)
 
 
 def _query_blocks(queries: Embedded, gallery: Embedded, at_once: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -77,12 +87,15 @@ def _query_blocks(queries: Embedded, gallery: Embedded, at_once: int) -> Iterato
         same_identity = torch.isin(gallery.identities, queries.identities[block]).nonzero()[:, 0]
         if len(block) > 1 and len(block) * len(same_identity) > BLOCK:
             waiting += block.chunk(2)
-        elif len(same_identity):
+        elif len(block):
             yield block, same_identity
 
 
 def _score_block(queries: Embedded, gallery: Embedded, same_identity: Tensor, given: Tensor | None) -> Tensor:
-    """[q, 4]: the first match's rank, AP, trapezoid AP and INP. The rank is infinite if there is no match."""
+    """[q, 6]: the first match's rank, AP, trapezoid AP and INP; and the distances to it and to the nearest wrong image.
+
+    The rank is infinite if there is no match.
+    """
     device, step = queries.features.device, BLOCK // max(queries.features.shape)
 
     def distances_to(index: Tensor | slice) -> tuple[Embedded, Tensor]:
@@ -91,19 +104,22 @@ def _score_block(queries: Embedded, gallery: Embedded, same_identity: Tensor, gi
             return part, (queries.features @ part.features.T).neg_()
         return part, move(given[:, index].contiguous(), device)
 
-    candidates = []
+    nowhere = torch.full([len(queries.features)], torch.inf, device=device)
+    candidates = [nowhere[:, None]]  # so that there is a column even if no query has a match
     for part, to_part in map(distances_to, same_identity.split(step)):
         is_match = (queries.identities[:, None] == part.identities) & (queries.cameras[:, None] != part.cameras)
         candidates.append(torch.where(is_match, to_part, torch.inf))
-    most_matches = int(gallery.identities[same_identity].unique(return_counts=True)[1].max())
+    most_matches = max(gallery.identities[same_identity].unique(return_counts=True)[1].tolist(), default=1)
     distances = torch.cat(candidates, 1).topk(most_matches, largest=False).values  # [q, M], nearest first
 
     ahead = torch.zeros(len(distances), most_matches + 1, dtype=torch.long, device=device)
+    nearest_wrong = nowhere
     for start in range(0, len(gallery.features), step):
         part, to_part = distances_to(slice(start, start + step))
         is_wrong = (queries.identities[:, None] != part.identities) & (part.identities >= 0)
         first_match_behind = torch.searchsorted(distances, to_part)
         ahead.scatter_add_(1, first_match_behind, is_wrong.long())
+        nearest_wrong = nearest_wrong.minimum(torch.where(is_wrong, to_part, torch.inf).amin(1))
 
     hits = torch.arange(1, most_matches + 1, device=device)
     ranks, exists = (ahead[:, :-1].cumsum(1) + hits).double(), distances.isfinite()  # [q, M]
@@ -113,4 +129,6 @@ def _score_block(queries: Embedded, gallery: Embedded, same_identity: Tensor, gi
     average, trapezoid = (
         (terms * exists).sum(1) / matches for terms in (precision, (precision + precision_before) / 2)
     )
-    return torch.stack([first_rank, average, trapezoid, matches / (ranks * exists).amax(1)], 1)
+    return torch.stack(
+        [first_rank, average, trapezoid, matches / (ranks * exists).amax(1), distances[:, 0], nearest_wrong], 1
+    )

@@ -19,6 +19,7 @@ from utils.messages import say
 from utils.options import Options
 
 from .embedding import Embedder, FeaturesOverflow
+from .open_set import open_set_scores
 from .reranking import Reranked, Reranking
 from .retrieval import Curve, Embedded, retrieve
 from .verification import ALL_POWERS, roc_of_all_pairs, template_scores, verify
@@ -45,18 +46,30 @@ class Result:
         return next(key for key in ("accuracy", "map", "tar_at_far_1e-4") if key in self.scores)
 
     def __str__(self) -> str:
-        hidden = ("threshold", "best", "tar") if "map" in self.scores else ("threshold", "best")
+        hidden = ("threshold", "best", "tar", "tpir") if "map" in self.scores else ("threshold", "best")
         scores = {key: value for key, value in self.scores.items() if not key.startswith(hidden)}
         shown = (f"{key} {_text(value)}" for key, value in (scores | self.metrics).items())
         return f"{self.name} ({self.protocol}): {', '.join(shown)}"
 
     def thresholds(self) -> Iterator[str]:
-        for key, threshold in self.scores.items():
-            if key.startswith("threshold_at_far") and threshold is not None:
-                rate, accepted = 100 * float(key.rpartition("_")[2]), self.scores[key.replace("threshold", "tar")]
-                yield f"a cosine above {threshold:.6f} accepts {rate:g}% of impostors, and {accepted:.2%} of matches"
+        """Those for one pair, and then those for a search, which are higher."""
+        yield "to judge one pair of images, and not to search a gallery:"
+        for rate, threshold, accepted in self._operating_points("far", "tar"):
+            yield f"  a cosine above {threshold:.6f} accepts {rate:g}% of impostors, and {accepted:.2%} of matches"
         threshold, accuracy = self.scores["threshold_at_best_accuracy"], self.scores["best_accuracy"]
-        yield f"a cosine above {threshold:.6f} judges the most pairs rightly, {accuracy:.2%} of them"
+        yield f"  a cosine above {threshold:.6f} judges the most pairs rightly, {accuracy:.2%} of them"
+        searches = list(self._operating_points("fpir", "tpir"))
+        if searches:
+            yield "to search this very gallery (identify.py sets a threshold for another):"
+        for rate, threshold, named in searches:
+            outcome = f"names {rate:g}% of strangers, and {named:.2%} of enrolled queries rightly"
+            yield f"  a best cosine above {threshold:.6f} {outcome}"
+
+    def _operating_points(self, false: str, true: str) -> Iterator[tuple[float, float, float]]:
+        """The false rate in percent, its threshold, and the true rate."""
+        for key, threshold in self.scores.items():
+            if key.startswith(f"threshold_at_{false}_") and threshold is not None:
+                yield 100 * float(key.rpartition("_")[2]), threshold, self.scores[key.replace("threshold", true)]
 
 
 def _text(value: float | None) -> str:
@@ -137,15 +150,20 @@ def score(
         protocol = "query against gallery, " + ("across cameras" if data.uses_cameras else "cameras ignored")
     queries, gallery = queries_and_gallery(data, features)
     with tf32(False):  # its three digits would reorder near neighbours
-        distances = Reranked(queries, gallery, devices, rerank) if rerank else None
-        ranks, cmc = retrieve(queries, gallery, devices, distances)
+        plain = retrieve(queries, gallery, devices)
+        ranked = retrieve(queries, gallery, devices, Reranked(queries, gallery, devices, rerank)) if rerank else plain
         roc = roc_of_all_pairs(queries, gallery, devices)
-    scores = {**ranks, **roc.at_false_accept_rates(ALL_POWERS), **roc.at_best_accuracy()}
+    scores = {
+        **ranked.scores,
+        **roc.at_false_accept_rates(ALL_POWERS),
+        **roc.at_best_accuracy(),
+        **open_set_scores(plain),
+    }
     if rerank:
         protocol += ", re-ranked"
     if rerank and rerank != Reranking():
         protocol += f" with k1 {rerank.k1}, k2 {rerank.k2} and lambda {rerank.weight:g}"
-    return protocol, scores, roc.curves() | {"cmc": cmc}
+    return protocol, scores, roc.curves() | {"cmc": ranked.cmc}
 
 
 def queries_and_gallery(data: Labelled | QueryGallery, features: Tensor) -> tuple[Embedded, Embedded]:

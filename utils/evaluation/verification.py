@@ -21,7 +21,7 @@ from .retrieval import Curve, Embedded
 FOLDS = 10
 FALSE_ACCEPT_POWERS = (1, 2, 3, 4)  # rates of 1e-1 to 1e-4, for a list of pairs
 ALL_POWERS = (1, 2, 3, 4, 5, 6)
-_CLEARANCE = 1e-6  # of a threshold above the best impostor that it rejects, which float32 could round either way
+CLEARANCE = 1e-6  # of a threshold above the best impostor that it rejects, which float32 could round either way
 
 Scores = dict[str, float | None]
 
@@ -37,7 +37,7 @@ class Roc:
 
     def __init__(self, cosines: np.ndarray, genuine: np.ndarray, impostors: np.ndarray) -> None:
         # Place i stands for a threshold just above cosines[i], and place 0 for one that accepts everything.
-        self._cosines = np.concatenate([[-1 - 2 * _CLEARANCE], cosines])
+        self._cosines = np.concatenate([[-1 - 2 * CLEARANCE], cosines])
         self._true, self._false = (each.sum() - np.concatenate([[0], each.cumsum()]) for each in (genuine, impostors))
 
     @classmethod
@@ -60,14 +60,14 @@ class Roc:
                 place = self._first_with(self._false[place - 1])
             is_known = self._true[0] and (nearest or allowed >= 1)
             rates[f"tar_at_far_1e-{power}"] = float(self._true[place] / self._true[0]) if is_known else None
-            thresholds[f"threshold_at_far_1e-{power}"] = float(self._cosines[place]) + _CLEARANCE if is_known else None
+            thresholds[f"threshold_at_far_1e-{power}"] = float(self._cosines[place]) + CLEARANCE if is_known else None
         return rates | thresholds
 
     def at_best_accuracy(self) -> Scores:
         """Its threshold lies midway between the two cosines that it parts."""
         right = self._true + (self._false[0] - self._false)
         place = int(right.argmax())
-        threshold = self._cosines[place : place + 2].mean() + _CLEARANCE * (place + 1 == len(right))
+        threshold = self._cosines[place : place + 2].mean() + CLEARANCE * (place + 1 == len(right))
         accuracy = right[place] / (self._true[0] + self._false[0])
         return {"best_accuracy": float(accuracy), "threshold_at_best_accuracy": float(threshold)}
 
