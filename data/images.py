@@ -185,6 +185,13 @@ class GivenImages:
     def __len__(self) -> int:
         return len(self.items)
 
+    def is_a_path(self, index: int) -> bool:
+        return not isinstance(self.items[index], Image.Image)
+
+    def checksums(self) -> np.ndarray:
+        """A PIL image has none, since it may have been edited."""
+        return file_checksums(lambda index: self.name(index) if self.is_a_path(index) else "", len(self), cache=None)
+
     def name(self, index: int) -> str:
         item = self.items[index]
         return f"image {index} of the list" if isinstance(item, Image.Image) else os.fspath(item)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .links import Nodes, move
 
 _BLOCK_ROWS = 4096
-_GROUP = 32  # classes
+_GROUP = 16  # classes
 
 
 class Centers(nn.Parameter):

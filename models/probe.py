@@ -1,7 +1,7 @@
 """What a network computes for a few made-up images. Weights fit many networks, and this tells theirs from the rest."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
@@ -49,19 +49,23 @@ class Probe:
         """Whether it computes the same, as far as other hardware and precisions can."""
         if set(backbone.inputs) != self.input_names.keys():
             return False
+        with _undisturbed(backbone):
+            return self.agrees_with(lambda: self._features(backbone), backbone.gain.device)
+
+    def agrees_with(self, compute: Callable[[], Tensor], device: torch.device) -> bool:
+        """`compute` gives the made-up images' features on the host, with a network on that device."""
         if self.features is None:
             return True
         usable = self.features.abs().amax(1) < 1e30  # an untrained network may overflow
         expected = self.features[usable].double()
-        rounding = max(ROUNDING[self.device], ROUNDING[backbone.gain.device.type])
+        rounding = max(ROUNDING[self.device], ROUNDING[device.type])
         allowed = TOLERANCE * (expected - expected.mean(0)).norm() + rounding * expected.norm()
-        with _undisturbed(backbone):
-            found = self._features(backbone)
-            if found.shape != self.features.shape:
-                return False
-            difference = (found[usable] - expected).norm()
-            if difference > allowed:  # a network that draws random numbers differs even from itself
-                allowed += 2 * (found - self._features(backbone))[usable].norm()
+        found = compute()
+        if found.shape != self.features.shape:
+            return False
+        difference = (found[usable] - expected).norm()
+        if difference > allowed:  # a network that draws random numbers differs even from itself
+            allowed += 2 * (found - compute())[usable].norm()
         return bool(difference <= allowed)
 
     def _features(self, backbone: Backbone) -> Tensor:

@@ -13,13 +13,18 @@ LAYERS = [
     ["utils.devices", "utils.cluster"],
     ["utils.checkpoint"],
     ["utils.datasets", "utils.evaluation"],
-    ["utils.training"],
-    ["train", "evaluate", "embed", "export", "tools", "utils.command"],
+    ["utils.training", "utils.identification"],
+    ["train", "evaluate", "embed", "identify", "export", "tools", "utils.command"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
-    for pattern in ("train.py", "e*.py", *(f"{top}/**/*.py" for top in ("data", "heads", "models", "tools", "utils")))
+    for pattern in (
+        "train.py",
+        "identify.py",
+        "e*.py",
+        *(f"{top}/**/*.py" for top in ("data", "heads", "models", "tools", "utils")),
+    )
     for path in ROOT.glob(pattern)
 }
 

@@ -7,6 +7,7 @@ SCRIPTS = {
     "train": "shardhead.train",
     "evaluate": "shardhead.evaluate",
     "embed": "shardhead.embed",
+    "identify": "shardhead.identify",
     "export": "shardhead.export",
     "prepare": "shardhead.tools.prepare",
     "audit": "shardhead.tools.audit",

@@ -1,19 +1,27 @@
 """Writes that survive a crash: a file is either whole, or as it was."""
 
 import os
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from .errors import UserError
 
 
+def partial_file(path: Path) -> Path:
+    """Where it lies while it is written. Only a kill leaves that behind, and the next write replaces it."""
+    return path.with_name(f".{path.name}.partial")
+
+
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_file(path)
     try:
         with open(partial, "wb") as file:
+            with suppress(OSError):  # a private file stays private, where there is one and its disk has modes
+                shutil.copymode(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -42,14 +42,14 @@ def open_validation_set(path: Path, class_depth: int = 1) -> ValidationSet:
     return found
 
 
-def open_images(path: Path) -> tuple[ImageFiles | CroppedImages, Columns]:
-    """To embed: all under a folder, or all that a table lists."""
+def open_images(path: Path, inside: str = "") -> tuple[ImageFiles | CroppedImages, Columns]:
+    """To embed: all under a folder, or under that folder `inside` it; or all that a table lists."""
     description = describe(path)
     place = description.path
     images: ImageFiles | CroppedImages
     if place.is_dir():
         description.allow_only("a folder", *_KEYS_OF_FOLDERS)
-        images = find_images(place)
+        images = find_images(place / inside)
         columns = camera_column(parse_name(name, description.name_pattern)[1] for name in images.paths)
     elif place.suffix.lower() in (".rec", ".bin") or is_image_name(place.name) or kind_of(place):
         raise UserError(f"{place} is neither a folder nor a table: name a folder of images, or a table that lists them")
@@ -67,6 +67,10 @@ def has_query_and_gallery(path: Path) -> bool:
     return layout is not None and all((description.path / part).exists() for part in layout[1:])
 
 
+def is_recordio(path: Path) -> bool:
+    return (path.suffix.lower() == ".rec" and path.is_file()) or (path / "train.rec").is_file()
+
+
 def _require_matches(found: Labelled | QueryGallery, description: Description) -> None:
     without, count = queries_without_match(found)
     if count and 2 * without <= count:
@@ -81,7 +85,7 @@ def _require_matches(found: Labelled | QueryGallery, description: Description) -
 
 def _read_labelled(description: Description, class_depth: int) -> Labelled:
     path = description.path
-    if (path.suffix.lower() == ".rec" and path.is_file()) or (path / "train.rec").is_file():
+    if is_recordio(path):
         description.allow_only("RecordIO", "skip_labels")
         return read_recordio(path if path.is_file() else path / "train.rec")
     if not (description.name_pattern and path.is_dir()):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from data import Columns, DamagedImages, Images, Workers, plain_batches
-from models.probe import made_up_inputs
+from models.probe import IMAGES, made_up_images, made_up_inputs
 from utils.cluster import Cluster
 from utils.errors import UserError, first_sentence, may_be_out_of_memory
 from utils.messages import progress
@@ -65,7 +65,7 @@ class Embedder:
 
         def embedded() -> Iterator[EmbeddedBatch]:
             for pixels, read in batches:
-                features = self._embed(pixels.flip(3) if self.bgr else pixels, inputs.rows(read).tensors())
+                features = self._embed(self._in_its_order(pixels), inputs.rows(read).tensors())
                 yield EmbeddedBatch(read, pixels, features)
                 bar.update(len(read))
 
@@ -79,6 +79,14 @@ class Embedder:
         features, checksums = cluster.in_unison(self._my_share, images, columns, hosts.mine(len(images)))
         cluster.in_unison(to_unit_length if unit else finite_norms, features)
         return hosts.gather(features, len(images)), zlib.crc32(hosts.gather(checksums, len(images)).numpy().data)
+
+    def made_up_features(self) -> Tensor:
+        """[IMAGES, D] of any length, as a `Probe` holds them."""
+        inputs = Columns(made_up_inputs(self.network.input_names, IMAGES))
+        return self._embed(self._in_its_order(made_up_images(self.size)), inputs).float()
+
+    def _in_its_order(self, pixels: Tensor) -> Tensor:
+        return pixels.flip(3) if self.bgr else pixels
 
     def _my_share(self, images: Images, columns: Columns, mine: range) -> tuple[Tensor, Tensor]:
         features, checksums = torch.empty(len(mine), self.feature_dim), torch.empty(len(mine), dtype=torch.long)

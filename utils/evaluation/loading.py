@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from data import Columns, Workers
+from data import Columns, DamagedImages, Images, Workers
 from data.images import GivenImages
 from data.jpeg import Size
 from models import Backbone, Loaded, Replicas, build_backbone, load_weights, read_tensors
@@ -28,11 +28,12 @@ from utils.messages import note, warn
 from utils.options import POSITIVE, SIZE, WORKERS_HELP, Parser, parse_size
 from utils.user_code import Code, add_code_flag, import_code
 
-from .embedding import Embedder
+from .embedding import Embedder, to_unit_length
 from .onnx_model import OnnxModel
 
 _FACE_BACKBONES = ("iresnet", "mobilefacenet")  # whose published weights all take 112x112
 _RAW_PIXELS = [0.0] * 3, [1 / 255] * 3  # the mean and deviation that leave pixels from 0 to 255 as they are
+ImageList = Iterable[str | os.PathLike[str] | Image.Image]
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Preprocessing:
 class Model:
     """What `load_model` returns."""
 
+    checkpoint: str  # an absolute path
     embedder: Embedder
     preprocessing: Preprocessing
     run: RunOptions | None  # if it came from one
@@ -74,24 +76,48 @@ class Model:
         """The columns that it takes beside the images: the names that training saw in each, or None for numbers."""
         return self.embedder.network.input_names
 
-    def embed(self, images: Iterable[str | os.PathLike[str] | Image.Image], **inputs: Any) -> np.ndarray:
+    @property
+    def devices(self) -> list[torch.device]:
+        return self.embedder.network.devices
+
+    def embed(self, images: ImageList, **inputs: Any) -> np.ndarray:
         """Paths and PIL images, and a list for each of the model's inputs -> float32 [N, D] of unit length."""
+        return self.embed_set(*self.given(images, inputs))[0]
+
+    def given(self, images: ImageList, inputs: Mapping[str, Any]) -> tuple[GivenImages, Columns]:
+        """A program's arguments as a set."""
         if isinstance(images, str | os.PathLike | Image.Image):
-            raise UserError("embed takes a list of images: pass [image] for one, or sorted(folder.glob('*.jpg'))")
+            raise UserError("images come as a list: pass [image] for one, or sorted(folder.glob('*.jpg'))")
         items = list(images)
         for item in items:
             if not isinstance(item, str | os.PathLike | Image.Image):
                 raise UserError(
-                    f"embed takes paths and PIL images, not {type(item).__name__}: "
+                    f"a list of images takes paths and PIL images, not {type(item).__name__}: "
                     "use Image.open for a file's content, or Image.fromarray for RGB pixels in uint8"
                 )
-        columns, embedder = Columns.given(inputs, self.inputs, len(items)), self.embedder
+        columns = Columns.given(inputs, self.inputs, len(items))
         columns.check_inputs(self.inputs)
-        if len(items) <= embedder.batch_size or any(isinstance(item, Image.Image) for item in items):
+        return GivenImages(items), columns
+
+    def embed_set(
+        self, images: Images, columns: Columns, damaged: DamagedImages | None = None, indices: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Float32 [n, D] of unit length, and the indices [n] of their images, as `Embedder.batches` reads them."""
+        indices, embedder = np.arange(len(images)) if indices is None else indices, self.embedder
+        holds_pixels = isinstance(images, GivenImages) and not all(map(images.is_a_path, range(len(images))))
+        if len(indices) <= embedder.batch_size or holds_pixels:
             embedder = replace(embedder, workers=Workers())  # starting them, or sending them images, would cost more
-        with borrowed(embedder.network.devices):
-            features, _ = embedder.whole_set(GivenImages(items), columns)
-        return features.float().numpy()
+        features, read = torch.empty(len(indices), self.feature_dim, dtype=torch.float32), list[int]()
+        with borrowed(self.devices), embedder.batches(images, columns, indices, damaged) as batches:
+            for batch in batches:
+                features[len(read) : len(read) + len(batch.indices)] = batch.features
+                read += batch.indices
+        return to_unit_length(features[: len(read)]).numpy(), np.array(read, np.int64)
+
+    def made_up_features(self) -> Tensor:
+        """They tell this model, with its preprocessing, from any other."""
+        with borrowed(self.devices):
+            return self.embedder.made_up_features()
 
     def backbone(self) -> Backbone:
         """A new copy of the network, on the CPU and in evaluation mode. `Trainer.replicate` takes this method."""
@@ -172,7 +198,7 @@ def load_model(
             factory = partial(source.build, used.size, *statistics)
             network = Replicas(factory, devices, freeze_bn=True).eval()
         embedder = Embedder(network, used.size, used.mirror, batch_size, workers, bgr=bgr)
-    return Model(embedder, used, run, factory)
+    return Model(os.path.abspath(path), embedder, used, run, factory)
 
 
 def embedding_parser(description: str | None, checkpoint: str) -> Parser:

@@ -1,9 +1,8 @@
 """The head's search for the nearest centres, over vectors of another kind: a gallery's, or an audit's."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import reduce
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,49 +10,66 @@ from torch import Tensor
 
 from heads.centers import largest, nearest_classes
 from heads.links import Nodes, move
-from heads.tiled.tile_math import best_sub_center
 from utils.devices import borrowed, tf32
 
 QUERIES_AT_ONCE = 1024
-# Products held at a time. A CPU is quickest with 16 MiB, which it need not map anew, and a GPU with few launches.
-TILE = {"cpu": 2**22, "cuda": 2**26}
-_MOST_CLASSES = 2**16  # in a tile, however few the queries are
+TILE = {"cpu": 2**23, "cuda": 2**25}  # products at a time; a CPU is quickest in its cache, and a GPU with few launches
+_MOST_ROWS = 2**16  # in a tile, however few the queries are
 
 
-@dataclass
-class _Vectors:
-    """One GPU's share of the classes, as `nearest_classes` takes it."""
+class Share(NamedTuple):
+    """One device's part of the classes."""
 
     classes: range
     vectors: Tensor  # [rows, D]
-    starts: np.ndarray  # [classes + 1] each one's first row, counted over all shards
-    sub_centers: int = 1  # so that `products` is asked for classes, since ours differ in their numbers of rows
+    starts: np.ndarray  # [classes + 1] each one's first row, counted over all devices
 
-    @property
-    def device(self) -> torch.device:
-        return self.vectors.device
+
+class _Tiles:
+    """A share as `nearest_classes` takes it, for one search. Each tile's products overwrite those before."""
+
+    sub_centers = 1  # so that `products` is asked for classes, since ours differ in their numbers of rows
+
+    def __init__(self, share: Share, tile_rows: int, queries: int) -> None:
+        self.classes, self._vectors, self._starts = share
+        self.device, self._tile_rows = share.vectors.device, tile_rows
+        # New memory for each tile would cost a CPU a tenth of its time, and leave its heap full of holes.
+        self._by_class = share.vectors.new_empty(min(tile_rows, len(self.classes)) * queries)
+        has_several_rows = len(share.vectors) > len(self.classes)
+        self._by_row = share.vectors.new_empty(min(tile_rows, len(share.vectors)) * queries if has_several_rows else 0)
 
     def products(self, features: Tensor, classes: slice) -> Tensor:
         """[classes, B] of each class's nearest row."""
-        most_rows, parts = max(1, TILE[self.device.type] // len(features)), []
-        for block in self._blocks(classes, most_rows):
-            pieces = block.split(most_rows, dim=1)  # only a huge class has several
-            parts.append(reduce(torch.maximum, (_nearest_row(piece, features) for piece in pieces)))
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        blocks = list(self._blocks(classes))
+        best = _matrix(self._by_class, classes.stop - classes.start, len(features))
+        for block, out in zip(blocks, best.split(list(map(len, blocks))), strict=True):
+            if block.shape[1] == 1:
+                torch.mm(block[:, 0], features.T, out=out)
+                continue
+            first, *others = block.split(self._tile_rows, dim=1)  # only a huge class has several pieces
+            torch.amax(self._of_rows(first, features), 1, out=out)
+            for piece in others:
+                out.clamp_(min=self._of_rows(piece, features).amax(1))
+        return best
 
-    def _blocks(self, classes: slice, most_rows: int) -> Iterator[Tensor]:
+    def _blocks(self, classes: slice) -> Iterator[Tensor]:
         """Views [classes, size, D] of neighbours that have the same number of rows."""
-        starts = self.starts[classes.start : classes.stop + 1] - self.starts[0]
+        starts = self._starts[classes.start : classes.stop + 1] - self._starts[0]
         sizes = np.diff(starts)
         changes = np.flatnonzero(np.diff(sizes)) + 1
         for first, end in pairwise([0, *changes, len(sizes)]):
             size = int(sizes[first])
-            by_class = self.vectors[starts[first] : starts[end]].unflatten(0, (-1, size))
-            yield from by_class.split(max(1, most_rows // size))
+            by_class = self._vectors[starts[first] : starts[end]].unflatten(0, (-1, size))
+            yield from by_class.split(max(1, self._tile_rows // size))
+
+    def _of_rows(self, block: Tensor, features: Tensor) -> Tensor:  # [classes, size, D] -> [classes, size, B]
+        rows = block.flatten(0, 1)
+        products = torch.mm(rows, features.T, out=_matrix(self._by_row, len(rows), len(features)))
+        return products.unflatten(0, block.shape[:2])
 
 
-def _nearest_row(rows: Tensor, features: Tensor) -> Tensor:  # [classes, size, D] and [B, D] -> [classes, B]
-    return best_sub_center(rows.flatten(0, 1) @ features.T, rows.shape[1])
+def _matrix(memory: Tensor, rows: int, columns: int) -> Tensor:
+    return memory[: rows * columns].view(rows, columns)
 
 
 class ClassSearch:
@@ -66,19 +82,20 @@ class ClassSearch:
         """
         starts = np.arange(len(vectors) + 1) if starts is None else starts
         cuts = starts.searchsorted(np.linspace(0, len(vectors), len(devices) + 1).astype(starts.dtype))  # even in rows
-        self.shards = [
-            _Vectors(range(first, end), move(vectors[starts[first] : starts[end]], device), starts[first : end + 1])
+        self.shares = [
+            Share(range(first, end), move(vectors[starts[first] : starts[end]], device), starts[first : end + 1])
             for (first, end), device in zip(pairwise(cuts.tolist()), devices, strict=True)
             if first < end
         ]
 
     def nearest(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The k largest products [n, k] of each query [n, D] with different classes, and those classes."""
-        device = self.shards[0].device
-        tile_classes = max(1, min(_MOST_CLASSES, TILE[device.type] // max(1, min(len(queries), QUERIES_AT_ONCE))))
+        device, at_once = self.shares[0].vectors.device, max(1, min(len(queries), QUERIES_AT_ONCE))
+        tile_rows = min(_MOST_ROWS, TILE[device.type] // at_once)
         with borrowed([device]), tf32(False):  # its three digits would reorder near neighbours
+            shards = [_Tiles(share, tile_rows, at_once) for share in self.shares]
             queries = queries.pin_memory() if device.type == "cuda" else queries
-            found = [nearest_classes(x, self.shards, k, tile_classes, Nodes()) for x in queries.split(QUERIES_AT_ONCE)]
+            found = [nearest_classes(part, shards, k, tile_rows, Nodes()) for part in queries.split(at_once)]
         products, classes = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
         return products, classes
 

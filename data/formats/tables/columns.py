@@ -13,9 +13,16 @@ from ..file_names import GALLERY, PARTS, QUERY, TEST, TRAINING, VALIDATION, patt
 from .cells import JUNK, is_number, numbers_in, to_flag, to_number
 from .locate import folders_holding, image_folder
 from .table import Table
-from .titles import BOXES, CAMERAS, FLAGS, HARMLESS, IMAGES, LABELS, MARKS, SPLITS, is_listed
+from .titles import BOXES, CAMERAS, FLAGS, GALLERY_LABELS, HARMLESS, IMAGES, LABELS, MARKS, SPLITS, is_listed
 
-Purpose = Literal["training", "validation", "embedding"]
+Purpose = Literal["training", "validation", "embedding", "the gallery", "the queries", "the strangers"]
+NAMED = ("training", "validation", "the gallery")  # for these, every image needs a label
+_WORDS = {  # of a split's rows for each purpose; the first group that the table has counts
+    "training": (TRAINING[:3], TRAINING),
+    "validation": (VALIDATION, TEST),
+    "the gallery": (GALLERY[:1], GALLERY, TRAINING),
+    "the queries": (QUERY, VALIDATION, TEST),
+}
 Where = dict[int, set[str]]  # the values to keep in some columns, in lower case
 Doubts = dict[str, Lines]  # each thing that a table leaves open, and the lines that would settle it
 
@@ -60,11 +67,13 @@ def find_columns(table: Table, images: list[int], purpose: Purpose) -> Roles:
         offer = {} if len(images) == 2 else {side: table.key(i) for side, i in sides.items()}
         hint = "docs/data.md#boxes has the other forms; with box = {}, the whole photos are used"
         doubts["it has boxes" if box else "four columns of numbers could be a box"] = {"box": (offer, hint)}
-    if purpose == "embedding":
+    if purpose in ("embedding", "the queries"):
         label = None  # so that rows without one stay
-    else:
-        if not (description.label or description.names_identity):
-            label = _label(table, images, rest, named, doubts)
+    elif purpose == "the strangers" and not description.label:
+        label = next(iter(_titled(table, rest, GALLERY_LABELS)), None)
+    elif not (description.label or description.names_identity):
+        label = _label(table, images, rest, named, doubts, GALLERY_LABELS if purpose == "the gallery" else LABELS)
+    if purpose in _WORDS:
         if len(cameras) > 1:
             doubts["several columns could be the camera"] = {"camera": (table.key(cameras[0]), _about(table, cameras))}
         if description.query is None and not named.issuperset(marks):
@@ -75,7 +84,7 @@ def find_columns(table: Table, images: list[int], purpose: Purpose) -> Roles:
         template = os.path.abspath(image_folder(table.column(column), description, []) / f"{{c{column + 1}}}")
         lines: Lines = {"images": (template, f"which column to load; {_about(table, images)}")}
         lines |= {} if label is None else {"label": (table.key(label), "the identity")}
-        but = "" if purpose == "embedding" else ", and none says by 1 or 0 whether a pair matches"
+        but = ", and none says by 1 or 0 whether a pair matches" if purpose in ("training", "validation") else ""
         doubts[f"{len(images)} columns name images{but}"] = lines
     if doubts:
         lines = {key: line for each in reversed(doubts.values()) for key, line in each.items()}
@@ -100,10 +109,12 @@ def label_from_paths(paths: list[str]) -> Lines:
     return {"label": (FOLDER, "each image's folder, or a column's title or number")}
 
 
-def _label(table: Table, images: list[int], columns: list[int], named: set[int], doubts: Doubts) -> int | None:
+def _label(
+    table: Table, images: list[int], columns: list[int], named: set[int], doubts: Doubts, labels: list[str]
+) -> int | None:
     """Beside the columns that we list or the description names, just one may be left."""
     is_pairs, has_titles = len(images) == 2, any(table.titles)
-    wanted = FLAGS if is_pairs else LABELS
+    wanted = FLAGS if is_pairs else labels
     rest = [i for i in columns if table.titles[i] not in SPLITS and not _is_harmless(table, i)]
     if not (is_pairs or _titled(table, images, IMAGES)):  # then an image_id may be what names the images
         rest += [i for i in _titled(table, columns, IMAGES) if i not in rest]
@@ -143,7 +154,7 @@ def _parts(table: Table, splits: list[int], purpose: Purpose, doubts: Doubts) ->
     description = table.description
     where, query = _where(table, description.where), _where(table, description.query)
     gallery = _where(table, description.gallery)
-    searches = description.query is not None and purpose == "validation"
+    searches = description.query is not None and purpose != "training"
     if not (searches or splits or where):
         splits = list(query)  # or the queries would be trained on
     is_settled = any(i in where or (searches and (i in query or i in gallery)) for i in splits)
@@ -154,13 +165,16 @@ def _parts(table: Table, splits: list[int], purpose: Purpose, doubts: Doubts) ->
         queries, searched = _first_of(words, QUERY), _first_of(words, GALLERY[:1], GALLERY)
         if is_clear and queries and searched and purpose == "validation" and not searches:
             return [where | {split: set(queries)}, where | {split: set(searched)}]
-        part = _first_of(words, TRAINING[:3], TRAINING) if purpose == "training" else _first_of(words, VALIDATION, TEST)
+        part = _first_of(words, *_WORDS["validation" if searches else purpose])
         if not (is_clear and part):
             hint = f"keep the values for {purpose}, and delete the others; {_about(table, list(values))}"
             line = description.where | {str(table.key(split)): words[:30]}, hint
             doubts[f"{table.name(split)} does not say which rows are for {purpose}"] = {"where": line}
         where[split] = set(part)
-    return [where | query, where | gallery] if searches else [where]
+    if not searches:
+        return [where]
+    wanted = {"the queries": [query], "the gallery": [gallery]}.get(purpose, [query, gallery])
+    return [where | rows for rows in wanted]
 
 
 def _box(table: Table) -> dict[str, int]:

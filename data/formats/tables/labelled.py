@@ -18,7 +18,7 @@ from ..index_cache import Index, cached_index
 from ..joined import joined_set_names
 from ..query_gallery import query_and_gallery
 from .cells import cameras_of, classes_of, column_of
-from .columns import Purpose, find_columns, image_columns, label_from_paths
+from .columns import NAMED, Purpose, find_columns, image_columns, label_from_paths
 from .pairs import read_pairs
 from .rows import ImagePaths, boxes_of, chosen_rows
 from .table import Table
@@ -52,6 +52,14 @@ def read_table_of_images(description: Description) -> tuple[ImageFiles | Cropped
     return index.files(), index.columns
 
 
+def read_table_to_search(description: Description, purpose: Purpose) -> Labelled:
+    """A gallery, queries or strangers. The last two need no labels, and have the label "" then."""
+    table = Table(description)
+    if read_pairs(table, "training"):
+        raise UserError(f"{table.path} holds pairs: name a folder, or a table with one image on each row")
+    return _index(table, purpose).labelled_files()
+
+
 def _index(table: Table, purpose: Purpose) -> Index:
     description = table.description
     settings = "table", purpose, os.path.abspath(table.path), os.path.abspath(description.folder), description
@@ -80,7 +88,7 @@ def _scan(table: Table, purpose: Purpose) -> Index:
             if columns.label is not None:
                 labels.extend(cells[columns.label])
             else:
-                labels.extend("" if purpose == "embedding" else _identity_of(path, by_name, table) for path in paths)
+                labels.extend(_identity_of(path, by_name, table) if purpose in NAMED else "" for path in paths)
             if columns.camera is not None:
                 cameras.extend(cells[columns.camera])
             elif names_camera:

@@ -7,6 +7,7 @@ IMAGES = ["path", "file", "filename", "file_name", "filepath", "file_path", "ima
           "image_name", "image_id"]
 LABELS = ["label", "identity", "id", "class", "class_id", "pid", "person", "person_id", "identity_id", "individual",
           "individual_id", "subject", "subject_id", "animal_id", "vehicle_id", "landmark_id", "product_id"]
+GALLERY_LABELS = [*LABELS, "name"]  # also of strangers
 FLAGS = ["label", "same", "is_same", "issame", "match", "is_match", "target", "flag", "is_different"]
 CAMERAS = ["camera", "cam", "camera_id", "cam_id", "camid"]
 SPLITS = ["split", "subset", "partition", "set", "phase", "original_split", "is_train", "is_test", "is_val"]

@@ -1,0 +1,101 @@
+"""The three sets of a search: a gallery, which needs names, and queries and strangers, which don't."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from utils.errors import UserError
+
+from ..columns import Columns
+from ..images import ImageFiles, is_image_name
+from ..sets import Images, Labelled, Names, camera_column, number_classes
+from ..shaping import without_labels
+from .archives import kind_of
+from .description import Description, describe
+from .file_names import parse_name
+from .folders import folder_label
+from .ijb import is_ijb
+from .recognize import is_recordio, open_images, open_training_set
+from .reid import read_training_part, reid_layout
+from .tables.labelled import read_table_to_search
+from .verification_bin import read_bin
+
+
+def open_gallery(path: Path, class_depth: int = 1) -> Labelled:
+    """Of a set that has a query and a gallery, it is that gallery."""
+    description = describe(path)
+    place, layout = description.path, reid_layout(description.path, description)
+    if place.suffix.lower() == ".bin" or is_ijb(place) or (place.is_file() and is_image_name(place.name)):
+        raise UserError(f"{place} gives its images no names: name a folder with a folder for each identity, or a table")
+    if layout and (place / layout[2]).exists():
+        return _finished(read_training_part(place, layout[2], description), description, path)
+    if _is_table(place):
+        return _finished(read_table_to_search(description, "the gallery"), description, path)
+    return open_training_set(path, class_depth)
+
+
+def open_queries(paths: list[Path]) -> tuple[Images, Columns]:
+    """Image files, or all the images of one set. Of a set that has a query and a gallery, they are its queries."""
+    if len(paths) == 1 and (paths[0].is_dir() or not is_image_name(paths[0].name)):
+        description = describe(paths[0])
+        place, layout = description.path, reid_layout(description.path, description)
+        if layout and (place / layout[1]).is_dir():
+            return open_images(paths[0], inside=layout[1])
+        if layout and (place / layout[1]).exists():
+            found = read_training_part(place, layout[1], description)
+        else:
+            found = _all_images(paths[0], "the queries", class_depth=1)
+        return found.images, found.columns
+    for path in paths:
+        if describe(path).path.is_dir() or not is_image_name(path.name):
+            raise UserError(f"{path} is no image: name either image files, or one folder or table")
+    return ImageFiles("", Names.of(paths)), camera_column(parse_name(path.name)[1] for path in paths)
+
+
+def open_strangers(path: Path, class_depth: int = 1) -> Labelled:
+    """With whatever names they have, which tell whether they are enrolled, or were trained on."""
+    description = describe(path)
+    if reid_layout(description.path, description):
+        return open_training_set(path, class_depth)
+    return _finished(_all_images(path, "the strangers", class_depth), description, path)
+
+
+def partly_named(images: Images, names: Iterable[str], columns: Columns) -> Labelled:
+    """An image whose name is empty is an identity of its own."""
+    return Labelled(images, *number_classes(name or f"({index})" for index, name in enumerate(names)), columns)
+
+
+def _all_images(path: Path, purpose: Literal["the queries", "the strangers"], class_depth: int) -> Labelled:
+    description = describe(path)
+    place = description.path
+    if place.suffix.lower() == ".bin" and place.is_file():
+        images = read_bin(place).images
+        return partly_named(images, [""] * len(images), Columns())
+    if is_recordio(place) or (place.is_file() and kind_of(place)):  # the second is refused, with the way to pack it
+        return open_training_set(path)
+    if _is_table(place):
+        found = read_table_to_search(description, purpose)
+        names = list(map(str, found.class_names))
+        return partly_named(found.images, (names[label] for label in found.labels), found.columns)
+    files, columns = open_images(path)
+    assert isinstance(files, ImageFiles)
+    return partly_named(files, (_name_in(each, description, class_depth) for each in files.paths), columns)
+
+
+def _name_in(path: str, description: Description, class_depth: int) -> str:
+    by_folder, by_file = (
+        folder_label(path, description.label or class_depth),
+        parse_name(path, description.name_pattern)[0],
+    )
+    return (by_file if description.names_identity else by_folder or by_file) or ""
+
+
+def _is_table(place: Path) -> bool:
+    return not (place.is_dir() or is_recordio(place) or kind_of(place) or is_image_name(place.name))
+
+
+def _finished(found: Labelled, description: Description, path: Path) -> Labelled:
+    found = without_labels(found, description.skip_labels, path)
+    found.columns.source = os.path.abspath(path)
+    return found

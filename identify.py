@@ -1,0 +1,163 @@
+"""Put a name from a gallery to each new image, or find that it shows a stranger."""
+
+import argparse
+import json
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from data import Columns, DamagedImages, Images, Labelled
+from data.formats.searching import open_gallery, open_queries, open_strangers
+from utils.errors import UserError, run_script
+from utils.evaluation.loading import Model, model_from_flags, model_parser
+from utils.files import write_output
+from utils.identification import report
+from utils.identification.gallery import RATE, Gallery, Match
+from utils.identification.gallery_file import SUFFIX, require_gallery_file
+from utils.messages import listed, note, warn
+from utils.options import COSINE, POSITIVE, Limit
+from utils.outputs import record_in, require_output_folder
+from utils.page import PAGE
+
+__all__ = ["Gallery", "Match", "main"]  # Gallery(load_model(checkpoint)) does this script's work inside a program
+
+DEFAULT_FPIR = 0.01
+RECORD = "identify.json"  # it marks a folder whose results may be replaced
+Damaged = list[tuple[str, str, str]]  # as in report.Answers
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = model_parser(__doc__)
+    add = parser.add_argument
+    add_several = partial(add, nargs="+", action="extend", default=[])
+    add("--gallery", type=Path, required=True, metavar="SET", help="the known identities: any set, or a saved gallery")
+    add_several("--query", type=Path, metavar="DATA", help="image files, or one folder, table or other set")
+    add("--out", type=Path, metavar="FOLDER", help=f"for {report.MATCHES} and the page")
+    add("--fpir", type=float, metavar="RATE", help="the share of strangers who may get a name (default: 0.01)")
+    add("--strangers", type=Path, metavar="DATA", help="images of others, to set the threshold by")
+    add(
+        "--unseen", action="store_true", help="the model was never trained on the gallery's identities or the strangers"
+    )
+    add("--threshold", type=float, metavar="COSINE", help="set it by hand, in place of --fpir")
+    add("--k", type=int, default=5, metavar="N", help="candidates for each query (default: 5)")
+    add("--page_rows", type=int, default=2000, metavar="N", help="the most queries on the page (default: 2000)")
+    add_several("--add", type=Path, metavar="SET", help="enrol these sets too")
+    add_several("--remove", metavar="NAME", help="take these identities out, before --add")
+    add("--save", type=Path, metavar="FILE.npz", help="save the gallery, with its threshold and its strangers")
+    add("--class_depth", type=int, default=1, metavar="N", help="levels of folders to a name (default: 1)")
+    args = parser.parse(argv)
+    RATE.require("fpir", args.fpir)
+    COSINE.require("threshold", args.threshold)
+    Limit("from 1 to 100", lambda k: 1 <= k <= 100).require("k", args.k)
+    POSITIVE.require("page_rows", args.page_rows)
+    POSITIVE.require("class_depth", args.class_depth)
+    if not (args.query or args.save):
+        parser.error("name the new images with --query, or a file for the gallery with --save")
+    if bool(args.query) != bool(args.out):
+        parser.error("--query and --out go together: the second is the folder for the results")
+    if args.threshold is not None and (args.fpir or args.strangers or args.unseen):
+        parser.error("--threshold sets by hand what --fpir, --strangers and --unseen would work out: drop one side")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    require_outputs(args)
+    is_saved = args.gallery.suffix.lower() == SUFFIX and not args.gallery.is_dir()
+    sets = [open_gallery(path, args.class_depth) for path in (args.add if is_saved else [args.gallery, *args.add])]
+    strangers = open_strangers(args.strangers, args.class_depth) if args.strangers else None
+    queries = open_queries(args.query) if args.query else None
+    model = model_from_flags(args)
+    for columns in [each.columns for each in (*sets, strangers) if each] + ([queries[1]] if queries else []):
+        columns.check_inputs(model.inputs)
+
+    gallery = Gallery.load(args.gallery, model) if is_saved else Gallery(model)
+    if args.threshold is not None:
+        gallery.threshold = args.threshold
+    calibration = None
+    has_none = gallery.calibration.fpir is None and gallery.threshold is None
+    if args.fpir or strangers or args.unseen or (queries and has_none):
+        calibration = gallery.recalibrated(
+            args.fpir or gallery.calibration.fpir or DEFAULT_FPIR, strangers, args.unseen
+        )
+        if not (is_saved or args.add):
+            calibration.choose(sets[0])  # too few strangers are refused before the gallery is embedded
+
+    damaged = [] if is_saved else enrol(gallery, sets.pop(0))
+    if args.remove:
+        gallery.remove(*args.remove)
+    for each in sets:
+        damaged += enrol(gallery, each)
+    if not gallery.names and (queries or calibration or not is_saved):
+        raise UserError(f"--gallery {args.gallery} is empty, so nobody can be named: enrol identities with --add")
+    if calibration:
+        gallery.calibrate_with(calibration)
+    summary = [f"gallery: {len(gallery.names):,} identities in {len(gallery.rows):,} images"]
+    if (queries or calibration) and gallery.threshold is not None:
+        summary.append(f"threshold: a cosine above {gallery.threshold:.6f} gets a name; {gallery.basis}")
+    print(*summary, sep="\n")
+
+    if args.save:
+        gallery.save(args.save)
+        print(f"saved the gallery as {args.save}")
+    elif is_saved and (args.add or args.remove):
+        note(f"{args.gallery} is as it was; to keep these changes, add --save {args.gallery}")
+    if queries:
+        answer(gallery, model, *queries, damaged, summary, args)
+
+
+def require_outputs(args: argparse.Namespace) -> None:
+    inputs = (*(args.code or []), *args.query, *args.add, args.strangers)
+    if args.out:
+        results, is_ours = (RECORD, report.MATCHES, report.DAMAGED, PAGE), "threshold" in record_in(args.out / RECORD)
+        require_output_folder("--out", args.out, [args.checkpoint, args.gallery, *inputs], results, is_ours)
+        try:
+            args.out.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"--out {args.out} can't be made ({error.strerror}): name another folder") from None
+    if args.save:
+        require_gallery_file(args.save, args.checkpoint, inputs)
+
+
+def enrol(gallery: Gallery, data: Labelled) -> Damaged:
+    """It passes over damaged images, and names whoever has no other."""
+    damaged = DamagedImages("enrolled")
+    gallery.add_set(data, damaged)
+    names = {str(data.class_names[data.labels[index]]) for index in damaged.complaints}
+    if lost := sorted(names.difference(gallery.names)):
+        warn(f"no image of {listed(list(map(repr, lost)), 5)} can be read, so they will be taken for strangers")
+    return [(data.images.name(index), "gallery", complaint) for index, complaint in damaged.complaints.items()]
+
+
+def answer(
+    gallery: Gallery,
+    model: Model,
+    images: Images,
+    columns: Columns,
+    damaged: Damaged,
+    summary: list[str],
+    args: argparse.Namespace,
+) -> None:
+    unread, threshold = DamagedImages("identified"), gallery.threshold
+    assert threshold is not None
+    vectors, indices = model.embed_set(images, columns, unread)
+    if not len(indices):
+        raise UserError(f"{unread.complaints[0]}, and --query has no image that can be read: mend or replace it")
+    matches = gallery.match(vectors, args.k)
+    damaged = damaged + [(images.name(index), "query", complaint) for index, complaint in unread.complaints.items()]
+    answers = report.Answers(gallery, threshold, images, indices, vectors, matches, damaged)
+
+    named = sum(match.name is not None for match in matches)
+    outcome = [f"queries: {named:,} of {len(matches):,} get a name, and {len(matches) - named:,} show strangers"]
+    if damaged:
+        outcome.append(f"{len(damaged):,} more images can't be read; {report.DAMAGED} names them")
+    record = {"checkpoint": model.checkpoint, "gallery": os.path.abspath(args.gallery), "threshold": threshold}
+    write_output(args.out / RECORD, json.dumps(record | {"fpir": gallery.calibration.fpir}, indent=2).encode() + b"\n")
+    report.write_tables(answers, args.out)
+    report.write_page(answers, summary + outcome, args.out, args.page_rows)
+    print(*outcome, f"open {args.out / PAGE}; {report.MATCHES} is beside it", sep="\n")
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,1 @@
+"""Putting names to new images: a gallery, its threshold, its file and the results."""

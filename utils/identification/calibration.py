@@ -1,0 +1,179 @@
+"""Who may stand in for strangers, and the threshold that their cosines with a gallery give."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from data import Comparison, DamagedImages, Identities, Labelled
+from data.holding_out import seen_classes
+from data.identities import linked_classes, own_names
+from data.sets import Names
+from utils.checkpoint.history import trained_identities
+from utils.datasets import held_out_set
+from utils.errors import UserError
+from utils.evaluation.loading import Model
+from utils.evaluation.open_set import strangers_needed, threshold_at
+from utils.evaluation.search import ClassSearch
+from utils.messages import note, warn
+
+from .rows import Rows
+
+GIVEN, HELD_OUT, OWN = "the given strangers", "the run's held-out identities", "the gallery's own identities"
+MOST_OWN = 50_000  # images, or 100 times those that the rate needs if that is more; each searches the whole gallery
+FEW = 10  # images above the threshold, or identities; with fewer, chance has a large part in it
+_ENROLLED, _TRAINED = "are enrolled", "were trained on"
+_NAMESAKES, _TWINS = "have the name of one that was trained on", "share an image with another"
+_UNKNOWN = f"the model does not say whether it was trained on {OWN}"
+
+
+class Threshold(NamedTuple):
+    cosine: float
+    basis: str  # where it comes from, in words
+
+
+class _Choice(NamedTuple):
+    source: str
+    data: Labelled
+    left_out: dict[str, np.ndarray]  # by the reason, [C] which identities
+    doubtful: np.ndarray | None = None  # [C] which have only the number of an enrolled or a trained one
+
+    def usable(self) -> np.ndarray:
+        """The indices of the other identities' images."""
+        return np.flatnonzero(~np.any(list(self.left_out.values()), axis=0)[self.data.labels])
+
+    def without(self) -> str:
+        """Those that are left out, in words."""
+        parts = [
+            f"the {which.sum():,} that {reason} (such as {str(self.data.class_names[int(which.argmax())])!r})"
+            for reason, which in self.left_out.items()
+            if which.any()
+        ]
+        return f" without {' and '.join(parts)}" if parts else ""
+
+    def may_be_unseen(self) -> bool:
+        return _NAMESAKES in self.left_out and bool(self.left_out[_NAMESAKES].any())
+
+
+@dataclass
+class Calibration:
+    """It keeps the strangers' vectors, so that a gallery which has changed gets its threshold without their images."""
+
+    model: Model
+    fpir: float | None = None
+    unseen: bool = False  # the user says that training never saw these identities, whatever their names suggest
+    are_given: bool = False  # otherwise the strangers are the held-out identities
+    strangers: Labelled | Rows | None = field(default=None, repr=False)  # Rows once they are embedded
+
+    def threshold(self, gallery: Labelled, rows: Rows, search: ClassSearch) -> Threshold:
+        """`gallery` has the labels of `rows`, by the search's class numbers."""
+        assert self.fpir is not None
+        choice = self.choose(gallery)
+        _tell_of(choice)
+        if choice.source != OWN and isinstance(self.strangers, Labelled):
+            self.strangers = self._embedded(choice)
+            choice = self.choose(gallery)  # without the damaged images
+        indices, needed = choice.usable(), strangers_needed(self.fpir)
+        if choice.source == OWN:
+            count = min(len(indices), max(MOST_OWN, 100 * needed))
+            indices = indices[np.linspace(0, len(indices) - 1, count).round().astype(int)]
+            own = torch.from_numpy(gallery.labels[indices])
+            cosines, _ = search.nearest_others(torch.from_numpy(rows.vectors[indices]), own, k=1)
+        else:
+            assert isinstance(self.strangers, Rows)
+            cosines, _ = search.nearest(torch.from_numpy(self.strangers.vectors[indices]), k=1)
+
+        sample, identities = f"{len(indices):,} images of {choice.source}", len(np.unique(choice.data.labels[indices]))
+        if len(indices) < FEW * needed or identities < FEW:
+            few = sample if identities >= FEW else f"{identities} identities"
+            warn(
+                f"the threshold rests on only {few}, so the real share of strangers who get a name may be twice "
+                f"--fpir or more; give {FEW * needed:,} images of many identities as --strangers"
+            )
+        return Threshold(threshold_at(cosines[:, 0], self.fpir), f"at most {100 * self.fpir:g}% of {sample} pass it")
+
+    def choose(self, gallery: Labelled) -> _Choice:
+        """The first source that has enough. It needs no vectors, so it can refuse before a large set is embedded."""
+        assert self.fpir is not None
+        needed, shortfalls, hint = strangers_needed(self.fpir), [], ""
+        for source in (GIVEN,) if self.are_given else (HELD_OUT, OWN):
+            choice = self._own(gallery) if source == OWN else self._others(source, gallery)
+            if isinstance(choice, str):
+                shortfalls.append(choice)
+            elif len(choice.usable()) >= needed:
+                return choice
+            else:
+                shortfalls.append(f"{source} have {len(choice.usable()):,}{choice.without()}")
+            if choice == _UNKNOWN or (isinstance(choice, _Choice) and choice.may_be_unseen()):
+                hint = "; if training never saw those individuals, pass --unseen"
+        raise UserError(
+            f"--fpir {self.fpir:g} needs at least {needed:,} images of strangers, but {', and '.join(shortfalls)}: "
+            f"pass that many as --strangers, raise --fpir, or set --threshold by hand{hint}"
+        )
+
+    def _others(self, source: str, gallery: Labelled) -> _Choice | str:
+        """Or why there are none. A number alone rules nobody out whom the user has called a stranger."""
+        if self.strangers is None:
+            run = self.model.run
+            if not (run and run.hold_out and run.data_paths):
+                return "the model holds no identities out"
+            if lost := [path for path in run.data_paths if not Path(path).exists()]:
+                return f"{HELD_OUT} were in {lost[0]}, which is gone"
+            try:
+                held_out = held_out_set(Path(self.model.checkpoint), run, run.data_paths)
+            except UserError:
+                return f"{HELD_OUT} are no longer in {' and '.join(run.data_paths)}"
+            held_out.class_names = Names.pack(own_names(held_out.class_names, held_out.set_names))
+            self.strangers = held_out
+        data = self.strangers.labelled() if isinstance(self.strangers, Rows) else self.strangers
+        enrolled, like_enrolled = seen_classes(data, [Identities.of(gallery)])
+        if source == HELD_OUT:
+            return _Choice(source, data, {_ENROLLED: enrolled | like_enrolled})
+        trained, namesakes, like_trained = self._trained_on(data)
+        left_out = {_ENROLLED: enrolled & ~(trained | namesakes), _TRAINED: trained, _NAMESAKES: namesakes}
+        return _Choice(source, data, left_out, (like_enrolled | like_trained) & ~(enrolled | trained | namesakes))
+
+    def _own(self, gallery: Labelled) -> _Choice | str:
+        """Each is a stranger to the others, unless training has pushed it away from them, or it is one of them."""
+        if len(gallery.class_names) < 2:
+            return "the gallery has only one identity"
+        if not (self.unseen or any(len(each.names.text) for each in self._trained)):
+            return _UNKNOWN
+        trained, namesakes, like_trained = self._trained_on(gallery)
+        groups = linked_classes(gallery)
+        twins = (np.bincount(groups)[groups] > 1) & ~(trained | namesakes | like_trained)
+        return _Choice(OWN, gallery, {_TRAINED: trained, _NAMESAKES: namesakes | like_trained, _TWINS: twins})
+
+    def _trained_on(self, data: Labelled) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """[C] each: which have images that were trained on; which only such a name; and which only such a number."""
+        images, names, numbers = np.zeros((3, len(data.class_names)), bool)
+        for known in self._trained:
+            comparison = Comparison(data, known)
+            images |= comparison.sharing
+            if not self.unseen:
+                maybe, same_number = comparison.doubts()
+                names, numbers = names | maybe, numbers | same_number
+        return images, names & ~images, numbers & ~(images | names)
+
+    @cached_property
+    def _trained(self) -> list[Identities]:
+        path = self.model.checkpoint
+        return [] if path.lower().endswith(".onnx") else trained_identities(path) or []
+
+    def _embedded(self, choice: _Choice) -> Rows:
+        """The enrolled ones too, who become strangers if they are removed."""
+        data = choice.data
+        wanted = np.union1d(choice.usable(), np.flatnonzero(choice.left_out[_ENROLLED][data.labels]))
+        vectors, indices = self.model.embed_set(data.images, data.columns, DamagedImages("used as strangers"), wanted)
+        return Rows.of(vectors, data, indices)
+
+
+def _tell_of(choice: _Choice) -> None:
+    if without := choice.without():
+        note(f"the threshold comes from {choice.source},{without}")
+    if choice.doubtful is not None and choice.doubtful.any():
+        cause = f"{choice.doubtful.sum():,} of {GIVEN} have the number of an enrolled or a trained identity"
+        warn(f"{cause}, but none of its images, so they are taken for others; if they are not, take them out")

@@ -1,0 +1,202 @@
+"""Known identities, and who a new image is."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from data import DamagedImages, Labelled, image_checksums
+from data.formats.searching import partly_named
+from data.identities import loosely
+from data.sets import number_classes
+from utils.errors import UserError, is_out_of_memory
+from utils.evaluation.loading import ImageList, Model
+from utils.evaluation.search import ClassSearch
+from utils.messages import listed, note, warn
+from utils.options import COSINE, Limit
+
+from .calibration import Calibration, Threshold
+from .gallery_file import Saved, read_gallery, require_gallery_file, write_gallery
+from .rows import Rows, in_search_order
+
+RATE = Limit("above 0 and below 1, such as 0.01 for 1% of strangers", lambda value: 0 < value < 1)
+
+
+class Match(NamedTuple):
+    name: str | None  # None for a stranger
+    cosine: float  # with the nearest image of the gallery
+    candidates: list[tuple[str, float]]  # different identities and their cosines, best first
+
+
+class Gallery:
+    """A call that is refused changes nothing. Keywords beyond the named ones are the model's inputs, as in `embed`."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.calibration = model, Calibration(model)
+        self._threshold: Threshold | None = None
+        self._keep(Rows.none(model.feature_dim))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], model: Model) -> "Gallery":
+        """It refuses a model that embeds otherwise than the one which made the gallery."""
+        saved, gallery = read_gallery(Path(path), model), cls(model)
+        gallery._keep(saved.rows)
+        gallery.calibration, gallery._threshold = saved.calibration, saved.threshold
+        return gallery
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        require_gallery_file(Path(path), self.model.checkpoint)
+        write_gallery(Path(path), Saved(self.rows, self.calibration, self._threshold))
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._names)
+
+    def add(self, images: ImageList, names: str | Iterable[str], **inputs: Any) -> None:
+        """A name for each image, or one for all. A name that is enrolled already gets more images."""
+        given, columns = self.model.given(images, inputs)
+        names = [names] * len(given) if isinstance(names, str) else list(names)
+        if len(names) != len(given):
+            raise UserError(f"add got {len(given):,} images and {len(names):,} names: give a name for each image")
+        for name in names:
+            if not isinstance(name, str) or not name.strip():
+                raise UserError(f"{name!r} can't be a name: give text that is not empty, such as str(number)")
+        self.add_set(Labelled(given, *number_classes(names), columns))
+
+    def add_set(self, data: Labelled, damaged: DamagedImages | None = None) -> None:
+        """An image that can't be read goes into `damaged`, and is an error without that."""
+        new = self._new_images(data)
+        vectors, indices = self.model.embed_set(data.images, data.columns, damaged, new)
+        if not len(indices):
+            return
+        rows = Rows.of(vectors, data, indices)
+        self._warn_of_respelt(set(rows.names))
+        self._keep(self.rows.joined(rows))
+
+    def remove(self, *names: str) -> None:
+        if absent := set(names) - set(self._names):
+            name = min(absent, key=str)
+            alike = [
+                each
+                for each, plain in zip(self._names, loosely(self._names), strict=True)
+                if [plain] == loosely([name])
+            ]
+            example = f", such as {(alike or self._names)[0]!r}" if self._names else ""
+            raise UserError(f"nobody in the gallery is called {name!r}: spell the name as it was enrolled{example}")
+        gone = set(names)
+        self._keep(self.rows.chosen(np.array([name not in gone for name in self.rows.names], bool)))
+
+    def calibrate(self, fpir: float, strangers: ImageList | None = None, unseen: bool = False, **inputs: Any) -> None:
+        """Sets the threshold that this share of strangers pass, now and after every change to the gallery."""
+        data = None
+        if strangers is not None:
+            given, columns = self.model.given(strangers, inputs)
+            folders = [
+                os.path.dirname(os.path.abspath(given.name(i))) if given.is_a_path(i) else "" for i in range(len(given))
+            ]
+            are_identities = len(set(folders)) > 1
+            data = partly_named(given, (os.path.basename(each) if are_identities else "" for each in folders), columns)
+        self.calibrate_with(self.recalibrated(fpir, data, unseen))
+
+    def recalibrated(self, fpir: float, strangers: Labelled | None, unseen: bool) -> Calibration:
+        """Without `strangers`, the earlier ones serve. It changes nothing yet."""
+        RATE.require("fpir", fpir)
+        calibration = replace(self.calibration, fpir=float(fpir), unseen=unseen or self.calibration.unseen)
+        return calibration if strangers is None else replace(calibration, are_given=True, strangers=strangers)
+
+    def calibrate_with(self, calibration: Calibration) -> None:
+        with self._searching() as search:
+            labels = np.arange(len(self._names)).repeat(np.diff(self._starts))
+            self._threshold = calibration.threshold(Labelled(self.rows, labels, self._names), self.rows, search)
+        self.calibration = calibration
+
+    @property
+    def threshold(self) -> float | None:
+        """A query gets a name if its cosine is above this. It is None until it has been calibrated, or set by hand."""
+        if self._threshold is None and self.calibration.fpir is not None:
+            self.calibrate_with(self.calibration)
+        return self._threshold.cosine if self._threshold else None
+
+    @threshold.setter
+    def threshold(self, cosine: float) -> None:
+        COSINE.require("threshold", float(cosine))
+        self._threshold, self.calibration.fpir = Threshold(float(cosine), "it was set by hand"), None
+
+    @property
+    def basis(self) -> str:
+        """Where the threshold comes from, in words."""
+        return self._threshold.basis if self.threshold is not None and self._threshold else "none has been set"
+
+    def identify(self, images: ImageList, k: int = 5, **inputs: Any) -> list[Match]:
+        """In the order of the images."""
+        return self.match(self.model.embed(images, **inputs), k)
+
+    def match(self, vectors: np.ndarray, k: int) -> list[Match]:
+        """Of float32 [n, D] of unit length. There are fewer than k candidates only if there are fewer identities."""
+        if k < 1:
+            raise UserError(f"k is {k}: ask for one candidate or more")
+        with self._searching() as search:
+            if (threshold := self.threshold) is None:
+                raise UserError("the gallery has no threshold for strangers: call calibrate, or set its threshold")
+            cosines, classes = search.nearest(torch.from_numpy(vectors), min(k, len(self._names)))
+        matches = []
+        for row_cosines, row_classes in zip(cosines.clamp(-1, 1).tolist(), classes.tolist(), strict=True):
+            candidates = [
+                (self._names[number], cosine) for number, cosine in zip(row_classes, row_cosines, strict=True)
+            ]
+            name, cosine = candidates[0]
+            matches.append(Match(name if cosine > threshold else None, cosine, candidates))
+        return matches
+
+    def nearest_row(self, name: str, vector: np.ndarray) -> int:
+        """That identity's image which is nearest to the vector."""
+        number = self._numbers[name]
+        first, end = self._starts[number : number + 2]
+        return int(first + (self.rows.vectors[first:end] @ vector).argmax())
+
+    def _keep(self, rows: Rows) -> None:
+        self.rows, self._names, self._starts = in_search_order(rows)
+        self._numbers = {name: number for number, name in enumerate(self._names)}
+        self._search: ClassSearch | None = None
+        if self.calibration.fpir is not None:  # a stranger gets one try for each image, so the rate has moved
+            self._threshold = None
+
+    @contextmanager
+    def _searching(self) -> Iterator[ClassSearch]:
+        """The vectors go to the GPUs at the first search after a change."""
+        if not self._names:
+            raise UserError("the gallery is empty, so nobody can be named: add identities to it")
+        try:
+            if self._search is None:
+                self._search = ClassSearch(torch.from_numpy(self.rows.vectors), self.model.devices, self._starts)
+            yield self._search
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = f"the gallery's {len(self.rows):,} vectors don't fit into the GPUs' free memory"
+            raise UserError(f"{cause}: free the GPUs, or name more --gpus") from None
+
+    def _new_images(self, data: Labelled) -> np.ndarray:
+        """Without those that are enrolled under the same name, so that a folder which has grown can be added again."""
+        checksums, is_new = image_checksums(data.images), np.ones(len(data.labels), bool)
+        shared = np.isin(self.rows.content, checksums) & (self.rows.content != 0)
+        enrolled = set(zip(self.rows.content[shared].tolist(), self.rows.names[shared], strict=True))
+        for index in np.flatnonzero(np.isin(checksums, self.rows.content[shared])).tolist():
+            is_new[index] = (int(checksums[index]), str(data.class_names[data.labels[index]])) not in enrolled
+        if not is_new.all():
+            note(f"{np.count_nonzero(~is_new):,} of {len(is_new):,} images are enrolled under their names already")
+        return np.flatnonzero(is_new)
+
+    def _warn_of_respelt(self, names: set[str]) -> None:
+        new = sorted(names - self._numbers.keys())
+        known = dict(zip(loosely(self._names), self._names, strict=True)) if new else {}
+        alike = [
+            f"{name!r} and {known[plain]!r}" for name, plain in zip(new, loosely(new), strict=True) if plain in known
+        ]
+        if alike:
+            warn(f"{listed(alike, 3)} are enrolled apart; if they are one identity, remove one and spell them alike")

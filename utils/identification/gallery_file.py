@@ -1,0 +1,98 @@
+"""A saved gallery: one .npz with no pickle in it. docs/identify.md has the format."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from models import Probe
+from utils.errors import UserError, first_sentence
+from utils.evaluation.loading import Model
+from utils.files import output_file, partial_file, sync_folder
+from utils.messages import note
+from utils.outputs import require_output_file
+
+from .calibration import Calibration, Threshold
+from .rows import Rows
+
+FORMAT = 1
+SUFFIX = ".npz"
+
+
+class Saved(NamedTuple):
+    rows: Rows
+    calibration: Calibration
+    threshold: Threshold | None  # None if it must be worked out anew
+
+
+def require_gallery_file(path: Path, model: str, inputs: tuple[str | Path | None, ...] = ()) -> None:
+    """It replaces an earlier gallery, but not other arrays, such as embed.py's."""
+    if path.suffix.lower() != SUFFIX:
+        raise UserError(f"--save {path}: end the name in {SUFFIX}")
+    require_output_file("--save", path, [model, *inputs])
+    if path.is_file() and path.stat().st_size:
+        with open(path, "rb") as file:
+            if b"gallery.npy" not in file.read(64):  # a zip starts with the name of its first member
+                raise UserError(f"--save {path} would replace a file that is no gallery: name another")
+
+
+def write_gallery(path: Path, saved: Saved) -> None:
+    rows, calibration, threshold = saved
+    model = calibration.model
+    facts = {
+        "format_version": FORMAT,
+        "model": model.checkpoint,
+        "preprocessing": str(model.preprocessing),
+        "device": model.devices[0].type,
+        "threshold": threshold and threshold._asdict(),
+        "fpir": calibration.fpir,
+        "unseen": calibration.unseen,
+        "strangers_are_given": calibration.are_given,
+    }
+    arrays = {"gallery": np.array(json.dumps(facts)), "probe": model.made_up_features().numpy(), **rows.arrays("")}
+    if isinstance(calibration.strangers, Rows):
+        arrays |= calibration.strangers.arrays("stranger_")
+    target = path.resolve()  # through a link, the file would be written in place
+    try:
+        with output_file(target) as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
+    except KeyboardInterrupt:
+        note(f"saving {path} was interrupted, so that file is as it was")
+        raise
+    sync_folder(target.parent)
+
+
+def read_gallery(path: Path, model: Model) -> Saved:
+    was_cut_short = os.path.exists(partial_file(path.resolve()))
+    if not os.path.exists(path):
+        cause = "its first save was cut short, so make it again" if was_cut_short else "check the path"
+        raise UserError(f"{path} does not exist: {cause}")
+    if was_cut_short:
+        note(f"a save of {path} was cut short, or is still going on; this is the gallery from before it")
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            if "gallery" not in arrays:
+                raise UserError(f"{path} is no saved gallery: make one from a set of images, with --save")
+            facts = json.loads(arrays["gallery"].item())
+            if facts["format_version"] != FORMAT:
+                cause = f"has format {facts['format_version']}, and this release reads format {FORMAT}"
+                raise UserError(f"{path} {cause}: upgrade shardhead")
+            features, rows = torch.from_numpy(arrays["probe"]), Rows.from_arrays(arrays, "")
+            has_strangers = facts["strangers_are_given"] or "stranger_vectors" in arrays
+            strangers = Rows.from_arrays(arrays, "stranger_") if has_strangers else None
+    except UserError:
+        raise
+    except Exception as error:  # the readers of zip and of NumPy raise many kinds on damaged bytes
+        raise UserError(f"{path} can't be read ({first_sentence(error)}): restore it, or make it again") from None
+
+    probe = Probe([], [], model.size, features, facts["device"])
+    if not probe.agrees_with(model.made_up_features, model.devices[0]):
+        raise UserError(
+            f"{path} was made by another model, or with other preprocessing: by {facts['model']} as it was then, with "
+            f"{facts['preprocessing']}; use that model, or make the gallery again from its images"
+        )
+    calibration = Calibration(model, facts["fpir"], facts["unseen"], facts["strangers_are_given"], strangers)
+    return Saved(rows, calibration, facts["threshold"] and Threshold(**facts["threshold"]))

@@ -1,0 +1,115 @@
+"""Embedded images with their names, as a gallery keeps its own and its strangers'."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+from PIL import Image
+
+from data import DataError, Images, Labelled, image_checksums
+from data.boxes import CroppedImages
+from data.formats.recordio import Records
+from data.images import GivenImages, ImageFiles
+from data.sets import Names, number_classes
+from data.shaping import box_of, innermost
+
+_TEXTS = ("names", "files")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A row for each image. It is `Images` too, which reads each from where it lay, to show it on a page."""
+
+    vectors: np.ndarray  # float32 [N, D] of unit length
+    names: np.ndarray  # [N] of str
+    content: np.ndarray  # [N] checksums, and 0 where that is unknown
+    files: np.ndarray  # [N] of str: absolute paths, and empty for an image that had no file
+    offsets: np.ndarray  # [N] of a record in its file, and -1 for a whole file
+    boxes: np.ndarray  # [N, 4], and zeros for a whole photo
+
+    @classmethod
+    def of(cls, vectors: np.ndarray, data: Labelled, indices: np.ndarray) -> "Rows":
+        """Those images of the set, which have those vectors."""
+        files, offsets = np.empty(len(indices), object), np.empty(len(indices), np.int64)
+        boxes = np.zeros((len(indices), 4), np.int32)
+        for row, index in enumerate(indices.tolist()):
+            files[row], offsets[row] = _place_of(data.images, index)
+            boxes[row] = box_of(data.images, index) or 0
+        names = np.array(list(map(str, data.class_names)), object)[data.labels[indices]]
+        return cls(vectors, names, image_checksums(data.images)[indices], files, offsets, boxes)
+
+    @classmethod
+    def none(cls, feature_dim: int) -> "Rows":
+        nothing = np.zeros(0, np.int64)
+        return cls.of(np.zeros((0, feature_dim), np.float32), Labelled(GivenImages([]), nothing, []), nothing)
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray], prefix: str) -> "Rows":
+        columns = {}
+        for name in (each.name for each in fields(cls)):
+            columns[name] = arrays[prefix + name]
+            if name in _TEXTS:
+                columns[name] = np.array(list(Names(columns[name], arrays[f"{prefix}{name}_starts"])), object)
+        if len(set(map(len, columns.values()))) > 1:
+            raise ValueError("its arrays differ in length")
+        return cls(**columns)
+
+    def arrays(self, prefix: str) -> dict[str, np.ndarray]:
+        """For a file. Text lies end to end, because an array of objects would be a pickle."""
+        arrays = {prefix + name: column for name, column in vars(self).items()}
+        for name in _TEXTS:
+            packed = Names.pack(arrays[prefix + name])
+            arrays[prefix + name], arrays[f"{prefix}{name}_starts"] = packed.text, packed.starts
+        return arrays
+
+    def chosen(self, rows: np.ndarray) -> "Rows":
+        return Rows(*(column[rows] for column in vars(self).values()))
+
+    def joined(self, other: "Rows") -> "Rows":
+        if not len(self):
+            return other
+        return Rows(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def labelled(self) -> Labelled:
+        return Labelled(self, *number_classes(self.names))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return self._source(index).name(0) if self.files[index] else "an image that had no file"
+
+    def checksums(self) -> np.ndarray:
+        return self.content
+
+    def load(self, index: int) -> Image.Image:
+        if not self.files[index]:
+            raise DataError("its image had no file")
+        return self._source(index).load(0)
+
+    def _source(self, index: int) -> Images:
+        """A set of that one image."""
+        if self.offsets[index] >= 0:
+            return Records(self.files[index], self.offsets[[index]], self.content[[index]])
+        return CroppedImages(ImageFiles("", Names.pack([self.files[index]])), self.boxes[[index]])
+
+
+def in_search_order(rows: Rows) -> tuple[Rows, Sequence[str], np.ndarray]:
+    """With each identity's rows together, and the small identities first. Also their names [C] and starts [C + 1]."""
+    labels, _ = number_classes(rows.names)
+    order = np.lexsort([labels, np.bincount(labels)[labels]])
+    if (np.diff(order) < 0).any():  # a saved gallery is in order, and needs no copy
+        rows = rows.chosen(order)
+    starts = np.flatnonzero(np.diff(labels[order], prepend=-1, append=-2))[: len(rows) + 1]
+    return rows, rows.names[starts[:-1]].tolist(), starts
+
+
+def _place_of(images: Images, index: int) -> tuple[str, int]:
+    images, index = innermost(images, index)
+    if isinstance(images, Records):
+        return os.path.abspath(images.path), images.offsets[index]
+    is_a_file = isinstance(images, ImageFiles | CroppedImages)
+    if is_a_file or (isinstance(images, GivenImages) and images.is_a_path(index)):
+        return os.path.abspath(images.name(index)), -1
+    return "", -1
