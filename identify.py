@@ -149,9 +149,11 @@ def answer(
     answers = report.Answers(gallery, threshold, images, indices, vectors, matches, damaged)
 
     named = sum(match.name is not None for match in matches)
-    outcome = [f"queries: {named:,} of {len(matches):,} get a name, and {len(matches) - named:,} show strangers"]
+    outcome = [
+        f"queries: {named:,} of {len(matches):,} get a name, and {len(matches) - named:,} are taken for strangers"
+    ]
     if damaged:
-        outcome.append(f"{len(damaged):,} more images can't be read; {report.DAMAGED} names them")
+        outcome.append(f"images that can't be read, and are not counted: {len(damaged):,}; {report.DAMAGED} names them")
     record = {"checkpoint": model.checkpoint, "gallery": os.path.abspath(args.gallery), "threshold": threshold}
     write_output(args.out / RECORD, json.dumps(record | {"fpir": gallery.calibration.fpir}, indent=2).encode() + b"\n")
     report.write_tables(answers, args.out)

@@ -5,7 +5,9 @@ import pytest
 
 # Before torch loads, and for every process that a test starts: the tests' tensors are too small for threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-pytest.register_assert_rewrite("helpers", "data_helpers", "head_helpers", "scoring_helpers", "trainer_helpers")
+pytest.register_assert_rewrite(
+    "helpers", "data_helpers", "head_helpers", "gallery_helpers", "scoring_helpers", "trainer_helpers"
+)
 
 
 def pytest_collection_modifyitems(items):

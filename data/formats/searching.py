@@ -13,7 +13,7 @@ from ..sets import Images, Labelled, Names, camera_column, number_classes
 from ..shaping import without_labels
 from .archives import kind_of
 from .description import Description, describe
-from .file_names import parse_name
+from .file_names import look_into, parse_name
 from .folders import folder_label
 from .ijb import is_ijb
 from .recognize import is_recordio, open_images, open_training_set
@@ -32,6 +32,8 @@ def open_gallery(path: Path, class_depth: int = 1) -> Labelled:
         return _finished(read_training_part(place, layout[2], description), description, path)
     if _is_table(place):
         return _finished(read_table_to_search(description, "the gallery"), description, path)
+    if place.is_dir() and not (is_recordio(place) or description.name_pattern):
+        _require_names(description)
     return open_training_set(path, class_depth)
 
 
@@ -57,7 +59,7 @@ def open_strangers(path: Path, class_depth: int = 1) -> Labelled:
     """With whatever names they have, which tell whether they are enrolled, or were trained on."""
     description = describe(path)
     if reid_layout(description.path, description):
-        return open_training_set(path, class_depth)
+        return open_gallery(path, class_depth)
     return _finished(_all_images(path, "the strangers", class_depth), description, path)
 
 
@@ -81,6 +83,19 @@ def _all_images(path: Path, purpose: Literal["the queries", "the strangers"], cl
     files, columns = open_images(path)
     assert isinstance(files, ImageFiles)
     return partly_named(files, (_name_in(each, description, class_depth) for each in files.paths), columns)
+
+
+def _require_names(description: Description) -> None:
+    folders, files = look_into(description.path)
+    images = list(filter(is_image_name, files))
+    if not (folders or files):
+        raise UserError(
+            f"{description.path} is empty, so nobody can be named: give each identity a folder of images there"
+        )
+    if images and not folders and not any(parse_name(name)[0] for name in images):
+        hint = f"the name in a file's name: of {images[0]!r}, this takes {images[0].rpartition('.')[0]!r}"
+        cause = "it has no folder for each identity, so only the files' names can say whom they show"
+        raise description.incomplete(cause, {"name_pattern": ("^(?P<identity>.+)[.]", hint)})
 
 
 def _name_in(path: str, description: Description, class_depth: int) -> str:

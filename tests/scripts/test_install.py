@@ -25,6 +25,7 @@ path = list(sys.path)
 import data, models, utils
 import shardhead
 from shardhead.embed import load_model
+from shardhead.identify import Gallery
 from shardhead.train import Trainer, main
 
 
@@ -43,11 +44,15 @@ if __name__ == "__main__":
     main(sys.argv[3:], trainer=Mine)
     images = sorted(Path(sys.argv[2]).glob("*/*"))
     np.save("vectors.npy", load_model(sys.argv[1], gpus="cpu", batch_size=8, num_workers=1).embed(images))
+    gallery = Gallery(load_model(sys.argv[1], gpus="cpu"))
+    gallery.add(images[:8], [path.parent.name for path in images[:8]])
+    gallery.threshold = 0.0
+    assert gallery.identify(images[5:6])[0].name == "person01"
     for module in pkgutil.walk_packages(shardhead.__path__, "shardhead."):
         import_module(module.name)
     assert sys.path == path
     assert data.OWNER == models.OWNER == sys.modules["utils"].OWNER == "theirs"
-    assert not {"heads", "train", "embed", "tools"} & sys.modules.keys()
+    assert not {"heads", "train", "embed", "identify", "tools"} & sys.modules.keys()
 """
 
 
@@ -86,7 +91,7 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(wheel, flags, faces, tm
         more = ["--recipe", "omniglot", "--num_workers", 1, "--worker_start", start_method, "--resume", "auto"]
         python(command, "train", *flags, *more, "--max_steps", step, **settings)
     assert len(series(tmp_path / "run")) == 2
-    assert "usage: shardhead train|evaluate|embed|export|prepare|audit|compare" in python(
+    assert "usage: shardhead train|evaluate|embed|identify|export|prepare|audit|compare" in python(
         command, "nope", status=1, **settings
     )
     assert "usage: shardhead prepare" in python(command, "prepare", "--help", **settings)
@@ -96,6 +101,8 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(wheel, flags, faces, tm
         assert "packed 20 images of 5 classes" in python(*program, "prepare", *packing, **settings)
     auditing = ["--checkpoint", tmp_path / "run", "--out", "audit", "--gpus", "cpu", "--num_workers", 1]
     assert "audited 96 images of 12 classes" in python("-c", spawning, "audit", *auditing, **settings)
+    search = ["--gallery", faces / "val", "--query", faces / "val", "--threshold", 0.5, "--out", "results"]
+    assert "20 of 20 get a name" in python(command, "identify", *auditing[:2], *search, **settings)
     python("-c", "from shardhead.heads import ShardedHead; ShardedHead(4, 9, ['cpu'])", **settings)
 
 

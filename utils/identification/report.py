@@ -65,11 +65,12 @@ def write_page(answers: Answers, summary: list[str], out: Path, most: int) -> No
     def cells(row: int) -> Iterator[str]:
         index, match = int(answers.indices[row]), answers.matches[row]
         yield page.thumbnail(answers.images, index) + page.small(answers.images.name(index))
-        verdict = "<i>a stranger</i>" if match.name is None else f'<b class="named">{page.text(match.name)}</b>'
+        verdict = "<i>a stranger</i>" if match.name is None else f"<b>{page.text(match.name)}</b>"
         side = "below" if match.name is None else "above"
         yield verdict + page.small(f"{abs(match.cosine - threshold):.4f} {side} the threshold")
         for name, cosine in match.candidates:
-            yield enrolled(gallery.nearest_row(name, answers.vectors[row])) + page.small(name) + f"{cosine:.4f}"
+            picture = enrolled(gallery.nearest_row(name, answers.vectors[row]))
+            yield f"{picture}<div>{cosine:.4f}</div>{page.small(name)}"
 
     heading = "The closest calls first"
     if len(closest) > most:
