@@ -26,7 +26,7 @@ from utils.evaluation.open_set import open_set_scores
 
 @pytest.mark.parametrize("count", [1, 4])
 def test_names_candidates_and_thresholds_equal_the_dense_reference(count, flags, gpus, tmp_path):
-    run_train(*flags, "--gpus", "cpu", "--num_epochs", 10, "--log_every", 99)  # until the features lie apart
+    run_train(*flags, "--gpus", "cpu", "--loss", "softmax", "--num_epochs", 10)  # so that no cosines tie
     for number in range(9):
         known = write_people(tmp_path / "known", [number], range(1 + number % 4))
     others = write_people(tmp_path / "others", range(10, 15), range(4))

@@ -51,9 +51,10 @@ from utils.identification import calibration
 
 @pytest.fixture(scope="module")
 def run(faces, tmp_path_factory):
-    """It holds four of its twelve identities out."""
+    """It holds four of its twelve identities out. A margin would squeeze its features until their cosines tie."""
     run = tmp_path_factory.mktemp("identifying")
-    run_train(*small_run(faces, run), "--num_epochs", 8, "--hold_out", 4, "--eval_every", 99, "--log_every", 99)
+    flags = ["--loss", "softmax", "--num_epochs", 8, "--hold_out", 4, "--eval_every", 99, "--log_every", 99]
+    run_train(*small_run(faces, run), *flags)
     return run
 
 
