@@ -466,6 +466,9 @@ def test_the_page_shows_the_closest_calls_first_and_names_stay_text(run, model):
     names = {table("out/matches.csv")[0][f"candidate_{rank}"] for rank in range(1, 7)}
     assert names == {'<script>alert("1")<', "'=1+1", "007", "Zoë, 李; x", "guest4", "guest5"}
 
+    run_identify(run, "--threshold", 0.5, query="known")
+    assert {row[1][0] for row in Page("out/index.html").rows} == set(os.listdir("known"))
+
     run_identify(run, "--threshold", threshold, "--page_rows", 4)
     assert len(Page("out/index.html").rows) == 4
     assert "The 4 closest calls of 12" in Path("out/index.html").read_text()
