@@ -52,7 +52,6 @@ def test_names_candidates_and_thresholds_equal_the_dense_reference(count, flags,
 
 def test_each_gpu_holds_its_share_and_a_tile_whatever_the_gallery_s_size(gpus, four_gpus, monkeypatch):
     monkeypatch.setitem(search.TILE, "cuda", 2**17)
-    torch.backends.cuda.matmul.allow_tf32 = True  # as in a script; the search must not use it
     for gpu in gpus:  # cuBLAS takes its workspace at the first product
         torch.ones(8, 8, device=gpu) @ torch.ones(8, 8, device=gpu)
     beyond = []
@@ -70,6 +69,17 @@ def test_each_gpu_holds_its_share_and_a_tile_whatever_the_gallery_s_size(gpus, f
         torch.testing.assert_close(products, by_class.topk(3).values.float())
         del found
     assert beyond[1] <= beyond[0] < 2**21  # a tile is half a MiB
+
+
+def test_the_search_does_without_tf32(gpus, monkeypatch):
+    """Virtual GPUs don't round as TF32 does, so this looks at the setting."""
+    torch.backends.cuda.matmul.allow_tf32 = True  # as in a script
+    settings, mm = set(), torch.mm
+    monkeypatch.setattr(torch, "mm", lambda *a, **k: settings.add(torch.backends.cuda.matmul.allow_tf32) or mm(*a, **k))
+    vectors, starts, queries, _ = random_classes([1, 1, 2, 3], 5)
+    search.ClassSearch(vectors, gpus, starts).nearest(queries, 2)
+    assert settings == {False}
+    assert torch.backends.cuda.matmul.allow_tf32
 
 
 def test_open_set_scores(gpus, monkeypatch):
