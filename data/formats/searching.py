@@ -18,6 +18,7 @@ from .folders import folder_label
 from .ijb import is_ijb
 from .recognize import is_recordio, open_images, open_training_set
 from .reid import read_training_part, reid_layout
+from .tables.cells import JUNK
 from .tables.labelled import read_table_to_search
 from .verification_bin import read_bin
 
@@ -78,7 +79,7 @@ def _all_images(path: Path, purpose: Literal["the queries", "the strangers"], cl
         return open_training_set(path)
     if _is_table(place):
         found = read_table_to_search(description, purpose)
-        names = list(map(str, found.class_names))
+        names = ["" if name in JUNK else name for name in map(str, found.class_names)]
         return partly_named(found.images, (names[label] for label in found.labels), found.columns)
     files, columns = open_images(path)
     assert isinstance(files, ImageFiles)

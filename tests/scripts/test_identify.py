@@ -8,6 +8,7 @@ import shutil
 import signal
 import tomllib
 from html.parser import HTMLParser
+from itertools import cycle
 from pathlib import Path
 from unittest.mock import patch
 
@@ -520,6 +521,7 @@ def test_strangers_need_no_names_but_a_table_s_count(run, model):
         "flat",
         write_table("bare.csv", "path", [[path] for path in others]),
         write_table("named.csv", "path,name", with_an_enrolled_name),
+        write_table("gaps.csv", "path,name", zip([*others, paths("known")[0]], cycle(["", "N/A"]))),
     ):
         assert run_identify(run, "--strangers", strangers, "--fpir", 0.1) == expected
 

@@ -53,7 +53,7 @@ def read_table_of_images(description: Description) -> tuple[ImageFiles | Cropped
 
 
 def read_table_to_search(description: Description, purpose: Purpose) -> Labelled:
-    """A gallery, queries or strangers. The last two need no labels, and have the label "" then."""
+    """A gallery, queries or strangers. The last two keep their rows that have no label."""
     table = Table(description)
     if read_pairs(table, "training"):
         raise UserError(f"{table.path} holds pairs: name a folder, or a table with one image on each row")
@@ -76,7 +76,7 @@ def _scan(table: Table, purpose: Purpose) -> Index:
     for part, use in zip(
         columns.parts, [purpose] if len(columns.parts) == 1 else ["the queries", "the gallery"], strict=True
     ):
-        for chunk in chosen_rows(table, part, use, columns.label):
+        for chunk in chosen_rows(table, part, use, columns.label if purpose in NAMED else None):
             paths, cells = image_paths(chunk, image), chunk[1]
             if not text:
                 identities, named_cameras = zip(*(parse_name(path, pattern) for path in paths), strict=True)
