@@ -14,7 +14,7 @@ from utils.evaluation.loading import Model, model_from_flags, model_parser
 from utils.files import write_output
 from utils.identification import report
 from utils.identification.gallery import RATE, Gallery, Match
-from utils.identification.gallery_file import SUFFIX, require_gallery_file
+from utils.identification.gallery_file import SUFFIX, require_gallery_file, saved_names
 from utils.messages import listed, note, warn
 from utils.options import COSINE, POSITIVE, Limit
 from utils.outputs import record_in, require_output_folder
@@ -68,6 +68,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     sets = [open_gallery(path, args.class_depth) for path in (args.add if is_saved else [args.gallery, *args.add])]
     strangers = open_strangers(args.strangers, args.class_depth) if args.strangers else None
     queries = open_queries(args.query) if args.query else None
+    if args.save and not (is_saved and args.save.resolve() == args.gallery.resolve()):
+        require_nobody_lost(args, sets, saved_names(args.gallery) if is_saved else set())
     model = model_from_flags(args)
     for columns in [each.columns for each in (*sets, strangers) if each] + ([queries[1]] if queries else []):
         columns.check_inputs(model.inputs)
@@ -94,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if calibration:
         gallery.calibrate_with(calibration)
     summary = [f"gallery: {len(gallery.names):,} identities in {len(gallery.rows):,} images"]
-    if (queries or calibration) and gallery.threshold is not None:
+    if gallery.names and gallery.threshold is not None:
         summary.append(f"threshold: a cosine above {gallery.threshold:.6f} gets a name; {gallery.basis}")
     print(*summary, sep="\n")
 
@@ -118,6 +120,17 @@ def require_outputs(args: argparse.Namespace) -> None:
             raise UserError(f"--out {args.out} can't be made ({error.strerror}): name another folder") from None
     if args.save:
         require_gallery_file(args.save, args.checkpoint, inputs)
+
+
+def require_nobody_lost(args: argparse.Namespace, sets: list[Labelled], enrolled: set[str]) -> None:
+    """A gallery may be made anew, but a slip of --gallery for --add must not cost it its identities."""
+    if lost := sorted(
+        saved_names(args.save).difference(enrolled, args.remove, *(map(str, s.class_names) for s in sets))
+    ):
+        raise UserError(
+            f"--save {args.save} would replace a gallery that also has {listed(list(map(repr, lost)), 3)}: "
+            f"to add to it, pass --gallery {args.save} --add SET; otherwise delete it first"
+        )
 
 
 def enrol(gallery: Gallery, data: Labelled) -> Damaged:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain, pairwise
+from hashlib import blake2b
+from itertools import chain, filterfalse, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,14 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from .checksums import file_checksums
+from .checksums import checksum, file_checksums
 from .jpeg import Size, draft_side, small_plain_jpeg
 from .sets import DataError, Images, Names
 
 MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 64_000_000
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".pgm", ".ppm", ".pbm", ".tif", ".tiff", ".webp", ".gif")
+UNREAD_EXTENSIONS = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng")  # of photos in formats that we don't read
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF")  # others may start outside programs
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -82,7 +84,8 @@ def _naming_damage(name: str) -> Iterator[None]:
     except Image.DecompressionBombError:
         raise DataError(f"{name} has more than {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
-        raise DataError(f"{name} is not an image") from None
+        is_unread = name.lower().endswith(UNREAD_EXTENSIONS)
+        raise DataError(f"{name} {'must be converted to JPEG or PNG' if is_unread else 'is not an image'}") from None
     except Exception as error:  # Pillow's decoders raise many kinds on damaged bytes
         raise DataError(f"{name} is damaged ({error})") from None
 
@@ -181,6 +184,7 @@ class GivenImages:
     """Paths and PIL images, as a program passes them. An opened file gives the same pixels as its path."""
 
     items: Sequence[str | os.PathLike[str] | Image.Image]
+    _checksums: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -189,8 +193,12 @@ class GivenImages:
         return not isinstance(self.items[index], Image.Image)
 
     def checksums(self) -> np.ndarray:
-        """A PIL image has none, since it may have been edited."""
-        return file_checksums(lambda index: self.name(index) if self.is_a_path(index) else "", len(self), cache=None)
+        """A PIL image's is that of its pixels and not of its file, since it may have been edited."""
+        if self._checksums is None:
+            self._checksums = file_checksums(lambda i: self.name(i) if self.is_a_path(i) else "", len(self), cache=None)
+            for index in filterfalse(self.is_a_path, range(len(self))):
+                self._checksums[index] = checksum(blake2b(self.load(index).tobytes()).digest())
+        return self._checksums
 
     def name(self, index: int) -> str:
         item = self.items[index]

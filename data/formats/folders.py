@@ -1,7 +1,7 @@
 """Image folders: one folder a class."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,8 @@ WHICH_FOLDERS = FOLDER, "if those are the identities; write 1 if the outer folde
 class FolderWalk:
     """Iterates over the images under `root`, as sorted relative paths. It follows links."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, is_wanted: Callable[[str], bool] = is_image_name) -> None:
+        self.root, self._is_wanted = root, is_wanted
         self.watched: dict[str, None] = {}  # the paths whose change would change the result
         self.passed_over, self.example = 0, ""
 
@@ -63,17 +63,17 @@ class FolderWalk:
                 self.pass_over(prefix + entry.name)
             elif is_folder(entry):
                 yield from self._walk(entry.path, f"{prefix}{entry.name}/", ancestors | {identity})
-            elif entry.is_file() and is_image_name(entry.name):
+            elif entry.is_file() and self._is_wanted(entry.name):
                 yield prefix + entry.name
             else:
                 self.pass_over(prefix + entry.name)
 
 
-def find_images(root: Path) -> ImageFiles:
+def find_images(root: Path, is_wanted: Callable[[str], bool] = is_image_name) -> ImageFiles:
     """Every image under a folder, however it is arranged."""
     if not root.is_dir():
         raise UserError(f"{root} is not a folder: name a folder of images")
-    walk = FolderWalk(root)
+    walk = FolderWalk(root, is_wanted)
     paths = Names.pack(walk)
     if not len(paths):
         raise UserError(f"{root} holds no images: check the path")

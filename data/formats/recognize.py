@@ -1,6 +1,7 @@
 """Recognises what `--data_path` and `--val_path` point at. A new format gets a line here."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from utils.errors import UserError
@@ -42,14 +43,16 @@ def open_validation_set(path: Path, class_depth: int = 1) -> ValidationSet:
     return found
 
 
-def open_images(path: Path, inside: str = "") -> tuple[ImageFiles | CroppedImages, Columns]:
+def open_images(
+    path: Path, inside: str = "", is_wanted: Callable[[str], bool] = is_image_name
+) -> tuple[ImageFiles | CroppedImages, Columns]:
     """To embed: all under a folder, or under that folder `inside` it; or all that a table lists."""
     description = describe(path)
     place = description.path
     images: ImageFiles | CroppedImages
     if place.is_dir():
         description.allow_only("a folder", *_KEYS_OF_FOLDERS)
-        images = find_images(place / inside)
+        images = find_images(place / inside, is_wanted)
         columns = camera_column(parse_name(name, description.name_pattern)[1] for name in images.paths)
     elif place.suffix.lower() in (".rec", ".bin") or is_image_name(place.name) or kind_of(place):
         raise UserError(f"{place} is neither a folder nor a table: name a folder of images, or a table that lists them")

@@ -8,7 +8,7 @@ from typing import Literal
 from utils.errors import UserError
 
 from ..columns import Columns
-from ..images import ImageFiles, is_image_name
+from ..images import UNREAD_EXTENSIONS, ImageFiles, is_image_name
 from ..sets import Images, Labelled, Names, camera_column, number_classes
 from ..shaping import without_labels
 from .archives import kind_of
@@ -40,18 +40,18 @@ def open_gallery(path: Path, class_depth: int = 1) -> Labelled:
 
 def open_queries(paths: list[Path]) -> tuple[Images, Columns]:
     """Image files, or all the images of one set. Of a set that has a query and a gallery, they are its queries."""
-    if len(paths) == 1 and (paths[0].is_dir() or not is_image_name(paths[0].name)):
+    if len(paths) == 1 and (paths[0].is_dir() or not _is_photo(paths[0].name)):
         description = describe(paths[0])
         place, layout = description.path, reid_layout(description.path, description)
         if layout and (place / layout[1]).is_dir():
-            return open_images(paths[0], inside=layout[1])
+            return open_images(paths[0], layout[1], _is_photo)
         if layout and (place / layout[1]).exists():
             found = read_training_part(place, layout[1], description)
         else:
             found = _all_images(paths[0], "the queries", class_depth=1)
         return found.images, found.columns
     for path in paths:
-        if describe(path).path.is_dir() or not is_image_name(path.name):
+        if describe(path).path.is_dir() or not _is_photo(path.name):
             raise UserError(f"{path} is no image: name either image files, or one folder or table")
     return ImageFiles("", Names.of(paths)), camera_column(parse_name(path.name)[1] for path in paths)
 
@@ -81,7 +81,7 @@ def _all_images(path: Path, purpose: Literal["the queries", "the strangers"], cl
         found = read_table_to_search(description, purpose)
         names = ["" if name in JUNK else name for name in map(str, found.class_names)]
         return partly_named(found.images, (names[label] for label in found.labels), found.columns)
-    files, columns = open_images(path)
+    files, columns = open_images(path, is_wanted=_is_photo)
     assert isinstance(files, ImageFiles)
     return partly_named(files, (_name_in(each, description, class_depth) for each in files.paths), columns)
 
@@ -95,7 +95,10 @@ def _require_names(description: Description) -> None:
         )
     if images and not folders and not any(parse_name(name)[0] for name in images):
         hint = f"the name in a file's name: of {images[0]!r}, this takes {images[0].rpartition('.')[0]!r}"
-        cause = "it has no folder for each identity, so only the files' names can say whom they show"
+        cause = (
+            "if all its images show one identity, put it inside another folder and name that; "
+            "otherwise only the files' names can say whom they show"
+        )
         raise description.incomplete(cause, {"name_pattern": ("^(?P<identity>.+)[.]", hint)})
 
 
@@ -105,6 +108,11 @@ def _name_in(path: str, description: Description, class_depth: int) -> str:
         parse_name(path, description.name_pattern)[0],
     )
     return (by_file if description.names_identity else by_folder or by_file) or ""
+
+
+def _is_photo(name: str) -> bool:
+    """Also in a format that we don't read, so that such a query is listed as damaged and is not lost."""
+    return is_image_name(name) or name.lower().endswith(UNREAD_EXTENSIONS)
 
 
 def _is_table(place: Path) -> bool:

@@ -157,13 +157,13 @@ def test_only_a_sample_of_a_large_gallery_searches_it(model, held_out, monkeypat
     monkeypatch.setattr(calibration, "MOST_OWN", 10)
     gallery = gallery_of(model, write_people(Path("many"), range(10), range(20)) + held_out)
     gallery.calibrate(0.5)
-    assert gallery.basis == "at most 50% of 200 images of the gallery's own identities pass it"
+    assert gallery.basis.startswith("at most 50% of 200 images of the gallery's own identities pass it; ")
 
 
 def test_too_few_strangers_are_refused_before_anything_is_embedded(run, faces, embedded):
     with refused("--fpir 0.01 needs at least 100 images .* held-out identities have 32, .* own identities have 21: "):
         run_identify(run)
-    with refused("--fpir 0.02 needs at least 50 images of strangers, but the given strangers have 40: "):
+    with refused("--fpir 0.02 needs at least 50 images of strangers, but the given strangers have 40: .* to 0.025,"):
         run_identify(run, "--strangers", "others", "--fpir", 0.02)
     with refused("the given strangers have 32 without the 8 that were trained on"):
         run_identify(run, "--strangers", faces / "train", "--fpir", 0.03)
@@ -196,7 +196,7 @@ def test_a_number_alone_rules_out_no_given_stranger(run, model, capsys):
 
 
 @pytest.mark.parametrize("suffix", ["pt", "onnx"])
-def test_an_export_opens_its_run_s_gallery_but_can_t_vouch_for_its_identities(suffix, run, model):
+def test_an_export_opens_its_run_s_gallery_but_can_t_vouch_for_its_identities(suffix, run, model, capsys):
     call(export, "--checkpoint", run, "--out", f"model.{suffix}", *(["--opset", 13] if suffix == "onnx" else []))
     with refused("does not say whether it was trained on the gallery's own identities: .* pass --unseen"):
         run_identify(f"model.{suffix}", "--fpir", 0.1)
@@ -204,6 +204,13 @@ def test_an_export_opens_its_run_s_gallery_but_can_t_vouch_for_its_identities(su
     assert run_identify(f"model.{suffix}", "--fpir", 0.1, "--unseen") == expected
     run_identify(run, "--save", "g.npz", "--threshold", 0.5, query=None)
     assert run_identify(f"model.{suffix}", gallery="g.npz") == 0.5
+    for flags, is_doubted in ([], True), (["--unseen"], False):
+        capsys.readouterr()
+        run_identify(f"model.{suffix}", "--strangers", "others", "--fpir", 0.1, *flags)
+        assert ("whether it was trained on the given strangers" in capsys.readouterr().err) == is_doubted
+    run_identify(f"model.{suffix}", "--fpir", 0.1, "--unseen", "--save", "g.npz")
+    run_identify(f"model.{suffix}", "--add", "others", gallery="g.npz")
+    assert "as --unseen said of the others, the new identities" in capsys.readouterr().err
 
 
 def test_the_threshold_follows_every_change_and_nothing_is_embedded_again(run, model, embedded):
@@ -268,6 +275,8 @@ def test_a_refused_call_changes_nothing(model):
         "needs at least 1,000": lambda: gallery.calibrate(0.001, paths("new")),
         "--fpir 5: it must be above 0 and below 1": lambda: gallery.calibrate(5),
         "must be a cosine": lambda: setattr(gallery, "threshold", float("nan")),
+        "remove takes names as text": lambda: gallery.remove(["guest0"]),
+        "takes a model, and not str": lambda: Gallery.load("g.npz", "runs/mine"),
         "k is 0": lambda: gallery.identify(known, k=0),
     }.items():
         with refused(pattern):
@@ -281,6 +290,84 @@ def test_a_refused_call_changes_nothing(model):
 def test_a_name_in_another_spelling_is_pointed_out(model, capsys):
     gallery_of(model, paths("known")).add(paths("new")[:1], "GUEST00")
     assert "warning: 'GUEST00' and 'guest0' are enrolled apart" in capsys.readouterr().err
+
+
+def test_a_name_is_removed_however_its_accents_are_stored(model):
+    gallery = gallery_of(model, paths("known")[:1])
+    gallery.add(paths("new")[:1], "Jose\u0301")
+    gallery.remove("Jos\u00e9")
+    assert gallery.names == ["guest0"]
+
+
+def test_an_image_with_two_names_is_pointed_out(model, capsys):
+    known = paths("known")
+    gallery = gallery_of(model, known + known[:1])
+    assert "share an image" not in capsys.readouterr().err
+    gallery.add(known[-1:], "ada")
+    assert re.search("warning: '(ada|guest5)' and '(ada|guest5)' share an image", capsys.readouterr().err)
+
+
+def test_pil_images_are_known_by_their_pixels(model):
+    known, others = paths("known"), paths("others")
+    gallery = Gallery(model)
+    gallery.add(map(Image.open, known), names_of(known))
+    gallery.calibrate(0.1, map(Image.open, others + known))
+    assert gallery.threshold == threshold_of(model, others, known, 0.1)
+    gallery.add(map(Image.open, others[:8]), "visitor")
+    assert gallery.threshold == threshold_of(model, others[8:], known + others[:8], 0.1)
+
+
+def test_strangers_who_are_enrolled_under_other_names_are_pointed_out(model, capsys):
+    known, others = paths("known"), paths("others")
+    gallery = gallery_of(model, known)
+    gallery.calibrate(0.95, others)
+    products = cosines(model, others, known)
+    stranger, enrolled = np.unravel_index(products.argmax(), products.shape)
+    nearest = f"{others[stranger].absolute()}, with a cosine of {products.max():.4f} to {names_of(known)[enrolled]!r}"
+    assert gallery.basis.endswith(f"the nearest stranger is {nearest}")
+    assert "enrolled under other names" not in capsys.readouterr().err
+
+    brighter = [Image.open(path).point(lambda level: level + 2) for path in others[:12]]
+    gallery.add(brighter, "visitor")
+    gallery.calibrate(0.25)
+    assert gallery.basis.endswith("'visitor'")
+    identities = [brighter, *(sorted(Path(f"known/guest{number}").iterdir()) for number in range(5))]
+    share = np.mean([cosines(model, each[:1], each[1:]).max() > gallery.threshold for each in identities])
+    assert re.search(f"warning: only {share:.0%} of the enrolled .* under other names", capsys.readouterr().err)
+    singles = Gallery(model)
+    singles.add(map(Image.open, others[:12]), list("abcdefghijkl"))
+    singles.calibrate(0.25, others)
+    assert "warning: the threshold is 1, which no query passes" in capsys.readouterr().err
+
+
+def test_held_out_identities_that_are_gone_are_mentioned(faces, capsys):
+    shutil.copytree(faces / "train", "photos")
+    run_train(*small_run(faces, "mine")[2:], "--data_path", "photos", "--hold_out", 3, "--max_steps", 1)
+    shutil.rmtree("photos")
+    run_identify("mine", "--fpir", 0.1)
+    assert "photos, which is gone, so the gallery's own identities are the strangers" in capsys.readouterr().err
+
+
+def test_a_save_costs_another_gallery_no_identity(run):
+    for _ in range(2):
+        run_identify(run, "--strangers", "others", "--fpir", 0.1, "--save", "g.npz", query=None)
+    content = Path("g.npz").read_bytes()
+    with refused("--save g.npz would replace a gallery that also has 'guest3', 'guest4': to add to it"):
+        run_identify(run, "--save", "g.npz", gallery="new", query=None)
+    with refused("needs at least 10 images of strangers, but the given strangers have 0"):
+        run_identify(run, "--add", "others", "--save", "g.npz", gallery="g.npz", query=None)
+    assert Path("g.npz").read_bytes() == content
+    for name in ("guest0", "guest1"):
+        run_identify(run, "--remove", name, "--save", "g.npz", gallery="g.npz", query=None)
+    assert json.loads(np.load("g.npz")["gallery"].item())["threshold"]["cosine"] < 1
+
+
+def test_a_photo_in_a_format_that_we_don_t_read_is_listed(run):
+    Path("new/IMG_1.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    run_identify(run, "--threshold", 0.5)
+    assert [row["reason"] for row in table("out/damaged.csv")] == ["new/IMG_1.HEIC must be converted to JPEG or PNG"]
+    with refused("IMG_1.HEIC must be converted"):
+        run_identify(run, "--threshold", 0.5, query="new/IMG_1.HEIC")
 
 
 def test_an_empty_gallery(run):

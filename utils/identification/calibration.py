@@ -1,5 +1,6 @@
 """Who may stand in for strangers, and the threshold that their cosines with a gallery give."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,7 @@ MOST_OWN = 50_000  # images, or 100 times those that the rate needs if that is m
 FEW = 10  # images above the threshold, or identities; with fewer, chance has a large part in it
 _ENROLLED, _TRAINED = "are enrolled", "were trained on"
 _NAMESAKES, _TWINS = "have the name of one that was trained on", "share an image with another"
+_NONE_HELD_OUT = "the model has no held-out identities"
 _UNKNOWN = f"the model does not say whether it was trained on {OWN}"
 
 
@@ -72,7 +74,7 @@ class Calibration:
         """`gallery` has the labels of `rows`, by the search's class numbers."""
         assert self.fpir is not None
         choice = self.choose(gallery)
-        _tell_of(choice)
+        self._tell_of(choice)
         if choice.source != OWN and isinstance(self.strangers, Labelled):
             self.strangers = self._embedded(choice)
             choice = self.choose(gallery)  # without the damaged images
@@ -81,10 +83,10 @@ class Calibration:
             count = min(len(indices), max(MOST_OWN, 100 * needed))
             indices = indices[np.linspace(0, len(indices) - 1, count).round().astype(int)]
             own = torch.from_numpy(gallery.labels[indices])
-            cosines, _ = search.nearest_others(torch.from_numpy(rows.vectors[indices]), own, k=1)
+            cosines, classes = search.nearest_others(torch.from_numpy(rows.vectors[indices]), own, k=1)
         else:
             assert isinstance(self.strangers, Rows)
-            cosines, _ = search.nearest(torch.from_numpy(self.strangers.vectors[indices]), k=1)
+            cosines, classes = search.nearest(torch.from_numpy(self.strangers.vectors[indices]), k=1)
 
         sample, identities = f"{len(indices):,} images of {choice.source}", len(np.unique(choice.data.labels[indices]))
         if len(indices) < FEW * needed or identities < FEW:
@@ -93,12 +95,20 @@ class Calibration:
                 f"the threshold rests on only {few}, so the real share of strangers who get a name may be twice "
                 f"--fpir or more; give {FEW * needed:,} images of many identities as --strangers"
             )
-        return Threshold(threshold_at(cosines[:, 0], self.fpir), f"at most {100 * self.fpir:g}% of {sample} pass it")
+        threshold, first = threshold_at(cosines[:, 0], self.fpir), int(cosines.argmax())
+        nearest = (
+            f"the nearest stranger is {choice.data.images.name(int(indices[first]))}, with a cosine of "
+            f"{float(cosines[first]):.4f} to {gallery.class_names[int(classes[first])]!r}"
+        )
+        if doubt := _why_too_high(threshold, rows.vectors, gallery.labels):
+            cause = "either the model is weak here, or some strangers are enrolled under other names"
+            warn(f"{doubt}, so {cause}; {nearest}; if that is one identity, pass --strangers without it")
+        return Threshold(threshold, f"at most {100 * self.fpir:g}% of {sample} pass it; {nearest}")
 
     def choose(self, gallery: Labelled) -> _Choice:
         """The first source that has enough. It needs no vectors, so it can refuse before a large set is embedded."""
         assert self.fpir is not None
-        needed, shortfalls, hint = strangers_needed(self.fpir), [], ""
+        needed, shortfalls, hint, most = strangers_needed(self.fpir), [], "", 0
         for source in (GIVEN,) if self.are_given else (HELD_OUT, OWN):
             choice = self._own(gallery) if source == OWN else self._others(source, gallery)
             if isinstance(choice, str):
@@ -107,11 +117,15 @@ class Calibration:
                 return choice
             else:
                 shortfalls.append(f"{source} have {len(choice.usable()):,}{choice.without()}")
-            if choice == _UNKNOWN or (isinstance(choice, _Choice) and choice.may_be_unseen()):
+                most = max(most, len(choice.usable()))
+            if choice == _UNKNOWN:
+                hint = "; or use its run as --checkpoint; or, if training never saw those individuals, pass --unseen"
+            elif isinstance(choice, _Choice) and choice.may_be_unseen():
                 hint = "; if training never saw those individuals, pass --unseen"
+        higher = f"raise --fpir to {math.ceil(1000 / most) / 1000:g}, " if most > 1 else ""
         raise UserError(
             f"--fpir {self.fpir:g} needs at least {needed:,} images of strangers, but {', and '.join(shortfalls)}: "
-            f"pass that many as --strangers, raise --fpir, or set --threshold by hand{hint}"
+            f"pass that many as --strangers, {higher}or set --threshold by hand{hint}"
         )
 
     def _others(self, source: str, gallery: Labelled) -> _Choice | str:
@@ -119,7 +133,7 @@ class Calibration:
         if self.strangers is None:
             run = self.model.run
             if not (run and run.hold_out and run.data_paths):
-                return "the model holds no identities out"
+                return _NONE_HELD_OUT
             if lost := [path for path in run.data_paths if not Path(path).exists()]:
                 return f"{HELD_OUT} were in {lost[0]}, which is gone"
             try:
@@ -140,7 +154,7 @@ class Calibration:
         """Each is a stranger to the others, unless training has pushed it away from them, or it is one of them."""
         if len(gallery.class_names) < 2:
             return "the gallery has only one identity"
-        if not (self.unseen or any(len(each.names.text) for each in self._trained)):
+        if not self._knows_whom_it_saw():
             return _UNKNOWN
         trained, namesakes, like_trained = self._trained_on(gallery)
         groups = linked_classes(gallery)
@@ -158,6 +172,23 @@ class Calibration:
                 names, numbers = names | maybe, numbers | same_number
         return images, names & ~images, numbers & ~(images | names)
 
+    def _knows_whom_it_saw(self) -> bool:
+        return self.unseen or any(len(each.names.text) for each in self._trained)
+
+    def _tell_of(self, choice: _Choice) -> None:
+        if choice.source == OWN and self.strangers is None:
+            why_not = self._others(HELD_OUT, choice.data)
+            if why_not != _NONE_HELD_OUT:
+                note(f"{why_not}, so {OWN} are the strangers; to use others, pass them as --strangers")
+        if without := choice.without():
+            note(f"the threshold comes from {choice.source},{without}")
+        if choice.source == GIVEN and not self._knows_whom_it_saw():
+            cause = f"the model does not say whether it was trained on {GIVEN}, which would make the threshold too low"
+            warn(f"{cause}: if it was, give other --strangers, and if it was not, pass --unseen")
+        if choice.doubtful is not None and choice.doubtful.any():
+            cause = f"{choice.doubtful.sum():,} of {GIVEN} have the number of an enrolled or a trained identity"
+            warn(f"{cause}, but none of its images, so they are taken for others; if they are not, take them out")
+
     @cached_property
     def _trained(self) -> list[Identities]:
         path = self.model.checkpoint
@@ -171,9 +202,14 @@ class Calibration:
         return Rows.of(vectors, data, indices)
 
 
-def _tell_of(choice: _Choice) -> None:
-    if without := choice.without():
-        note(f"the threshold comes from {choice.source},{without}")
-    if choice.doubtful is not None and choice.doubtful.any():
-        cause = f"{choice.doubtful.sum():,} of {GIVEN} have the number of an enrolled or a trained identity"
-        warn(f"{cause}, but none of its images, so they are taken for others; if they are not, take them out")
+def _why_too_high(threshold: float, vectors: np.ndarray, labels: np.ndarray) -> str:
+    """Nothing if it isn't. One image of each identity, of up to 2,000, stands in for a query. `labels` ascend."""
+    if threshold >= 1:
+        return "the threshold is 1, which no query passes"
+    counts = np.bincount(labels)
+    several, ends = np.flatnonzero(counts > 1), counts.cumsum()
+    own_rows = (vectors[ends[each] - counts[each] : ends[each]] for each in several[:: 1 + len(several) // 2000])
+    are_named = [(rows[1:] @ rows[0]).max() > threshold for rows in own_rows]
+    if not are_named or np.mean(are_named) >= 1 / 3:
+        return ""
+    return f"only {np.mean(are_named):.0%} of the enrolled identities pass the threshold with one of their own images"

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -37,6 +38,8 @@ class Gallery:
     """A call that is refused changes nothing. Keywords beyond the named ones are the model's inputs, as in `embed`."""
 
     def __init__(self, model: Model) -> None:
+        if not isinstance(model, Model):
+            raise UserError(f"a gallery takes a model, and not {type(model).__name__}: pass load_model(checkpoint)")
         self.model, self.calibration = model, Calibration(model)
         self._threshold: Threshold | None = None
         self._keep(Rows.none(model.feature_dim))
@@ -44,7 +47,7 @@ class Gallery:
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Model) -> "Gallery":
         """It refuses a model that embeds otherwise than the one which made the gallery."""
-        saved, gallery = read_gallery(Path(path), model), cls(model)
+        gallery, saved = cls(model), read_gallery(Path(path), model)
         gallery._keep(saved.rows)
         gallery.calibration, gallery._threshold = saved.calibration, saved.threshold
         return gallery
@@ -75,12 +78,21 @@ class Gallery:
         if not len(indices):
             return
         rows = Rows.of(vectors, data, indices)
-        self._warn_of_respelt(set(rows.names))
+        new_names = sorted(set(rows.names) - self._numbers.keys())
+        self._warn_of_respelt(new_names)
+        if new_names and self.calibration.unseen and not self.calibration.are_given:
+            note("as --unseen said of the others, the new identities are taken for ones that training never saw")
         self._keep(self.rows.joined(rows))
+        self._warn_of_twins(rows.content)
 
     def remove(self, *names: str) -> None:
-        if absent := set(names) - set(self._names):
-            name = min(absent, key=str)
+        """A name may have its accents in either of Unicode's forms, since macOS stores them apart in a folder's."""
+        if not all(isinstance(name, str) for name in names):
+            raise UserError("remove takes names as text: pass remove('ada', 'bob'), or remove(*names) for a list")
+        composed = {normalize("NFC", name): name for name in self._names}
+        gone = {name if name in self._numbers else composed.get(normalize("NFC", name), name) for name in names}
+        if absent := gone - self._numbers.keys():
+            name = min(absent)
             alike = [
                 each
                 for each, plain in zip(self._names, loosely(self._names), strict=True)
@@ -88,7 +100,6 @@ class Gallery:
             ]
             example = f", such as {(alike or self._names)[0]!r}" if self._names else ""
             raise UserError(f"nobody in the gallery is called {name!r}: spell the name as it was enrolled{example}")
-        gone = set(names)
         self._keep(self.rows.chosen(np.array([name not in gone for name in self.rows.names], bool)))
 
     def calibrate(self, fpir: float, strangers: ImageList | None = None, unseen: bool = False, **inputs: Any) -> None:
@@ -192,8 +203,18 @@ class Gallery:
             note(f"{np.count_nonzero(~is_new):,} of {len(is_new):,} images are enrolled under their names already")
         return np.flatnonzero(is_new)
 
-    def _warn_of_respelt(self, names: set[str]) -> None:
-        new = sorted(names - self._numbers.keys())
+    def _warn_of_twins(self, checksums: np.ndarray) -> None:
+        """Of those images, the ones that have two names. A query ties between them."""
+        content, counts = np.unique(self.rows.content, return_counts=True)
+        repeated = np.isin(self.rows.content, np.intersect1d(content[(counts > 1) & (content != 0)], checksums))
+        first_name, twins = dict[int, str](), dict[str, None]()
+        for checksum, name in zip(self.rows.content[repeated].tolist(), self.rows.names[repeated], strict=True):
+            if first_name.setdefault(checksum, name) != name:
+                twins[f"{first_name[checksum]!r} and {name!r}"] = None
+        if twins:
+            warn(f"{listed(list(twins), 3)} share an image, so a query may get either name: remove the wrong one")
+
+    def _warn_of_respelt(self, new: list[str]) -> None:
         known = dict(zip(loosely(self._names), self._names, strict=True)) if new else {}
         alike = [
             f"{name!r} and {known[plain]!r}" for name, plain in zip(new, loosely(new), strict=True) if plain in known

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from data.sets import Names
 from models import Probe
 from utils.errors import UserError, first_sentence
 from utils.evaluation.loading import Model
@@ -37,6 +38,15 @@ def require_gallery_file(path: Path, model: str, inputs: tuple[str | Path | None
         with open(path, "rb") as file:
             if b"gallery.npy" not in file.read(64):  # a zip starts with the name of its first member
                 raise UserError(f"--save {path} would replace a file that is no gallery: name another")
+
+
+def saved_names(path: Path) -> set[str]:
+    """For any model. There are none in a file that is missing or damaged."""
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return set(Names(arrays["names"], arrays["names_starts"]))
+    except Exception:  # as in read_gallery
+        return set()
 
 
 def write_gallery(path: Path, saved: Saved) -> None:
