@@ -1,6 +1,7 @@
 """All that is printed beside a script's results: notes, warnings and progress."""
 
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,11 +23,18 @@ def warn(message: str) -> None:
     tqdm.write(f"warning: {message}", file=sys.stderr)
 
 
+class _Bar(tqdm):
+    def display(self, *args: Any, **kwargs: Any) -> Any:
+        """Nothing before it is due. A note redraws all bars, and tqdm would leave such a one in the next line."""
+        is_due = not self.delay or time.time() >= self.start_t + self.delay
+        return is_due and super().display(*args, **kwargs)
+
+
 def progress(items: Iterable[Any] | None = None, *, stays: bool = False, **settings: Any) -> tqdm:
     """A bar that shows only during long work, unless it `stays`. A log file keeps every redraw, so it gets few."""
     seconds_in_a_log = 30 if stays else 10
     redraw_seconds = 0.1 if sys.stderr.isatty() else seconds_in_a_log
-    return tqdm(items, delay=0 if stays else 2, leave=stays, mininterval=redraw_seconds, **settings)
+    return _Bar(items, delay=0 if stays else 2, leave=stays, mininterval=redraw_seconds, **settings)
 
 
 def listed(names: Sequence[str], most: int) -> str:
