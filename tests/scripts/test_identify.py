@@ -270,7 +270,7 @@ def test_a_refused_call_changes_nothing(model):
         "21 images and 1 names": lambda: gallery.add(known, ["ada"]),
         "7 can't be a name": lambda: gallery.add(known[:1], [7]),
         "' ' can't be a name": lambda: gallery.add(known[:1], " "),
-        "images come as a list": lambda: gallery.identify(known[0]),
+        "takes a list": lambda: gallery.identify(known[0]),
         "nobody .* 'Guest3'.* such as 'guest3'": lambda: gallery.remove("guest0", "Guest3"),
         "needs at least 1,000": lambda: gallery.calibrate(0.001, paths("new")),
         "--fpir 5: it must be above 0 and below 1": lambda: gallery.calibrate(5),

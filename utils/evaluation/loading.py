@@ -87,7 +87,7 @@ class Model:
     def given(self, images: ImageList, inputs: Mapping[str, Any]) -> tuple[GivenImages, Columns]:
         """A program's arguments as a set."""
         if isinstance(images, str | os.PathLike | Image.Image):
-            raise UserError("images come as a list: pass [image] for one, or sorted(folder.glob('*.jpg'))")
+            raise UserError("this takes a list of images: pass [image] for one, or sorted(folder.glob('*.jpg'))")
         items = list(images)
         for item in items:
             if not isinstance(item, str | os.PathLike | Image.Image):
