@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from utils.devices import parse_devices, tf32
-from utils.evaluation.search import ClassSearch
+from utils.evaluation.search import ClassSearch, matrix_product
 
 from .measure import forget_peak, hardware, markdown, peak_mib, seconds
 
@@ -31,15 +32,18 @@ def starts_of(vectors: int, most_images: int) -> np.ndarray:
     return np.concatenate([[0], sizes.cumsum()])
 
 
-def bare_product(search: ClassSearch, queries: Tensor, rows: int) -> Callable[[], None]:
-    """In tiles of that many rows, into one buffer for each device, with no allocation and nothing kept."""
+def bare_product(search: ClassSearch, queries: Tensor, rows: int, is_ours: bool) -> Callable[[], None]:
+    """In tiles of that many rows, with nothing kept: by the search's own kernel, or by `mm` into one buffer."""
     copies = [queries.to(share.vectors.device) for share in search.shares]
     buffers = [x.new_empty(rows, len(x)) for x in copies]
 
     def run() -> None:
         for share, x, buffer in zip(search.shares, copies, buffers, strict=True):
             for tile in share.vectors.split(rows):
-                torch.mm(tile, x.T, out=buffer[: len(tile)])
+                if is_ours:
+                    matrix_product(tile, x)
+                else:
+                    torch.mm(tile, x.T, out=buffer[: len(tile)])
 
     return run
 
@@ -55,7 +59,7 @@ def timings(args: argparse.Namespace) -> list[dict]:
     index.add(gallery.numpy())
     faiss.omp_set_num_threads(torch.get_num_threads())
     found: dict[str, Any] = {}
-    products = {f"product {rows}": bare_product(singles, queries, rows) for rows in (1024, 4096, 16384)}
+    products = {str(way): bare_product(singles, queries, *way) for way in product((1024, 4096, 16384), (False, True))}
     searches: dict[str, Callable[[], object]] = {
         "shardhead, one image for each identity": lambda: found.update(ours=singles.nearest(queries, args.k)[0]),
         "shardhead, 1 to 20 images for each": lambda: several.nearest(queries, args.k),
@@ -68,7 +72,7 @@ def timings(args: argparse.Namespace) -> list[dict]:
     np.testing.assert_allclose(found["ours"], found["faiss"], atol=1e-5)
     fastest = {name: min(each[name] for each in rounds) for name in rounds[0]}
     bare = min(fastest[name] for name in products)
-    times = {"the bare matrix product, in its best tiles": bare} | {name: fastest[name] for name in searches}
+    times = {"the bare matrix product, in its best kernel and tiles": bare} | {name: fastest[name] for name in searches}
     return [{"search": name, "s": took, "times the product": took / bare} for name, took in times.items()]
 
 

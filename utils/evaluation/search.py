@@ -1,11 +1,13 @@
 """The head's search for the nearest centres, over vectors of another kind: a gallery's, or an audit's."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from heads.centers import largest, nearest_classes
@@ -26,50 +28,52 @@ class Share(NamedTuple):
 
 
 class _Tiles:
-    """A share as `nearest_classes` takes it, for one search. Each tile's products overwrite those before."""
+    """A share as `nearest_classes` takes it, for one search. A tile's products last until the next tile's."""
 
     sub_centers = 1  # so that `products` is asked for classes, since ours differ in their numbers of rows
 
     def __init__(self, share: Share, tile_rows: int, queries: int) -> None:
         self.classes, self._vectors, self._starts = share
-        self.device, self._tile_rows = share.vectors.device, tile_rows
-        # New memory for each tile would cost a CPU a tenth of its time, and leave its heap full of holes.
-        self._by_class = share.vectors.new_empty(min(tile_rows, len(self.classes)) * queries)
+        self.device = share.vectors.device
+        # Large products of changing sizes would leave a CPU's heap full of holes, so it gets small ones and a buffer.
+        self._block_rows = tile_rows if share.vectors.is_cuda else math.ceil(tile_rows / 8)
         has_several_rows = len(share.vectors) > len(self.classes)
-        self._by_row = share.vectors.new_empty(min(tile_rows, len(share.vectors)) * queries if has_several_rows else 0)
+        self._maxima = share.vectors.new_empty(min(tile_rows, len(self.classes)) * queries if has_several_rows else 0)
 
     def products(self, features: Tensor, classes: slice) -> Tensor:
         """[classes, B] of each class's nearest row."""
-        blocks = list(self._blocks(classes))
-        best = _matrix(self._by_class, classes.stop - classes.start, len(features))
+        starts, count = self._starts[classes.start : classes.stop + 1] - self._starts[0], classes.stop - classes.start
+        if starts[-1] - starts[0] == count:  # one row each
+            return matrix_product(self._vectors[starts[0] : starts[-1]], features)
+
+        def of_rows(block: Tensor) -> Tensor:  # [classes, size, D] -> [classes, size, B]
+            return matrix_product(block.flatten(0, 1), features).unflatten(0, block.shape[:2])
+
+        blocks, best = list(self._blocks(starts)), self._maxima[: count * len(features)].view(count, len(features))
         for block, out in zip(blocks, best.split(list(map(len, blocks))), strict=True):
-            if block.shape[1] == 1:
-                torch.mm(block[:, 0], features.T, out=out)
-                continue
-            first, *others = block.split(self._tile_rows, dim=1)  # only a huge class has several pieces
-            torch.amax(self._of_rows(first, features), 1, out=out)
+            first, *others = block.split(self._block_rows, dim=1)  # only a huge class has several pieces
+            torch.amax(of_rows(first), 1, out=out)
             for piece in others:
-                out.clamp_(min=self._of_rows(piece, features).amax(1))
+                out.clamp_(min=of_rows(piece).amax(1))
         return best
 
-    def _blocks(self, classes: slice) -> Iterator[Tensor]:
+    def _blocks(self, starts: np.ndarray) -> Iterator[Tensor]:
         """Views [classes, size, D] of neighbours that have the same number of rows."""
-        starts = self._starts[classes.start : classes.stop + 1] - self._starts[0]
         sizes = np.diff(starts)
         changes = np.flatnonzero(np.diff(sizes)) + 1
         for first, end in pairwise([0, *changes, len(sizes)]):
             size = int(sizes[first])
             by_class = self._vectors[starts[first] : starts[end]].unflatten(0, (-1, size))
-            yield from by_class.split(max(1, self._tile_rows // size))
-
-    def _of_rows(self, block: Tensor, features: Tensor) -> Tensor:  # [classes, size, D] -> [classes, size, B]
-        rows = block.flatten(0, 1)
-        products = torch.mm(rows, features.T, out=_matrix(self._by_row, len(rows), len(features)))
-        return products.unflatten(0, block.shape[:2])
+            yield from by_class.split(max(1, self._block_rows // size))
 
 
-def _matrix(memory: Tensor, rows: int, columns: int) -> Tensor:
-    return memory[: rows * columns].view(rows, columns)
+def matrix_product(rows: Tensor, features: Tensor) -> Tensor:
+    """[n, D] and [B, D] -> [n, B]. As a convolution it goes to oneDNN, which is twice as fast as MKL on AMD's CPUs."""
+    if rows.is_cuda:
+        return torch.mm(rows, features.T)
+    image = rows[None, None].permute(0, 3, 1, 2)  # [1, D, 1, n] in channels-last, with no copy
+    # The stride changes nothing on one line of pixels, but without it torch picks MKL when there is one thread.
+    return F.conv2d(image, features[:, :, None, None], stride=(2, 1))[0, :, 0].T
 
 
 class ClassSearch:
