@@ -36,6 +36,13 @@ def test_the_nearest_different_classes(sizes, tile_rows, devices, monkeypatch):
     torch.testing.assert_close(products, by_class.topk(4).values.float())
 
 
+def test_a_caller_s_autocast_does_not_reach_the_search():
+    vectors, starts, queries, by_class = random_classes([1] * 20 + [3] * 20, 33)
+    with torch.autocast("cpu"):
+        products, _ = ClassSearch(vectors, CPUS, starts).nearest(queries, 4)
+    torch.testing.assert_close(products, by_class.topk(4).values.float())
+
+
 def test_the_head_finds_its_nearest_centres_when_they_all_lie_together():
     head, features = ShardedHead(8, 1001, ["cpu", "cpu"]), torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
     for first in (0, 14, 496):  # inside one group, across two, and among those left over
@@ -44,8 +51,8 @@ def test_the_head_finds_its_nearest_centres_when_they_all_lie_together():
     assert torch.equal(head.topk(features, 5)[1], expected.indices)
 
 
-@pytest.mark.parametrize("sizes", [[1] * 20_000, [5] * 4000, [10_000] * 2])
-def test_no_tensor_grows_with_the_gallery(sizes, monkeypatch):
+@pytest.mark.parametrize(("sizes", "rows"), [([1] * 20_000, 400), ([5] * 4000, 400), ([10_000] * 2, 50)])
+def test_no_tensor_grows_with_the_gallery(sizes, rows, monkeypatch):
     monkeypatch.setitem(search.TILE, "cpu", 500 * 400)
     vectors, starts, queries = (
         F.normalize(torch.randn(20_000, 2)),
@@ -54,7 +61,7 @@ def test_no_tensor_grows_with_the_gallery(sizes, monkeypatch):
     )
     with Largest() as largest:
         ClassSearch(vectors, CPUS, starts.numpy()).nearest(queries, 2)
-    assert largest.size == 500 * 400
+    assert largest.size == 500 * rows
 
 
 @pytest.mark.parametrize(("fpir", "needed"), [(0.1, 10), (0.01, 100), (0.29, 4), (0.003, 334), (1e-5, 100_000)])

@@ -69,7 +69,7 @@ class _Tiles:
 
 def matrix_product(rows: Tensor, features: Tensor) -> Tensor:
     """[n, D] and [B, D] -> [n, B]. As a convolution it goes to oneDNN, which is twice as fast as MKL on AMD's CPUs."""
-    if rows.is_cuda:
+    if rows.is_cuda or not len(features):
         return torch.mm(rows, features.T)
     image = rows[None, None].permute(0, 3, 1, 2)  # [1, D, 1, n] in channels-last, with no copy
     # The stride changes nothing on one line of pixels, but without it torch picks MKL when there is one thread.
