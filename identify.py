@@ -10,7 +10,7 @@ from pathlib import Path
 from data import Columns, DamagedImages, Images, Labelled
 from data.formats.searching import open_gallery, open_queries, open_strangers
 from utils.errors import UserError, run_script
-from utils.evaluation.loading import Model, model_from_flags, model_parser
+from utils.evaluation.loading import model_from_flags, model_parser
 from utils.files import write_output
 from utils.identification import report
 from utils.identification.gallery import RATE, Gallery, Match
@@ -24,7 +24,6 @@ __all__ = ["Gallery", "Match", "main"]  # Gallery(load_model(checkpoint)) does t
 
 DEFAULT_FPIR = 0.01
 RECORD = "identify.json"  # it marks a folder whose results may be replaced
-Damaged = list[tuple[str, str, str]]  # as in report.Answers
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -91,12 +90,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         gallery.remove(*args.remove)
     for each in sets:
         damaged += enrol(gallery, each)
-    if not gallery.names and (queries or calibration or not is_saved):
+    if not gallery.rows and (queries or calibration or not is_saved):
         raise UserError(f"--gallery {args.gallery} is empty, so nobody can be named: enrol identities with --add")
     if calibration:
         gallery.calibrate_with(calibration)
     summary = [f"gallery: {len(gallery.names):,} identities in {len(gallery.rows):,} images"]
-    if gallery.names and gallery.threshold is not None:
+    if gallery.rows and gallery.threshold is not None:
         summary.append(f"threshold: a cosine above {gallery.threshold:.6f} gets a name; {gallery.basis}")
     print(*summary, sep="\n")
 
@@ -106,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif is_saved and (args.add or args.remove):
         note(f"{args.gallery} is as it was; to keep these changes, add --save {args.gallery}")
     if queries:
-        answer(gallery, model, *queries, damaged, summary, args)
+        answer(gallery, *queries, damaged, summary, args)
 
 
 def require_outputs(args: argparse.Namespace) -> None:
@@ -133,28 +132,27 @@ def require_nobody_lost(args: argparse.Namespace, sets: list[Labelled], enrolled
         )
 
 
-def enrol(gallery: Gallery, data: Labelled) -> Damaged:
+def enrol(gallery: Gallery, data: Labelled) -> report.Damaged:
     """It passes over damaged images, and names whoever has no other."""
     damaged = DamagedImages("enrolled")
     gallery.add_set(data, damaged)
     names = {str(data.class_names[data.labels[index]]) for index in damaged.complaints}
-    if lost := sorted(names.difference(gallery.names)):
+    if lost := sorted(names.difference(gallery.rows.names)):
         warn(f"no image of {listed(list(map(repr, lost)), 5)} can be read, so they will be taken for strangers")
     return [(data.images.name(index), "gallery", complaint) for index, complaint in damaged.complaints.items()]
 
 
 def answer(
     gallery: Gallery,
-    model: Model,
     images: Images,
     columns: Columns,
-    damaged: Damaged,
+    damaged: report.Damaged,
     summary: list[str],
     args: argparse.Namespace,
 ) -> None:
     unread, threshold = DamagedImages("identified"), gallery.threshold
     assert threshold is not None
-    vectors, indices = model.embed_set(images, columns, unread)
+    vectors, indices = gallery.model.embed_set(images, columns, unread)
     if not len(indices):
         raise UserError(f"{unread.complaints[0]}, and --query has no image that can be read: mend or replace it")
     matches = gallery.match(vectors, args.k)
@@ -167,7 +165,7 @@ def answer(
     ]
     if damaged:
         outcome.append(f"images that can't be read, and are not counted: {len(damaged):,}; {report.DAMAGED} names them")
-    record = {"checkpoint": model.checkpoint, "gallery": os.path.abspath(args.gallery), "threshold": threshold}
+    record = {"checkpoint": gallery.model.checkpoint, "gallery": os.path.abspath(args.gallery), "threshold": threshold}
     write_output(args.out / RECORD, json.dumps(record | {"fpir": gallery.calibration.fpir}, indent=2).encode() + b"\n")
     report.write_tables(answers, args.out)
     report.write_page(answers, summary + outcome, args.out, args.page_rows)

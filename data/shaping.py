@@ -92,6 +92,10 @@ def parts_of(images: Images) -> list[Images]:
     return [part for each in images.parts for part in parts_of(each)] if isinstance(images, JoinedImages) else [images]
 
 
+def has_boxes(images: Images) -> bool:
+    return any(isinstance(part, CroppedImages) for part in parts_of(images))
+
+
 def box_of(images: Images, index: int) -> list[int]:
     """x1, y1, x2 and y2, or nothing if the image is a whole photo."""
     images, index = innermost(images, index)

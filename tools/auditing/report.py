@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from data import Labelled
-from data.boxes import CroppedImages
-from data.shaping import box_of, parts_of
+from data.shaping import box_of, has_boxes
 from utils import page
 from utils.spreadsheet import Row, as_text, write_csv
 
@@ -36,7 +35,7 @@ class Findings:
     @cached_property
     def box_title(self) -> list[str]:
         """Only a set with boxes has that column."""
-        return ["box"] if any(isinstance(part, CroppedImages) for part in parts_of(self.data.images)) else []
+        return ["box"] if has_boxes(self.data.images) else []
 
     def box(self, index: int) -> list[str]:
         return [str(box_of(self.data.images, index) or "") for _ in self.box_title]

@@ -42,6 +42,7 @@ class _Choice(NamedTuple):
     data: Labelled
     left_out: dict[str, np.ndarray]  # by the reason, [C] which identities
     doubtful: np.ndarray | None = None  # [C] which have only the number of an enrolled or a trained one
+    why_not_held_out: str = ""  # if the gallery's own serve in their place
 
     def usable(self) -> np.ndarray:
         """The indices of the other identities' images."""
@@ -108,13 +109,13 @@ class Calibration:
     def choose(self, gallery: Labelled) -> _Choice:
         """The first source that has enough. It needs no vectors, so it can refuse before a large set is embedded."""
         assert self.fpir is not None
-        needed, shortfalls, hint, most = strangers_needed(self.fpir), [], "", 0
+        needed, shortfalls, hint, most = strangers_needed(self.fpir), list[str](), "", 0
         for source in (GIVEN,) if self.are_given else (HELD_OUT, OWN):
             choice = self._own(gallery) if source == OWN else self._others(source, gallery)
             if isinstance(choice, str):
                 shortfalls.append(choice)
             elif len(choice.usable()) >= needed:
-                return choice
+                return choice._replace(why_not_held_out=shortfalls[0]) if source == OWN else choice
             else:
                 shortfalls.append(f"{source} have {len(choice.usable()):,}{choice.without()}")
                 most = max(most, len(choice.usable()))
@@ -176,10 +177,8 @@ class Calibration:
         return self.unseen or any(len(each.names.text) for each in self._trained)
 
     def _tell_of(self, choice: _Choice) -> None:
-        if choice.source == OWN and self.strangers is None:
-            why_not = self._others(HELD_OUT, choice.data)
-            if why_not != _NONE_HELD_OUT:
-                note(f"{why_not}, so {OWN} are the strangers; to use others, pass them as --strangers")
+        if choice.source == OWN and self.strangers is None and choice.why_not_held_out != _NONE_HELD_OUT:
+            note(f"{choice.why_not_held_out}, so {OWN} are the strangers; to use others, pass them as --strangers")
         if without := choice.without():
             note(f"the threshold comes from {choice.source},{without}")
         if choice.source == GIVEN and not self._knows_whom_it_saw():

@@ -93,12 +93,7 @@ class Gallery:
         gone = {name if name in self._numbers else composed.get(normalize("NFC", name), name) for name in names}
         if absent := gone - self._numbers.keys():
             name = min(absent)
-            alike = [
-                each
-                for each, plain in zip(self._names, loosely(self._names), strict=True)
-                if [plain] == loosely([name])
-            ]
-            example = f", such as {(alike or self._names)[0]!r}" if self._names else ""
+            example = f", such as {self._spelt_alike([name]).get(name, self._names[0])!r}" if self._names else ""
             raise UserError(f"nobody in the gallery is called {name!r}: spell the name as it was enrolled{example}")
         self._keep(self.rows.chosen(np.array([name not in gone for name in self.rows.names], bool)))
 
@@ -214,10 +209,11 @@ class Gallery:
         if twins:
             warn(f"{listed(list(twins), 3)} share an image, so a query may get either name: remove the wrong one")
 
+    def _spelt_alike(self, names: list[str]) -> dict[str, str]:
+        """For each of those names that has one, an enrolled name which differs only in case, zeros or Unicode form."""
+        known = dict(zip(loosely(self._names), self._names, strict=True)) if names else {}
+        return {name: known[plain] for name, plain in zip(names, loosely(names), strict=True) if plain in known}
+
     def _warn_of_respelt(self, new: list[str]) -> None:
-        known = dict(zip(loosely(self._names), self._names, strict=True)) if new else {}
-        alike = [
-            f"{name!r} and {known[plain]!r}" for name, plain in zip(new, loosely(new), strict=True) if plain in known
-        ]
-        if alike:
+        if alike := [f"{name!r} and {known!r}" for name, known in self._spelt_alike(new).items()]:
             warn(f"{listed(alike, 3)} are enrolled apart; if they are one identity, remove one and spell them alike")

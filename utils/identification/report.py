@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from data import Images
-from data.boxes import CroppedImages
-from data.shaping import box_of, parts_of
+from data.shaping import box_of, has_boxes
 from utils import page
 from utils.messages import progress
 from utils.spreadsheet import Row, as_text, write_csv
@@ -17,6 +16,7 @@ from utils.spreadsheet import Row, as_text, write_csv
 from .gallery import Gallery, Match
 
 MATCHES, DAMAGED = "matches.csv", "damaged.csv"
+Damaged = list[tuple[str, str, str]]  # each image's path, its set, and what is wrong
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Answers:
     indices: np.ndarray  # [n] of the images that could be read
     vectors: np.ndarray  # [n, D]
     matches: list[Match]  # [n]
-    damaged: list[tuple[str, str, str]]  # the other images: their path, their set, and what is wrong
+    damaged: Damaged
 
 
 def write_tables(answers: Answers, out: Path) -> None:
@@ -38,7 +38,7 @@ def write_tables(answers: Answers, out: Path) -> None:
 
 def _match_rows(answers: Answers) -> Iterator[Row]:
     images, ranks = answers.images, range(1, len(answers.matches[0].candidates) + 1)
-    box_title = ["box"] if any(isinstance(part, CroppedImages) for part in parts_of(images)) else []
+    box_title = ["box"] if has_boxes(images) else []
     yield (
         "path",
         "name",
