@@ -81,6 +81,32 @@ def test_settings_that_change_are_captured_again(compare):
     assert compare("--loss", "circle", trainer=Changing, stops=(5,)) == ([ALL] * 5, [])
 
 
+def test_micro_batches_of_two_replicas_on_one_gpu_draw_their_own_numbers_again(flags, gpus, monkeypatch, capsys):
+    def noisy():
+        layer = Applies(lambda layer, x: x + 0 * layer.total.add_(layer.training * torch.rand((), device=x.device)))
+        layer.total = torch.zeros((), device=gpus[0])  # no buffer, which the second pass would put back
+        return layer
+
+    class Watching(Trainer):
+        def totals(self):
+            return [backbone.body[2].total.item() for backbone in self.replicas.backbones]
+
+        def compute_loss(self, features, batch):
+            self.after_forward = self.totals()
+            return super().compute_loss(features, batch)
+
+        def validate(self):
+            if self.step:
+                seen.append((self.totals(), [2 * total for total in self.after_forward]))
+
+    seen = []
+    monkeypatch.setitem(BACKBONES, "x", lambda dim, _: small(dim, noisy()))
+    flags += ["--gpus", f"{gpus[0].index},{gpus[0].index}", "--micro_batches", 2]
+    run_train(*flags, "--backbone", "x", "--max_steps", 1, trainer=Watching)
+    assert "without CUDA graphs" not in capsys.readouterr().err
+    assert seen[0][0] == pytest.approx(seen[0][1])
+
+
 def count(layer, x):
     layer.calls += 1
     return x.roll(layer.calls // 3, 1)

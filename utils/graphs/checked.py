@@ -35,6 +35,7 @@ class Findings:
     reads: PythonState
     written: list[Tensor]  # what the work changes in place, such as BatchNorm's statistics
     backward_runs_python: bool  # of the user's: a hook, or an autograd.Function
+    backward_draws_again: bool  # the forward pass's random numbers, because checkpointing computes a block again
     tolerance: float = FLOOR
 
 
@@ -63,7 +64,8 @@ class Captured:
         graph, findings = self.graphs[1], self.findings
         is_stale = self.is_destroyed or self._present_gradient_settings() != self._gradient_settings
         if not is_stale and not (findings.backward_runs_python and findings.reads.change()):
-            return graph(*gradients)
+            with self._drawing_again(findings.backward_draws_again or self.work.recomputes):
+                return graph(*gradients)
         self._all_graphs.destroy()  # the eager pass needs their memory
         now = Backup(self.work.device, findings.written)
         self._generator.set_state(self._generator_state)
@@ -100,6 +102,13 @@ class Captured:
             outputs, backward = work.forward(*inputs)
             return outputs
 
+        def backward_with_a_seed(*gradients: Tensor) -> Outputs:
+            assert backward is not None
+            if self.findings.backward_draws_again:
+                # PyTorch gives a replay no seed if its capture has left the generator where it was.
+                torch.rand(1, device=work.device)
+            return backward(*gradients)
+
         spare = self._generator.clone_state()
         torch.cuda.synchronize(work.device)
         torch.cuda.empty_cache()  # the pool can't use what the eager runs have left in the cache
@@ -108,13 +117,31 @@ class Captured:
             self.graphs[0].capture(forward)
             if backward is not None:
                 self.graphs.append(self._all_graphs.new(gradients))
-                self.graphs[1].capture(backward, shares_memory_with=self.graphs[0])
+                self.graphs[1].capture(backward_with_a_seed, shares_memory_with=self.graphs[0])
         except Exception as error:
             self._generator.graphsafe_set_state(spare)  # a failed capture can leave the generator in capturing mode
             raise CannotCapture(f"can't be captured ({first_sentence(error)})") from None
 
     def replay_all(self) -> Outputs:
-        return tuple(output for graph in self.graphs for output in graph.replay())
+        self._generator_state = self._generator.get_state()
+        outputs = tuple(self.graphs[0].replay())
+        if len(self.graphs) == 1:
+            return outputs
+        with self._drawing_again(self.findings.backward_draws_again):
+            return (*outputs, *self.graphs[1].replay())
+
+    @contextmanager
+    def _drawing_again(self, enabled: bool) -> Iterator[None]:
+        """A graph counts its random numbers from where its replay starts, so this one starts where the forward did."""
+        if not enabled:
+            yield
+            return
+        now = self._generator.get_state()
+        self._generator.set_state(self._generator_state)
+        try:
+            yield
+        finally:
+            self._generator.set_state(now)
 
     def _present_gradient_settings(self) -> list[Any]:
         read, trains = attrgetter(*GRADIENT_SETTINGS), self.work.trains or ()
@@ -128,7 +155,7 @@ def capture_and_check(work: Work, all_graphs: AllGraphs) -> Captured:
     """It runs once to be traced, twice eagerly and twice as a graph, each time from the same state."""
     run = _EagerRun(work)
     trace = _traced(work, run)
-    findings = Findings(trace.reach.state, trace.backup.tensors, trace.callbacks > 0)
+    findings = Findings(trace.reach.state, trace.backup.tensors, trace.callbacks > 0, trace.draws_again)
 
     def results(function: Callable[[], Outputs]) -> Results:
         trace.backup.restore()

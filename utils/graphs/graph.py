@@ -33,6 +33,7 @@ class Work:
     apart: Sequence[object] = ()  # except through these
     spared: Sequence[Tensor] = ()  # too large to back up, or copies of the caller's: the check must not change them
     trains: Sequence[Tensor] | None = None  # with a backward pass: the parameters whose gradient that delivers
+    recomputes: bool = False  # the backward pass runs the forward pass again, and needs its random numbers
     before_check: Callable[[], object] = lambda: None  # runs before each of the runs that are compared
     is_update: bool = False  # so it runs for its check alone, and not to warm up or to be compared again
 

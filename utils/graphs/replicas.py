@@ -119,5 +119,6 @@ def _work(to_outputs: PixelsToOutputs, gradient: FlatGradient, rows: Slice, micr
         [tensor.clone() for tensor in (rows.pixels, *rows.inputs.values())],
         reads=[to_outputs],
         trains=gradient.parameters if trains else None,
+        recomputes=micro_batches > 1,
         before_check=gradient.flat.zero_ if trains else lambda: None,  # or a graph that wrote nothing would pass
     )

@@ -62,6 +62,8 @@ class Trace(TorchDispatchMode):
         self.backup = Backup(work.device)  # of what existed before and has been written, as whole storages
         self.dtypes: set[torch.dtype] = set()
         self.callbacks = 0  # how often PyTorch has called the user's Python in the latest `run`
+        self.draws_again = False  # the latest `run` drew on the GPU and put the generator back, as checkpointing does
+        self._has_drawn = False
         self._trains = None if work.trains is None else set(map(id, work.trains))
         self._device, self._is_update, self._written = work.device, work.is_update, set[int]()
         self._spared = {tensor.untyped_storage().data_ptr() for tensor in work.spared}
@@ -73,6 +75,7 @@ class Trace(TorchDispatchMode):
         """On this thread alone, and uncompiled, so that every function shows."""
         profiler: Any = sys.getprofile()
         was_collecting, self.callbacks = gc.isenabled(), 0
+        state, self._has_drawn = torch.cuda.get_rng_state(self._device), False
         gc.disable()  # or finalisers that have nothing to do with it would run in between
         try:
             with torch.autograd.set_multithreading_enabled(False), torch.compiler.set_stance("force_eager"), self:
@@ -89,6 +92,7 @@ class Trace(TorchDispatchMode):
             if self._refusal:  # even if the code has caught it
                 raise self._refusal
         self.reach.follow_imports()
+        self.draws_again = self._has_drawn and torch.equal(torch.cuda.get_rng_state(self._device), state)
         return result
 
     def undo(self) -> None:
@@ -140,6 +144,7 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords, spared = keywords or {}, []
+        self._has_drawn |= torch.Tag.nondeterministic_seeded in operator.tags
         try:
             is_redefined = any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
             if operator.namespace not in _OPERATORS or is_redefined:
