@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from models import Backbone, Probe, build_backbone, features_of
+from models import Backbone, Probe, features_of
 from models.probe import made_up_inputs
 from utils.checkpoint.history import History, stored_history
 from utils.checkpoint.trained import RunOptions, load_backbone
@@ -78,7 +78,8 @@ def as_onnx(backbone: Backbone, options: RunOptions, opset: int) -> Exported:
 def as_state_dict(backbone: Backbone, options: RunOptions, history: History | None) -> Exported:
     state = OrderedDict(backbone.state_dict())
     # For evaluate.py. `load_state_dict` looks only for its own layers' names there, so it stays a plain state dict.
-    about = {"backbone": options.backbone, "feature_dim": options.feature_dim, **preprocessing(backbone, options)}
+    about = {name: getattr(options, name) for name in ("backbone", "backbone_args", "feature_dim")}
+    about |= preprocessing(backbone, options)
     probe = Probe.of(backbone, options.size)
     about["probe"] = asdict(probe)
     if history:
@@ -86,7 +87,7 @@ def as_state_dict(backbone: Backbone, options: RunOptions, history: History | No
     state._metadata = {"shardhead": about}  # type: ignore[attr-defined]
     file = io.BytesIO()
     torch.save(state, file)
-    loaded = build_backbone(options.backbone, options.feature_dim, options.size).eval()
+    loaded = options.build(options.size).eval()
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     probe.restore(loaded)
     return file.getvalue(), partial(features_of, loaded)

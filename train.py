@@ -20,8 +20,7 @@ from torch.profiler import record_function
 
 from data import Batch, BatchSampler, Order, Sampler
 from data.seeding import seed_global_generators
-from heads import LossScale
-from heads.losses import batch_hard_triplet
+from heads import LossScale, batch_hard_triplet
 from models import Backbone, MovingAverage, Replicas, build_backbone
 from utils.checkpoint.run_folder import claim_folder
 from utils.cluster import Cluster, join_cluster
@@ -49,6 +48,7 @@ from utils.training.forgotten import (
     require_free_names,
     require_none_on_the_host,
 )
+from utils.training.groups import parameter_groups
 from utils.training.growing import keep_centers
 from utils.training.guards import MemoryGuard, SkipGuard
 from utils.training.logger import Logger
@@ -101,6 +101,7 @@ class Trainer:
         self.build()
         require_free_names(taken, vars(self))
         self._order.require_no_other(self.sampler, getattr(self.datasets, "sampler", None))
+        build.apply_flags(self.replicas, options)
         self.components.prepare()
         build.check_data(self.datasets, self.replicas, options)
         check_network(self.replicas, options)
@@ -115,8 +116,8 @@ class Trainer:
     def build(self) -> None:
         """Runs once, before any checkpoint is loaded. Give everything that learns or has state to `add`."""
         options = self.options
-        replicas = self.replicate(lambda: build_backbone(options.backbone, options.feature_dim, options.size))
-        self.replicas = self.add("backbone", replicas)
+        network = options.backbone, options.feature_dim, options.size, options.backbone_settings
+        self.replicas = self.add("backbone", self.replicate(lambda: build_backbone(*network)))
         build.load_pretrained(self.replicas, options)
         self.head = self.add("head", build.head(options, self.datasets, self.devices, self.cluster.nodes))
         if options.keep_centers and not options.resume:
@@ -130,7 +131,7 @@ class Trainer:
 
     def build_optimizer(self, module: nn.Module, lr: float) -> torch.optim.Optimizer:
         """The run's optimiser, for each replica of the backbone and each added module. Any torch optimiser works."""
-        return build.optimizer(build.parameter_groups(module, lr, self.options), self.options)
+        return build.optimizer(parameter_groups(module, lr, self.options), self.options)
 
     def compute_loss(self, features: Tensor, batch: Batch) -> Tensor:
         """features [B, D], batch.labels [B], batch.columns and self.replicas.outputs are all on the first GPU."""

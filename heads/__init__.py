@@ -2,7 +2,7 @@
 
 from .head import HeadOutput, ShardedHead
 from .links import Nodes
-from .losses import MARGINS, Margin, Targets, make_margin, margins_by_size, register
+from .losses import MARGINS, Margin, Targets, batch_hard_triplet, make_margin, margins_by_size, register
 from .optimizers import HeadAdam, HeadAdamW, HeadSGD, LossScale
 from .reduction import parallel_cross_entropy
 
@@ -17,6 +17,7 @@ __all__ = [
     "Nodes",
     "ShardedHead",
     "Targets",
+    "batch_hard_triplet",
     "make_margin",
     "margins_by_size",
     "parallel_cross_entropy",

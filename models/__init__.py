@@ -1,7 +1,7 @@
 """Backbones, and their replicas on the GPUs. It knows nothing of the data."""
 
 from .backbone import Backbone
-from .backbones import iresnet, mobilefacenet, resnet, tiny  # noqa: F401  (they fill the registry)
+from .backbones import face_vit, ir, iresnet, mobilefacenet, resnet, tiny  # noqa: F401  (they fill the registry)
 from .ema import MovingAverage
 from .outputs import features_of
 from .pretrained import Loaded, load_weights, read_tensors, read_weights

@@ -17,6 +17,8 @@ class Backbone(nn.Module):
     """
 
     inputs: Sequence[str] = ()  # the set's columns that `forward` takes by keyword, as tensors [B]
+    embed_before_neck = False  # in evaluation mode; training always passes the neck
+    name = ""  # as --backbone gave it
     gain: Tensor
     offset: Tensor
 
@@ -66,7 +68,8 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Training, validation and export all call this. An override may return a dict, with these as "features"."""
-        return self.neck(self.body(images))
+        features = self.body(images)
+        return features if self.embed_before_neck and not self.training else self.neck(features)
 
     def pretrained_body(self) -> nn.Module:
         """The body, without the layers that published weights don't have, such as a new projection."""

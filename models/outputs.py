@@ -1,6 +1,7 @@
 """Calling a backbone: the inputs that go in beside the images, and the outputs that come back by name."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +54,19 @@ def outputs_of(backbone: Backbone, images: Tensor, inputs: Inputs) -> Outputs:
 def features_of(backbone: Backbone, images: Tensor, inputs: Inputs) -> Tensor:
     """[B, D]. In evaluation mode, that is the embedding."""
     return outputs_of(backbone, images, inputs)[FEATURES]
+
+
+@contextmanager
+def after_the_neck(backbones: Sequence[Backbone]) -> Iterator[None]:
+    """The embedding is then what the head saw in training, so it can be compared with centres."""
+    usually = backbones[0].embed_before_neck
+    try:
+        for backbone in backbones:
+            backbone.embed_before_neck = False
+        yield
+    finally:
+        for backbone in backbones:
+            backbone.embed_before_neck = usually
 
 
 class _NeckListener:

@@ -17,6 +17,8 @@ from utils.errors import UserError
 from utils.messages import listed
 
 from .backbone import Backbone
+from .patches import Size, resized_positions
+from .recognize import backbones_for
 from .weight_file import read_file
 
 # The names that DataParallel, torch.compile and a pickled nn.Module add, anywhere in a key.
@@ -39,6 +41,7 @@ class Match:
     misshapen: list[str] = field(default_factory=list)  # the backbone's keys
     surplus: list[str] = field(default_factory=list)  # the file's keys inside the backbone's layers
     unknown: list[str] = field(default_factory=list)  # the file's keys beside those layers
+    resized: dict[str, Tensor] = field(default_factory=dict)  # by the backbone's key, to load in place of the file's
 
     @property
     def fits(self) -> bool:
@@ -154,6 +157,7 @@ class Loaded:
     untrained: list[str]  # the backbone's tensors that are as it was built
     dropped: list[str]  # the file's tensors that were not used
     unknown: list[str]  # those of `dropped` that lie beside the body's layers, and may have been part of the body
+    resized: list[str]  # the backbone's position embeddings, if the file's were for another size of image
 
     def __str__(self) -> str:
         place = f" from {self.prefix}*" if self.prefix else ""
@@ -161,12 +165,19 @@ class Loaded:
             f"{self.source}: loaded {len(self.keys)} tensors{place}; "
             f"dropped {_layers(self.dropped, self.keys.values())}; left untrained {_layers(self.untrained, self.keys)}"
         )
+        if self.resized:
+            report += f"\nnote: {self.resizing}"
         if self.unknown:
             report += (
                 f"\nwarning: {self.source} is of another network, with layers that this backbone lacks "
                 f"({_layers(self.unknown, self.keys.values())}); without them, the features are not that network's"
             )
         return report
+
+    @property
+    def resizing(self) -> str:
+        names = listed([self.keys[key] for key in self.resized], most=1)
+        return f"{self.source} is for another size of image, so its positions were resized ({names})"
 
 
 def read_weights(source: str, backbone: Backbone) -> Mapping[str, Any]:
@@ -204,24 +215,44 @@ def read_tensors(path: str, source: str) -> FileWeights:
     return chosen
 
 
-def load_weights(backbone: Backbone, weights: Mapping[str, Tensor], source: str) -> Loaded:
-    """The body must fit as a whole. Only layers beside it, or that the published layout lacks, stay random."""
-    # A run's own weights are read under their own names only.
-    of_a_run = not isinstance(weights, FileWeights) and any(key.startswith("body.") for key in weights)
+def load_weights(backbone: Backbone, weights: Mapping[str, Tensor], source: str, size: Size | None = None) -> Loaded:
+    """The body must fit as a whole. Only layers beside it, or that the published layout lacks, stay random.
+
+    `size` is that of the images which the weights were trained on, if it is known.
+    """
+    is_a_file = isinstance(weights, FileWeights)
+    # A run's own weights are read under their own names only. AdaFace's have a "body." too, beside others.
+    of_a_run = (
+        not is_a_file and any(key.startswith("body.") for key in weights) and "input_layer.0.weight" not in weights
+    )
     matches = find_matches(backbone, weights, only_own=of_a_run)
+    for each in matches:
+        theirs = {ours: weights[key] for ours, key in each.keys.items()}
+        each.resized = resized_positions(backbone, theirs, size, is_published=is_a_file and not size)
+        each.misshapen = [key for key in each.misshapen if key not in each.resized]
     if not any(match.fits for match in matches):
         raise UserError(f"{source} doesn't fit: {_why_not(backbone, weights, matches)}")
     match = _only_one([match for match in matches if match.fits], weights, source)
+    _require_its_colours(backbone, weights, match, source)
     keys, ours = match.keys | find_neck(backbone, weights, match), backbone.state_dict()
     try:
-        backbone.load_state_dict({**ours, **{key: weights[theirs] for key, theirs in keys.items()}})
+        backbone.load_state_dict({**ours, **{key: weights[theirs] for key, theirs in keys.items()}, **match.resized})
     except RuntimeError:
         raise UserError(f"{source} has quantised, sparse or empty tensors: save plain ones") from None
     used = set(keys.values())
     untrained = [key for key in ours if key not in keys and not key.endswith(COUNTER)]
     in_copies = {key for other in matches if other.fits for key in other.keys.values()}
     unknown = [key for key in match.unknown if key not in in_copies]
-    return Loaded(source, match.prefix, keys, untrained, [key for key in weights if key not in used], unknown)
+    dropped = [key for key in weights if key not in used]
+    return Loaded(source, match.prefix, keys, untrained, dropped, unknown, list(match.resized))
+
+
+def _require_its_colours(backbone: Backbone, weights: Mapping[str, Tensor], match: Match, source: str) -> None:
+    """AdaFace's weights fit CVLface's network, and the other way round, but give wrong features there."""
+    names = backbones_for(weights)
+    if backbone.name.startswith(("adaface_ir", "cvlface_ir")) and names and backbone.name not in names:
+        cause = f"is laid out as a file for --backbone {names[0]}, which takes the colours in the other order"
+        raise UserError(f"{source} {cause}: pass that, or insist by naming it as FILE:{match.prefix.rstrip('.')}")
 
 
 def _tensors(content: Any, path: tuple[str, ...] = (), parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
@@ -258,6 +289,9 @@ def _only_one(matches: list[Match], weights: Mapping[str, Tensor], source: str) 
 
 def _why_not(backbone: Backbone, weights: Mapping[str, Tensor], matches: list[Match]) -> str:
     way_out = "check --backbone, --feature_dim and --image_size"
+    if (names := backbones_for(weights)) and backbone.name not in names:
+        colours = "; only AdaFace's takes blue first" if len(names) > 1 else ""
+        return f"it has the layers of another network; pass --backbone {' or '.join(names)}{colours}"
     if not matches or 4 * len(matches[0].keys) <= len(matches[0].missing):  # a few names agree by chance
         return f"its names, such as {next(iter(weights), None)}, are not the backbone's; {way_out}"
     match, ours = matches[0], backbone.state_dict()

@@ -1,16 +1,15 @@
 """The names that `--backbone` chooses from."""
 
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
-
-from torch import nn
 
 from utils.errors import UserError
 
 from .backbone import Backbone
+from .backbones.from_timm import from_timm
 
-Factory = Callable[[int, tuple[int, int]], Backbone]  # (feature_dim, (height, width))
+Factory = Callable[..., Backbone]  # (feature_dim, (height, width), **settings)
 BACKBONES: dict[str, Factory] = {}
 
 
@@ -26,43 +25,23 @@ def register(name: str) -> Callable[[Factory], Factory]:
     return add
 
 
-def build_backbone(name: str, feature_dim: int, image_size: tuple[int, int]) -> Backbone:
-    """With random weights."""
-    if name.startswith("timm:"):
-        return from_timm(name.removeprefix("timm:"), feature_dim, image_size)
-    if name not in BACKBONES:
+def build_backbone(
+    name: str, feature_dim: int, image_size: tuple[int, int], settings: Mapping[str, Any] | None = None
+) -> Backbone:
+    """With random weights. The factory gets `settings`, which are those of --backbone_args, as keywords."""
+    if name not in BACKBONES and not name.startswith("timm:"):
         raise UserError(
             f"--backbone {name} is unknown: if it is your own, name the file that registers it with --code FILE; "
             f"otherwise choose from: {', '.join(sorted(BACKBONES))}, timm:NAME"
         )
-    return BACKBONES[name](feature_dim, image_size)
-
-
-def from_timm(name: str, feature_dim: int, image_size: tuple[int, int]) -> Backbone:
-    """`--backbone timm:NAME`: any model of the optional package timm, with a projection and a BN neck."""
+    factory = BACKBONES.get(name) or partial(from_timm, name.removeprefix("timm:"))
     try:
-        import timm
-    except ImportError:
-        raise UserError(f"--backbone timm:{name} needs an optional package: pip install timm") from None
-
-    def create(pretrained: bool) -> Any:
-        try:  # transformers must be told the image size, and most others refuse it
-            return timm.create_model(name, pretrained, num_classes=0, img_size=image_size)
-        except TypeError:
-            return timm.create_model(name, pretrained, num_classes=0)
-
-    try:
-        trunk = create(pretrained=False)
-    except RuntimeError as error:
-        raise UserError(f"--backbone timm:{name}: {error}; timm.list_models() gives the names") from None
-    width, settings = trunk.head_hidden_size, trunk.pretrained_cfg
-    projection = nn.Identity() if feature_dim == width else nn.Linear(width, feature_dim, bias=False)
-    classifiers = [settings["classifier"]] if isinstance(settings["classifier"], str) else settings["classifier"] or []
-    return Backbone(
-        nn.Sequential(OrderedDict(trunk=trunk, projection=projection)),
-        nn.BatchNorm1d(feature_dim),
-        settings["mean"],
-        settings["std"],
-        published={**{f"{classifier}.": None for classifier in classifiers}, "": "body.trunk."},
-        imagenet=lambda: create(pretrained=True).state_dict(),
-    )
+        backbone = factory(feature_dim, image_size, **(settings or {}))
+    except (TypeError, ValueError, ArithmeticError) as error:
+        if not settings:
+            raise
+        given = " ".join(f"{key}={value}" for key, value in settings.items())
+        way_out = "correct that, or drop a recipe's setting with --backbone_args NAME=none"
+        raise UserError(f"--backbone_args {given}: {name} can't be built so ({error}); {way_out}") from None
+    backbone.name = name
+    return backbone

@@ -93,6 +93,10 @@ def small_run(faces, out_dir):
     ]
 
 
+def small_vit():
+    return ["--backbone", "timm:test_vit", "--backbone_args", "depth=2", "--image_size", 32, "--pretrained", "none"]
+
+
 def call(script, *flags):
     """A script's main, in this process."""
     script.main(flags)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from data import Labelled
+from models import Replicas
+from models.outputs import after_the_neck
 from tools.auditing import pass_list, report
 from tools.auditing.features import TrainedRun, compute_features, read_run
 from tools.auditing.report import Findings
@@ -99,7 +101,9 @@ def audit(
         cause = f"its embeddings have {model.feature_dim} features, and its centres {run.centers.shape[2]}"
         raise UserError(f"{run.folder} can't audit, because {cause}: use a run whose backbone keeps one width")
     data.columns.check_inputs(model.inputs)
-    features = compute_features(data, labels, model.embedder, args.out)
+    assert isinstance(model.embedder.network, Replicas)  # as a run's is
+    with after_the_neck(model.embedder.network.backbones):
+        features = compute_features(data, labels, model.embedder, args.out)
     scores = score_images(features, dominant_centers(features, run.centers), devices)
     pairs, mixed = find_pairs(features, devices), find_mixed(features)
     return Findings(data, run.names, features, scores, pairs, mixed, unknown=np.flatnonzero(labels < 0))

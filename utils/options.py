@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 
 from heads import MARGINS, Margin
@@ -61,6 +62,9 @@ def flag(group: str, default: Any, help: str, limit: Limit | None = None, choice
 
 
 WORKERS_HELP = "loader processes (default: 8, or 4 for each GPU if that is more); never more than the cores"
+BACKBONE_HELP = (
+    "tiny, resnetN[_bnneck|_gem|_ibn], iresnetN, mobilefacenet, face_vit_[t|s|b|l], adaface_irN or timm:NAME"
+)
 GROUPS = ("devices", "data", "the run", "backbone", "head and loss", "optimisation", "augmentation", "this trainer")
 DEVICES, DATA, RUN, BACKBONE, HEAD, TRAINING, AUGMENT, OWN = GROUPS  # as in --help
 
@@ -118,12 +122,21 @@ class Options:
     affine: float = flag(AUGMENT, 0.0, "strength of warps; 1 turns by up to 15 degrees", NOT_NEGATIVE)
     flipped_classes: bool = flag(AUGMENT, False, "flipped copies of each class are three more classes, as for letters")
 
-    backbone: str = flag(BACKBONE, "resnet50", "tiny, resnetN[_bnneck|_gem|_ibn], iresnetN, mobilefacenet or timm:NAME")
+    backbone: str = flag(BACKBONE, "resnet50", BACKBONE_HELP)
+    backbone_args: list[str] = flag(
+        BACKBONE,
+        [],
+        "its settings, such as drop_path_rate=0.1; they add to a recipe's, and NAME=none drops one",
+        SETTINGS,
+    )
     pretrained: str | None = flag(
         BACKBONE, None, "imagenet, none, a run, FILE or FILE:PART (default: imagenet where it exists)"
     )
     keep_centers: bool = flag(BACKBONE, False, "with --pretrained RUN, keep the centre of each class that it knows")
     feature_dim: int = flag(BACKBONE, 256, "size of the embedding", POSITIVE)
+    mean: list[float] = flag(BACKBONE, [], "mean of pixels from 0 to 1 (default: the backbone's or the run's)")
+    std: list[float] = flag(BACKBONE, [], "their standard deviation (default: likewise)")
+    grad_checkpointing: bool = flag(BACKBONE, False, "save memory by computing each block again in the backward pass")
     freeze_bn: bool = flag(BACKBONE, False, "BatchNorm uses its running statistics, and leaves them alone")
     ema: float = flag(BACKBONE, 0.0, "decay of a moving average of the weights, for validation and export", BELOW_ONE)
 
@@ -165,6 +178,8 @@ class Options:
     lr: float = flag(TRAINING, 0.05, "peak learning rate", NOT_NEGATIVE)
     head_lr: float | None = flag(TRAINING, None, "peak learning rate of the head (default: --lr)", NOT_NEGATIVE)
     body_lr: float | None = flag(TRAINING, None, "peak rate of the pretrained body (default: --lr)", NOT_NEGATIVE)
+    layer_decay: float = flag(TRAINING, 1.0, "each layer of the body has this share of the next one's rate", UP_TO_ONE)
+    bias_lr_scale: float = flag(TRAINING, 1.0, "biases have this many times their layer's rate", NOT_NEGATIVE)
     freeze_body_steps: int = flag(TRAINING, 0, "keep the pretrained body frozen for this many steps", NOT_NEGATIVE)
     schedule: str = flag(
         TRAINING,
@@ -179,7 +194,9 @@ class Options:
     nesterov: bool = flag(TRAINING, True, "Nesterov's momentum, for SGD")
     momentum_dtype: str = flag(TRAINING, "fp32", "type of the head's momentum", choices=("fp32", "bf16"))
     weight_decay: float = flag(TRAINING, 5e-4, "weight decay of the backbone and the head", NOT_NEGATIVE)
-    decay_norm_bias: bool = flag(TRAINING, True, "decay norms and biases too; --no_decay_norm_bias spares them")
+    decay_norm_bias: bool = flag(
+        TRAINING, True, "decay norms, biases and a transformer's positions too; --no_decay_norm_bias spares them"
+    )
     clip_grad_norm: float = flag(
         TRAINING, 0.0, "largest norm of the backbone's gradient; 0 means no limit", NOT_NEGATIVE
     )
@@ -205,6 +222,7 @@ class Options:
             if value is not None and choices and value not in choices:
                 own = "; for one of your own, run its script, or add --code FILE" if choices is MARGINS else ""
                 raise UserError(f"--{option.name} {value}: choose from {', '.join(choices)}{own}")
+        require_pixel_statistics(self.mean or None, self.std or None)
         if self.warmup_steps and self.warmup_epochs:
             raise UserError("--warmup_steps and --warmup_epochs both set the length of the warm-up: give only one")
         if self.margin is not None and self.margin_by_size:
@@ -233,6 +251,10 @@ class Options:
     @property
     def data_paths(self) -> list[str]:
         return list_of_paths(self.data_path)
+
+    @property
+    def backbone_settings(self) -> dict[str, Any]:
+        return parse_backbone_args(self.backbone_args)
 
     @property
     def own_workspace_mib(self) -> float:
@@ -274,6 +296,39 @@ def parse_size(text: str) -> tuple[int, int]:
     """Height and width, of a text that SIZE accepts."""
     sides = text.split("x")
     return int(sides[0]), int(sides[-1])
+
+
+def require_pixel_statistics(mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
+    if any(each is not None and np.shape(each) != (3,) for each in (mean, std)):
+        raise UserError("--mean and --std each take three numbers: give those of red, green and blue")
+    if std is not None and not all(0 < value < math.inf for value in std):
+        raise UserError(f"--std {' '.join(map(str, std))}: each must be above 0")
+    if not all(0 <= value <= 1 for each in (mean, std) if each is not None for value in each):
+        raise UserError("--mean and --std are of pixels from 0 to 1: divide both by 255")
+
+
+def parse_backbone_args(texts: Sequence[str]) -> dict[str, Any]:
+    """Of texts that SETTINGS accepts. The last of one name counts, "none" leaves it out, and 16,8 is a tuple."""
+    settings: dict[str, Any] = {}
+    for name, value in dict(text.split("=", 1) for text in texts).items():
+        if "," in value:
+            settings[name] = tuple(number_or_text(part) for part in value.strip("()[],").split(","))
+        elif value.lower() != "none":
+            settings[name] = number_or_text(value)
+    return settings
+
+
+def merge_backbone_args(earlier: Sequence[str], later: Sequence[str]) -> list[str]:
+    return list({text.partition("=")[0]: text for text in (*earlier, *later)}.values())
+
+
+def number_or_text(text: str) -> Any:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,5 +1,6 @@
 """torchvision's ResNets: as they are, and as re-identification uses them."""
 
+import os
 from collections import OrderedDict
 from collections.abc import Mapping
 from functools import partial
@@ -13,7 +14,7 @@ from ..registry import register
 from ..weight_file import read_file
 
 _IBN_WEIGHTS = "https://github.com/XingangPan/IBN-Net/releases/download/v1.0/resnet{}_ibn_a-{}.pth"
-_TIMM_RESNET18 = "https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/model.safetensors"
+_TIMM_RESNET18 = "{}/timm/resnet18.a1_in1k/resolve/main/model.safetensors"
 _IBN_CHECKSUMS = {18: "2f571257", 34: "94bc1577", 50: "d9d0bb7b", 101: "59ea0ac6"}
 
 
@@ -90,7 +91,8 @@ def _imagenet(depth: int, ibn: bool) -> Mapping[str, Tensor]:
 
 def _timm_resnet18() -> Mapping[str, Tensor]:
     """From "ResNet strikes back" (Wightman et al., 2021). recipes/reid_small.toml has rates that suit them."""
-    return _downloaded(_TIMM_RESNET18, "resnet18_a1_in1k-80c49dee.safetensors")
+    hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+    return _downloaded(_TIMM_RESNET18.format(hub.rstrip("/")), "resnet18_a1_in1k-80c49dee.safetensors")
 
 
 def _downloaded(url: str, name: str) -> Mapping[str, Tensor]:

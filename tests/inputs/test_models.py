@@ -67,14 +67,6 @@ def test_the_bn_neck_resnet_keeps_the_last_stage_s_resolution():
     assert not backbone.neck.bias.requires_grad
 
 
-@pytest.mark.parametrize("name", ["resnet10t", "vit_tiny_patch16_224", "mobilenetv3_small_050"])
-def test_timm(name):
-    pytest.importorskip("timm")
-    assert build_backbone(f"timm:{name}", 24, (64, 32))(torch.zeros(2, 3, 64, 32)).shape == (2, 24)
-    with refused("list_models"):
-        build_backbone("timm:nope", 24, (64, 32))
-
-
 def small(dropout=0.0):
     body = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(dropout), nn.Flatten(), nn.Linear(784, 6))
     return Backbone(body, nn.BatchNorm1d(6))

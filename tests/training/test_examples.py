@@ -28,8 +28,9 @@ from models import BACKBONES
 EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/[a-z]*.py"))
 # What each adds: a term that must fall, and state that must be in the checkpoint and move.
 TERMS = {"center_loss": "train/center", "part_heads": "train/part1", "distillation": "train/distillation"}
-TERMS |= {"attribute_loss": "train/attribute"}
+TERMS |= {"attribute_loss": "train/attribute", "transreid": "train/parts"}
 BACKBONE_OF = {"part_heads": "stripes", "new_backbone": "mine", "camera_input": "camera_aware"}
+BACKBONE_OF |= {"transreid": "transreid"}
 STATE = {
     "center_loss": "training/centers/module/weight",
     "part_heads": "part1/weight",
@@ -37,6 +38,7 @@ STATE = {
     "camera_adversary": "training/adversary/module/weight",
     "new_backbone": "backbone/body.6.weight",
     "camera_input": "backbone/camera_vectors.weight",
+    "transreid": "backbone/part_block.1.weight",
     "attribute_loss": "training/classifier/module/weight",
 }
 
@@ -48,6 +50,9 @@ def example(name, flags, market, animals, frozen):
     if name == "attribute_loss":
         own += ["--data_path", animals / "train.toml", "--val_path", animals / "val.toml"]
         own += ["--attribute_weight", 5, "--optimizer", "adam", "--lr", 3e-3]
+    if name == "transreid":
+        own += ["--backbone_args", "vit=test_vit", "depth=2", "--image_size", "40x28", "--pretrained", "none"]
+        own += ["--precision", "fp32", "--warmup_epochs", 0, "--pad", 0, "--erase", 0]
     own += ["--loss", "quadratic"] * (name == "new_margin")
     return lambda *more: run_example(name, *flags, "--data_path", market, *own, *more)
 

@@ -11,7 +11,7 @@ import torchvision
 from helpers import ROOT, assert_same_change, part, refused, run_train, saved, series
 from PIL import Image
 from torch import nn
-from trainer_helpers import Untrained, literal_triplet
+from trainer_helpers import Untrained, literal_triplet, one_update
 
 from data import Augmentation, builtin_validation_set
 from models import build_backbone, load_weights
@@ -35,6 +35,11 @@ def test_every_recipe_trains(recipe, faces, market, tmp_path):
         "--pretrained",
         "none",
     ]
+    small += {  # a transformer needs whole patches, and one block shows as much as all
+        "finetune": ["--image_size", 28, "--backbone_args", "depth=1"],
+        "transreid": ["--backbone_args", "depth=1"],
+        "face_vit": ["--image_size", 36, "--backbone_args", "depth=1"],
+    }.get(recipe, [])
     run = ["--gpus", "cpu", "--num_workers", 0, "--max_steps", 3, "--log_every", 1, "--out_dir", tmp_path]
     run += ["--no_compile_head"]  # which takes a minute; a test below has it
 
@@ -57,27 +62,11 @@ def test_the_published_rates():
     peaks = [0.001, 0.5, 1, 1, 1, 0.1, 0.1, 0.01, 0.01]
     assert rates("reid", steps) == pytest.approx([3.5e-4 * share for share in peaks])
     assert rates("face", [1, 501, 1001, 2000]) == pytest.approx([0.1, 0.075, 0.05, 0.1 / 2000])
+    assert rates("face_vit", [200, 400, 2201]) == pytest.approx([5e-4, 1e-3, 5e-4])
+    assert rates("transreid", [250, 500, 6251]) == pytest.approx([4e-3, 8e-3, 4e-3])
     assert rates("reid", [6501], "--schedule", "cosine") == pytest.approx([3.5e-4 / 2])  # without the drops
     with refused("go together"):
         rates("face", [1], "--lr_drops", "3")
-
-
-def one_update(recipe, data, tmp_path, *more):
-    """The backbone and the centres before and after the first step, and that step's batch."""
-    seen = {}
-
-    class Watched(Trainer):
-        def train_step(self, batch):
-            centers = torch.cat([branch.weight.detach() for branch in self.head.am_branches])
-            seen.update(batch=batch, start=self.replicas.state_dict() | {"centers": centers})
-            super().train_step(batch)
-
-    flags = ["--data_path", data, "--pretrained", "none", "--precision", "fp32", "--gpus", "cpu", "--num_workers", 0]
-    run_train(
-        "--recipe", recipe, *flags, "--batch_size", 16, *more, "--max_steps", 1, "--out_dir", tmp_path, trainer=Watched
-    )
-    after = saved(tmp_path)
-    return seen["start"], part(after, "backbone/") | {"centers": after["head/weight"]}, seen["batch"]
 
 
 def plain_model(name, dim, size, start):

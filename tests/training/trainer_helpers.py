@@ -5,7 +5,7 @@ import copy
 import torch
 import torch.nn.functional as F
 from dense import whole
-from helpers import assert_identical, run_train, saved, series
+from helpers import assert_identical, part, run_train, saved, series
 
 from train import Trainer
 
@@ -67,3 +67,21 @@ def literal_triplet(features, labels, margin):
         excess = distances[labels == label].max() - distances[labels != label].min()
         terms.append((excess + margin).clamp(min=0) if margin else (1 + excess.exp()).log())
     return torch.stack(terms).mean()
+
+
+def one_update(recipe, data, tmp_path, *more, trainer=Trainer):
+    """The backbone and the centres before and after the first step, and that step's batch."""
+    seen = {}
+
+    class Watched(trainer):
+        def train_step(self, batch):
+            centers = torch.cat([branch.weight.detach() for branch in self.head.am_branches])
+            seen.update(batch=batch, start=self.replicas.state_dict() | {"centers": centers})
+            super().train_step(batch)
+
+    flags = ["--data_path", data, "--pretrained", "none", "--precision", "fp32", "--gpus", "cpu", "--num_workers", 0]
+    run_train(
+        "--recipe", recipe, *flags, "--batch_size", 16, *more, "--max_steps", 1, "--out_dir", tmp_path, trainer=Watched
+    )
+    after = saved(tmp_path)
+    return seen["start"], part(after, "backbone/") | {"centers": after["head/weight"]}, seen["batch"]

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 
 from models import Backbone, Probe, build_backbone, load_weights, read_file
+from models.patches import require_whole_patches
 from utils.errors import UserError
-from utils.messages import warn
-from utils.options import DEFAULTS, list_of_paths, parse_size
+from utils.messages import note, warn
+from utils.options import DEFAULTS, list_of_paths, parse_backbone_args, parse_size
 
 from .run_folder import checkpoint_path, checkpoint_steps, read_class_names
 from .storage import Checkpoint, DamagedCheckpoint, best_checkpoint
@@ -27,6 +29,7 @@ class RunOptions:
     """Those of a run's options that its model and its data need. The others may name code that is not here."""
 
     backbone: str
+    backbone_args: list[str]
     feature_dim: int
     image_size: str
     flip: float
@@ -41,6 +44,9 @@ class RunOptions:
     def of(cls, record: Mapping[str, Any]) -> "RunOptions":
         """Options that came after the record was written keep their defaults."""
         return cls(**{option.name: record.get(option.name, DEFAULTS[option.name]) for option in fields(cls)})
+
+    def build(self, size: tuple[int, int]) -> Backbone:
+        return build_backbone(self.backbone, self.feature_dim, size, parse_backbone_args(self.backbone_args))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -74,16 +80,21 @@ def load_backbone(
     It is checked on `device` to compute what it did in the run. `size` and `name` override the run's.
     """
     options, weights, probe, trainer = read_trained(path, averaged)
-    if name and name != options.backbone and probe is None:
-        raise UserError(f"--backbone {name}: {path} is too old to check another network against; drop that flag")
-    options = replace(options, backbone=name or options.backbone)
+    if name and name != options.backbone:
+        if probe is None:
+            raise UserError(f"--backbone {name}: {path} is too old to check another network against; drop that flag")
+        options = replace(options, backbone=name, backbone_args=[])  # they were for the other factory
 
     def built(size: tuple[int, int]) -> Backbone:
-        backbone = build_backbone(options.backbone, options.feature_dim, size)
-        if untrained := load_weights(backbone, weights, str(path)).untrained:
-            raise UserError(
-                f"{path} doesn't fit: it lacks {untrained[0]}; restore the backbone that it was trained with"
-            )
+        backbone = options.build(size)
+        if size != options.size:
+            require_whole_patches(backbone, size)
+        loaded = load_weights(backbone, weights, str(path), options.size)
+        if loaded.untrained:
+            way_out = "restore the backbone that it was trained with"
+            raise UserError(f"{path} doesn't fit: it lacks {loaded.untrained[0]}; {way_out}")
+        if loaded.resized:
+            note(loaded.resizing)
         if probe:
             probe.restore(backbone)
         return backbone.eval()
@@ -141,6 +152,24 @@ def probe_of_file(source: str) -> Probe | None:
         return Checkpoint(folder).probe(file.name)
     facts = exported_facts(file)
     return Probe(**facts["probe"]) if "probe" in facts else None
+
+
+class StoredBackbone(NamedTuple):
+    name: str
+    args: list[str]
+    size: tuple[int, int]
+
+
+def stored_backbone(source: str) -> StoredBackbone | None:
+    """What a run, a checkpoint, its weights or an export was built as. Loading anything else will say what is wrong."""
+    path = Path(source)
+    with suppress(UserError, OSError):
+        if source and (folder := path if path.is_dir() else checkpoint_around(path)):
+            run = RunOptions.of(read_latest(folder, lambda it: it.manifest["options"], quietly=True)[1])
+            return StoredBackbone(run.backbone, run.backbone_args, run.size)
+        if path.is_file() and "backbone" in (facts := exported_facts(path)):
+            return StoredBackbone(facts["backbone"], facts.get("backbone_args", []), (facts["height"], facts["width"]))
+    return None
 
 
 def stored_input_names(source: str) -> dict[str, list[str] | None]:

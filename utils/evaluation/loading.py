@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,19 +18,37 @@ from data import Columns, DamagedImages, Images, Workers
 from data.images import GivenImages
 from data.jpeg import Size
 from models import Backbone, Loaded, Replicas, build_backbone, load_weights, read_tensors
+from models.patches import require_whole_patches
 from models.pretrained import file_of
 from models.probe import made_up_images
-from utils.checkpoint.trained import RunOptions, another_network, exported_facts, load_backbone, probe_of_file
+from utils.checkpoint.trained import (
+    RunOptions,
+    another_network,
+    exported_facts,
+    load_backbone,
+    probe_of_file,
+    stored_backbone,
+)
 from utils.devices import borrowed, loader_workers, parse_devices, prepare_devices, require_usable
 from utils.errors import UserError, explained
 from utils.messages import note, warn
-from utils.options import POSITIVE, SIZE, WORKERS_HELP, Parser, parse_size
+from utils.options import (
+    POSITIVE,
+    SETTINGS,
+    SIZE,
+    WORKERS_HELP,
+    Parser,
+    merge_backbone_args,
+    parse_backbone_args,
+    parse_size,
+    require_pixel_statistics,
+)
 from utils.user_code import Code, add_code_flag, import_code
 
 from .embedding import Embedder, to_unit_length
 from .onnx_model import OnnxModel
 
-_FACE_BACKBONES = ("iresnet", "mobilefacenet")  # whose published weights all take 112x112
+_FACE_BACKBONES = ("iresnet", "mobilefacenet", "face_vit_", "adaface_", "cvlface_")  # all published for 112x112
 _RAW_PIXELS = [0.0] * 3, [1 / 255] * 3  # the mean and deviation that leave pixels from 0 to 255 as they are
 ImageList = Iterable[str | os.PathLike[str] | Image.Image]
 
@@ -135,6 +152,7 @@ def load_model(
     batch_size: int = 256,
     num_workers: int | None = None,
     backbone: str | None = None,
+    backbone_args: Sequence[str] | None = None,
     feature_dim: int | None = None,
     image_size: str | int | Size | None = None,
     mean: Sequence[float] | None = None,
@@ -154,29 +172,36 @@ def load_model(
     SIZE.require("image_size", size_text)
     size = parse_size(size_text) if size_text else None
     POSITIVE.require("batch_size", batch_size)
-    _require_pixel_statistics(mean, std, raw_pixels)
+    backbone_args = [backbone_args] if isinstance(backbone_args, str) else list(backbone_args or [])
+    SETTINGS.require("backbone_args", backbone_args)
+    if raw_pixels and (mean is not None or std is not None):
+        raise UserError("--raw_pixels is for a model that scales its own pixels: drop it, or drop --mean and --std")
+    require_pixel_statistics(mean, std)
     if raw_pixels:
         mean, std = _RAW_PIXELS
     import_code(code)
     devices = parse_devices(_as_flag(gpus, ","))
     require_usable(devices, "fp32")
     is_run, is_onnx = os.path.isdir(path), path.lower().endswith(".onnx")
-    if (is_onnx and backbone) or ((is_run or is_onnx) and feature_dim):
-        flag = "--feature_dim" if feature_dim else "--backbone"
-        raise UserError(f"{flag} is for a file of weights, unlike {path}: drop it")
+    given = {"--feature_dim": feature_dim, "--backbone_args": backbone_args, "--backbone": is_onnx and backbone}
+    for flag, value in given.items():
+        if value and (is_run or is_onnx):
+            raise UserError(f"{flag} is for a file of weights, unlike {path}: drop it")
 
     run, source = None, None
     if is_run:
         with borrowed(devices), explained("the backbone"):
             trained, run = load_backbone(path, averaged, size, backbone, devices[0])
         own = Preprocessing(size or run.size, trained.mean, trained.std, run.mirror)
-        source = _Source(run.backbone, run.feature_dim, trained.state_dict(), trained.input_names)
+        source = _Source(run.build, trained.state_dict(), trained.input_names)
     elif is_onnx:
         onnx = OnnxModel(path, devices)
         own = _preprocessing_of_onnx(onnx, size, is_given=mean is not None and std is not None)
     else:
         with borrowed(devices), explained("the backbone"):
-            source, own = _from_weights(path, backbone, feature_dim, size, devices[0])
+            source, own = _from_weights(path, backbone, backbone_args, feature_dim, size, devices[0])
+    if bgr and not is_onnx and (run.backbone if run else backbone or "").startswith("adaface_"):
+        raise UserError("--bgr: AdaFace's backbones put blue first by themselves, so drop that flag")
     used = Preprocessing(
         own.size,
         own.mean if mean is None else list(mean),
@@ -217,6 +242,7 @@ def model_parser(description: str | None) -> Parser:
     """With the flags that `model_from_flags` passes to `load_model`, under the same names."""
     parser = embedding_parser(description, "a run, one of its checkpoints, an ONNX file, or a file of weights")
     group = parser.add_argument_group("for a model from elsewhere, or to override a model's own preprocessing")
+    group.add_argument("--backbone_args", nargs="+", action="extend", metavar="K=V", help="the network's settings")
     group.add_argument("--feature_dim", type=int, metavar="N", help="(default: as the weights have it)")
     group.add_argument("--image_size", metavar="HxW", help="if the model leaves it open")
     for name in ("mean", "std"):
@@ -241,14 +267,13 @@ def model_from_flags(args: argparse.Namespace) -> Model:
 class _Source:
     """From which each GPU's replica is built."""
 
-    name: str
-    feature_dim: int
-    weights: Mapping[str, Tensor]
+    factory: Callable[[Size], Backbone]
+    weights: dict[str, Tensor]
     input_names: dict[str, list[str] | None]
     only_the_trunk: bool = False
 
     def build(self, size: Size, mean: Sequence[float], std: Sequence[float]) -> Backbone:
-        backbone = build_backbone(self.name, self.feature_dim, size)
+        backbone = self.factory(size)
         backbone.load_state_dict(self.weights)
         backbone.set_pixel_statistics(mean, std)
         backbone.input_names = self.input_names
@@ -261,17 +286,6 @@ def _as_flag(value: str | int | Sequence[int] | None, separator: str) -> str | N
     if value is None or isinstance(value, str):
         return value
     return separator.join(map(str, value)) if isinstance(value, Sequence) else str(value)
-
-
-def _require_pixel_statistics(mean: Sequence[float] | None, std: Sequence[float] | None, raw_pixels: bool) -> None:
-    if raw_pixels and (mean is not None or std is not None):
-        raise UserError("--raw_pixels is for a model that scales its own pixels: drop it, or drop --mean and --std")
-    if any(each is not None and np.shape(each) != (3,) for each in (mean, std)):
-        raise UserError("--mean and --std each take three numbers: give those of red, green and blue")
-    if std is not None and not all(0 < value < math.inf for value in std):
-        raise UserError(f"--std {' '.join(map(str, std))}: each must be above 0")
-    if mean is not None and not all(0 <= value <= 1 for value in mean):
-        raise UserError("--mean and --std are of pixels from 0 to 1: divide both by 255")
 
 
 def _preprocessing_of_onnx(model: OnnxModel, size: Size | None, is_given: bool) -> Preprocessing:
@@ -306,15 +320,17 @@ def _warn_if_scaled_twice(model: OnnxModel, size: Size, mean: Sequence[float], s
 
 
 def _from_weights(
-    path: str, name: str | None, feature_dim: int | None, size: Size | None, device: torch.device
+    path: str, name: str | None, args: list[str], feature_dim: int | None, size: Size | None, device: torch.device
 ) -> tuple[_Source, Preprocessing]:
     weights = read_tensors(path, f"--checkpoint {path}")
     stored = exported_facts(Path(path)) if os.path.exists(path) else {}
-    name = name or stored.get("backbone")
+    built_as = stored_backbone(path)
+    if built_as and name in (None, built_as.name):
+        name, args = built_as.name, merge_backbone_args(built_as.args, args)
     if not name:
         raise UserError(f"{path} is a file of weights: name their network with --backbone")
-    if size is None and stored:
-        size = stored["height"], stored["width"]
+    trained_size = built_as.size if built_as else None
+    size = size or trained_size
     if size is None and name.startswith(_FACE_BACKBONES):
         size = 112, 112
     if size is None:
@@ -322,8 +338,12 @@ def _from_weights(
 
     feature_dim = feature_dim or stored.get("feature_dim")
     widths = [feature_dim] if feature_dim else _last_lengths(weights)
-    backbone, width, loaded = _best_fit(path, name, widths, size, weights)
-    if not stored or loaded.dropped or loaded.untrained:  # of a whole export of ours, there is nothing to say
+    build = partial(build_backbone, name, settings=parse_backbone_args(args))
+    load = partial(load_weights, weights=weights, source=f"--checkpoint {path}", size=trained_size)
+    backbone, width, loaded = _best_fit(path, widths, lambda width: build(width, size), load)
+    if size != trained_size:
+        require_whole_patches(backbone, size)
+    if not stored or loaded.dropped or loaded.untrained or loaded.resized:  # a whole export of ours needs no word
         print(loaded)
     spare = ("neck.", "body.projection.", "body.pool.")
     if loaded.unknown or not all(key.startswith(spare) for key in loaded.untrained):
@@ -337,9 +357,13 @@ def _from_weights(
     if backbone.inputs and not probe:
         cause = f"does not say what the {name}'s input {backbone.inputs[0]!r} held in training"
         raise UserError(f"{path} {cause}: name the run, or a file from export.py")
-    source = _Source(name, width, backbone.state_dict(), probe.input_names if probe else {}, only_the_trunk)
-    if probe and not probe.fits(source.build(probe.size, probe.mean, probe.std).to(device)):
-        raise another_network(path, name)
+    source = _Source(partial(build, width), backbone.state_dict(), probe.input_names if probe else {}, only_the_trunk)
+    if probe:
+        as_trained = replace(
+            source, weights=source.weights | {key: weights[loaded.keys[key]] for key in loaded.resized}
+        )
+        if not probe.fits(as_trained.build(probe.size, probe.mean, probe.std).to(device)):
+            raise another_network(path, name)
     mean, std = (
         (probe.mean, probe.std) if probe else (stored.get("mean", backbone.mean), stored.get("std", backbone.std))
     )
@@ -347,14 +371,14 @@ def _from_weights(
 
 
 def _best_fit(
-    path: str, name: str, widths: list[int], size: Size, weights: Mapping[str, Tensor]
+    path: str, widths: list[int], build: Callable[[int], Backbone], load: Callable[[Backbone], Loaded]
 ) -> tuple[Backbone, int, Loaded]:
     """The backbone with that of the embedding's sizes which leaves the fewest tensors untrained."""
     fits, errors = [], []
     for width in widths:
-        backbone = build_backbone(name, width, size)
+        backbone = build(width)
         try:
-            loaded = load_weights(backbone, weights, f"--checkpoint {path}")
+            loaded = load(backbone)
         except UserError as error:
             errors.append(error)
             continue

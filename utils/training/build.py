@@ -15,11 +15,11 @@ from heads import HeadAdamW, HeadSGD, Margin, Nodes, ShardedHead, make_margin, m
 from heads.optimizers import HeadAdam
 from heads.tiled.fused import allow_compilations
 from models import Backbone, Replicas, load_weights, read_weights
-from utils.checkpoint.trained import insightface_backbone, probe_of_file, read_trained
+from utils.checkpoint.trained import insightface_backbone, probe_of_file, read_trained, stored_backbone
 from utils.datasets import Datasets
 from utils.errors import UserError, explained, first_sentence
 from utils.messages import note
-from utils.options import DTYPES, Options
+from utils.options import DTYPES, Options, number_or_text
 
 from .components import Components, MakeOptimizer
 from .plan import require_room_for_head, warn_of_few_images
@@ -88,10 +88,25 @@ def load_pretrained(replicas: Replicas, options: Options) -> None:
         source = str(insightface_file or source)
         weights = read_weights(source, first)
         probe = probe_of_file(source)
-    print(load_weights(first, weights, f"--pretrained {source}"))
+    stored = stored_backbone(source)
+    print(load_weights(first, weights, f"--pretrained {source}", stored.size if stored else None))
     replicas.load_state_dict(replicas.state_dict())
     if probe:
         replicas.set_pixel_statistics(probe.mean, probe.std)
+
+
+def apply_flags(replicas: Replicas, options: Options) -> None:
+    """Those that change any backbone, when `build` is over."""
+    first = replicas.backbones[0]
+    if options.mean or options.std:
+        replicas.set_pixel_statistics(options.mean or first.mean, options.std or first.std)
+    if options.grad_checkpointing:
+        try:
+            for backbone in replicas.backbones:
+                backbone.pretrained_body().set_grad_checkpointing(True)  # type: ignore[operator]
+        except (AttributeError, AssertionError, NotImplementedError):
+            cause = f"--backbone {options.backbone} has none, unlike the face ViTs and most of timm's models"
+            raise UserError(f"--grad_checkpointing: {cause}; --micro_batches saves memory with any") from None
 
 
 def head(options: Options, datasets: Datasets, devices: list[torch.device], nodes: Nodes) -> ShardedHead:
@@ -126,7 +141,7 @@ def head(options: Options, datasets: Datasets, devices: list[torch.device], node
 
 
 def margin(options: Options, class_sizes: Tensor) -> Margin:
-    settings = {name: _number_or_text(value) for name, value in (arg.split("=", 1) for arg in options.loss_args)}
+    settings = {name: number_or_text(value) for name, value in (arg.split("=", 1) for arg in options.loss_args)}
     size: float | Tensor | None = options.margin
     if options.margin_by_size:
         if rival := settings.keys() & {"margin", "m2"}:
@@ -138,24 +153,6 @@ def margin(options: Options, class_sizes: Tensor) -> Margin:
         return make_margin(options.loss, **{"margin": size, "scale": options.scale, **settings})
     except (ValueError, TypeError) as error:
         raise UserError(f"--loss {options.loss}: {error}") from None
-
-
-def parameter_groups(module: nn.Module, lr: float, options: Options) -> list[dict[str, Any]]:
-    """By rate and decay, as --body_lr and --no_decay_norm_bias ask. A group with the rate `lr` comes first."""
-    body: set[nn.Parameter] = set()
-    if options.body_lr is not None and isinstance(module, Backbone):
-        body = set(module.pretrained_body().parameters())
-    groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
-    for parameter in module.parameters():
-        groups.setdefault((parameter in body, options.decay_norm_bias or parameter.dim() > 1), []).append(parameter)
-    return [
-        {
-            "params": parameters,
-            "lr": options.body_lr if in_body else lr,
-            "weight_decay": options.weight_decay if decays else 0.0,
-        }
-        for (in_body, decays), parameters in sorted(groups.items())
-    ]
 
 
 def optimizer(groups: list[dict[str, Any]], options: Options) -> torch.optim.Optimizer:
@@ -252,12 +249,3 @@ def _optimizer_settings(options: Options) -> dict[str, Any]:
     if options.optimizer == "sgd":
         return {"momentum": options.momentum, "nesterov": options.nesterov and options.momentum > 0}
     return {"betas": (options.momentum, 0.999)}
-
-
-def _number_or_text(text: str) -> Any:
-    for kind in (int, float):
-        try:
-            return kind(text)
-        except ValueError:
-            continue
-    return {"true": True, "false": False}.get(text.lower(), text)

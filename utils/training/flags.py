@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from utils.checkpoint.run_folder import checkpoint_steps, read_options, require_nothing_to_lose
+from utils.checkpoint.trained import stored_backbone
 from utils.errors import UserError
 from utils.messages import note
-from utils.options import BACKBONE, DEFAULTS, GROUPS, LastOneWins, Options, Parser, list_of_paths
+from utils.options import BACKBONE, DEFAULTS, GROUPS, LastOneWins, Options, Parser, list_of_paths, merge_backbone_args
 from utils.outputs import RUN_FILES, record_in, require_output_folder
 from utils.user_code import add_code_flag, import_code
 
@@ -28,7 +29,7 @@ _SHORTHANDS = {"loss": "am", "precision": "fp16"}
 _METAVARS = {
     "data_path": "DATA", "val_path": "SET", "out_dir": "RUN", "resume": "RUN", "gpus": "LIST",
     "image_size": "HxW", "pretrained": "SOURCE", "loss_args": "K=V", "lr_drops": "EPOCH",
-    "best_by": "SCORE",
+    "best_by": "SCORE", "backbone_args": "K=V",
 }  # fmt: skip
 
 RECIPES = Path(__file__).resolve().parents[2] / "recipes"
@@ -64,6 +65,10 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
             values["lr_drops"] = []
         if "warmup_steps" in layer or "warmup_epochs" in layer:
             values |= {"warmup_steps": 0, "warmup_epochs": 0.0}  # likewise
+        if layer is flags and "backbone_args" in flags:  # one setting must not cost the recipe's others
+            layer = flags | {
+                "backbone_args": merge_backbone_args(values.get("backbone_args", []), flags["backbone_args"])
+            }
         values |= layer
     if "recipe" in flags:
         values["recipe_values"] = recipe
@@ -73,6 +78,9 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
         values["out_dir"] = str(run)
     elif values.get("out_dir"):
         _require_free(Path(values["out_dir"]), values, may_restart=flags.get("resume") == "auto")
+    stored = None if run else stored_backbone(values.get("pretrained") or "")
+    if stored and stored.name == values.get("backbone", DEFAULTS["backbone"]):  # its weights belong to its settings
+        values["backbone_args"] = merge_backbone_args(stored.args, values.get("backbone_args", []))
     if values.get("data_path"):  # a resume may start in another folder
         paths = [os.path.abspath(path) for path in list_of_paths(values["data_path"])]
         values["data_path"] = paths if len(paths) > 1 else paths[0]
@@ -154,6 +162,8 @@ def _parser(known: Mapping[str, Flag]) -> Parser:
                 reading |= {"nargs": "+", "action": LastOneWins}
             if name == "margin_by_size":
                 reading = {"nargs": 2, "metavar": ("LOW", "HIGH")}
+            if name in ("mean", "std"):
+                reading = {"nargs": 3, "metavar": ("R", "G", "B")}
             group.add_argument(f"--{name}", type=kind, help=help, **reading)
         if name in _SHORTHANDS:
             value = _SHORTHANDS[name]

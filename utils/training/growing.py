@@ -11,6 +11,7 @@ import data
 from heads import ShardedHead
 from heads.links import move
 from models import Replicas
+from models.outputs import after_the_neck
 from utils.checkpoint.trained import SavedCenters, read_centers
 from utils.datasets import Datasets
 from utils.errors import UserError
@@ -51,7 +52,7 @@ def keep_centers(
         head.margin.load_state_dict(saved.margin_state["state"], strict=False)
 
     is_new[: head.am_branches[0].classes.start] = is_new[head.am_branches[-1].classes.stop :] = False  # other nodes'
-    with replicas.averaged():
+    with replicas.averaged(), after_the_neck(replicas.backbones):
         means = _mean_features(replicas, train, is_new, options, workers)
     has_images = means.any(1).numpy()
     classes, means = np.flatnonzero(is_new)[has_images], F.normalize(means[has_images]).repeat_interleave(k, 0)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from models import BACKBONES, Backbone, Probe, Replicas, build_backbone
+from models.patches import require_whole_patches
 from models.replay import Rewind
 from utils.checkpoint.trained import exported_facts, insightface_backbone, probe_of_file, read_latest, weights_file
 from utils.errors import UserError, first_sentence, may_be_out_of_memory
@@ -16,6 +17,7 @@ def check_network(replicas: Replicas, options: Options) -> None:
     if options.resume:  # it is compared with its checkpoint instead
         return
     rewind, backbone = Rewind(replicas.devices), replicas.backbones[0]  # building a network draws its weights
+    require_whole_patches(backbone, options.size)
     if difference := _difference_from_registered(backbone, options):
         warn(
             f"this run's backbone is not --backbone {options.backbone} as it is registered ({difference}), so "
@@ -32,7 +34,7 @@ def _difference_from_registered(backbone: Backbone, options: Options) -> str:
         return "none has that name"
     try:
         probe = Probe.of(backbone, options.size)
-        registered = build_backbone(options.backbone, options.feature_dim, options.size)
+        registered = build_backbone(options.backbone, options.feature_dim, options.size, options.backbone_settings)
         registered.load_state_dict(backbone.state_dict())
         probe.restore(registered)
         return "" if probe.fits(registered.to(backbone.gain.device)) else "it computes other features"
@@ -43,6 +45,10 @@ def _difference_from_registered(backbone: Backbone, options: Options) -> str:
             raise
         if "state_dict" in str(error):
             return "it has other layers"
+        if options.backbone.startswith("timm:") and type(backbone) is Backbone:
+            cause = f"fails on images of {options.image_size} ({first_sentence(error)})"
+            way_out = "pass the --image_size that it was made for, and check any --backbone_args"
+            raise UserError(f"--backbone {options.backbone} {cause}: {way_out}") from None
         cause = f"this run's backbone can't embed made-up images (it fails by itself: {first_sentence(error)})"
         warn(f"{cause}, so evaluate.py and export.py may fail too: let its forward need only the images and its inputs")
         return ""

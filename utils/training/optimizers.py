@@ -72,16 +72,18 @@ class ManagedOptimizer:
 
     @property
     def lr(self) -> float:
-        return self._factor * self.optimizer.param_groups[0].get("initial_lr", 0.0)
+        group = self.optimizer.param_groups[0]
+        return self._factor * group.get("initial_lr", 0.0) * group.get("lr_scale", 1.0)
 
     def set_lr_factor(self, factor: float) -> None:
-        """Each group's rate becomes that share of its own peak."""
+        """Each group's rate becomes that share of its own peak, times its "lr_scale" if it has one, as timm's do."""
         for index, group in enumerate(self.optimizer.param_groups):
             if group["lr"] is None:  # the optimiser chooses its own
                 continue
-            if index in self._scheduled and group["lr"] != self._scheduled[index] and self._factor:
-                group["initial_lr"] = group["lr"] / self._factor  # other code has set it, and the schedule goes on
-            peak = group.setdefault("initial_lr", float(group["lr"]))
+            scale = group.get("lr_scale", 1.0)
+            if index in self._scheduled and group["lr"] != self._scheduled[index] and self._factor * scale:
+                group["initial_lr"] = group["lr"] / (self._factor * scale)  # other code set it; the schedule goes on
+            peak = group.setdefault("initial_lr", float(group["lr"])) * scale
             # A CUDA graph reads the rate from a float32 tensor, and eager steps must equal its replays.
             lr = float(np.float32(factor * peak)) if self.device.type == "cuda" else factor * peak
             group["lr"] = self._scheduled[index] = lr

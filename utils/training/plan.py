@@ -34,6 +34,9 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
     paths = " and ".join(options.data_paths) or "built in"
     given = {name: getattr(options, name) for name in ("lr", "body_lr", "head_lr")}
     rates = ", ".join(f"{name} {rate}" for name, rate in given.items() if rate is not None)
+    if options.layer_decay != 1:
+        rates += f", layer decay {options.layer_decay}"
+    backbone = " ".join([options.backbone, *options.backbone_args])
     graphs = "; CUDA graphs" if options.cuda_graphs and devices[0].type == "cuda" else ""
     more = f"up to {size_text(working)} more"
     if options.workspace_mib is None and working >= options.own_workspace_mib * 2**20:
@@ -46,7 +49,7 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
         "validation": validation or "none; --hold_out N validates on N of the identities",
         "epochs": f"{options.num_epochs}, of {steps:,} batches of {options.batch_size}{left_over}",
         "optimiser": f"{options.optimizer}, {rates} ({options.schedule}), weight decay {options.weight_decay}",
-        "backbone": f"{options.backbone}, {options.image_size} pixels to {options.feature_dim} features",
+        "backbone": f"{backbone}, {options.image_size} pixels to {options.feature_dim} features",
         "head": f"{options.loss}{by_size}; classes per shard: {sizes}",
         "memory": f"a shard takes {size_text(kept)} for weights and optimiser, and {more}",
     }

@@ -46,7 +46,7 @@ from utils.errors import UserError, may_be_out_of_memory
 from utils.evaluation.validation import Result
 from utils.files import write_durably
 from utils.messages import note, warn
-from utils.options import Options
+from utils.options import DEFAULTS, Options
 from utils.outputs import record_in
 
 from .components import Components
@@ -278,8 +278,17 @@ class Checkpoints:
                 f"{self._run} was trained by the class {trainer}, and this is {present['trainer']}: resume with the "
                 f"script that made the run, or start a new run with --pretrained {self._run}"
             )
-        for name in ("backbone", "feature_dim", "num_classes", "sub_centers", "optimizer"):
-            saved = checkpoint.manifest["options"][name]
+        for name in (
+            "backbone",
+            "feature_dim",
+            "num_classes",
+            "sub_centers",
+            "optimizer",
+            "backbone_args",
+            "mean",
+            "std",
+        ):
+            saved = checkpoint.manifest["options"].get(name, DEFAULTS[name])
             if saved != present[name]:
                 raise UserError(
                     f"{folder} has --{name} {saved}, but this run has {present[name]}: "

@@ -1,0 +1,78 @@
+"""`--backbone timm:NAME`: any model of the optional package timm, with a projection and a BN neck."""
+
+from collections import OrderedDict
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from utils.errors import UserError, first_sentence
+
+from ..backbone import Backbone
+from ..patches import grid_of
+
+
+def from_timm(
+    name: str,
+    feature_dim: int,
+    image_size: tuple[int, int],
+    *,
+    patch_stride: int | None = None,  # below the patch's size, a ViT's patches overlap
+    neck_bias: bool = True,
+    embed_before_neck: bool = False,
+    **settings: Any,  # for timm.create_model
+) -> Backbone:
+    try:
+        import timm
+    except ImportError:
+        raise UserError(f"--backbone timm:{name} needs an optional package: pip install timm") from None
+    if "img_size" in settings:
+        raise UserError("--backbone_args img_size: drop it, because the model is built for --image_size")
+    if patch_stride is not None:
+        settings["embed_layer"] = partial(_strided_patches, patch_stride)
+
+    def create(pretrained: bool) -> Any:
+        try:  # transformers must be told the image size, and most others refuse it
+            return timm.create_model(name, pretrained, num_classes=0, img_size=image_size, **settings)
+        except TypeError:
+            return timm.create_model(name, pretrained, num_classes=0, **settings)
+
+    try:
+        trunk = create(pretrained=False)
+    except Exception as error:  # timm, its models and the hub raise every kind
+        way_out = "timm.list_models() gives the names"
+        if ":" in name:
+            way_out = "name a model in timm's format, such as timm:hf-hub:timm/vit_small_patch14_dinov2.lvd142m"
+        if settings:
+            way_out = f"check --backbone_args, where NAME=none drops a recipe's setting; or {way_out}"
+        cause = f"timm can't build it ({type(error).__name__}: {first_sentence(error)})"
+        raise UserError(f"--backbone timm:{name}: {cause}; {way_out}") from None
+    width, about = trunk.head_hidden_size, trunk.pretrained_cfg
+    projection = nn.Identity() if feature_dim == width else nn.Linear(width, feature_dim, bias=False)
+    classifiers = [about["classifier"]] if isinstance(about["classifier"], str) else about["classifier"] or []
+    neck = nn.BatchNorm1d(feature_dim)
+    neck.bias.requires_grad_(neck_bias)
+    backbone = Backbone(
+        nn.Sequential(OrderedDict(trunk=trunk, projection=projection)),
+        neck,
+        about["mean"],
+        about["std"],
+        published={**{f"{classifier}.": None for classifier in classifiers}, "": "body.trunk."},
+        imagenet=lambda: create(pretrained=True).state_dict(),
+    )
+    backbone.embed_before_neck = embed_before_neck
+    return backbone
+
+
+def _strided_patches(stride: int, **settings: Any) -> nn.Module:
+    """timm's first layer, whose own stride is always the patch's size."""
+    from timm.layers import PatchEmbed
+
+    settings["strict_img_size"] = True  # or it would want a multiple of the patch's size
+    layer = PatchEmbed(**settings)
+    if not (isinstance(stride, int) and 0 < stride <= min(layer.patch_size)):
+        raise ValueError(f"patch_stride must be a whole number from 1 to {min(layer.patch_size)}")
+    layer.proj.stride = stride, stride
+    layer.grid_size = grid_of(layer.img_size, layer.patch_size, layer.proj.stride)
+    layer.num_patches = layer.grid_size[0] * layer.grid_size[1]
+    return layer

@@ -1,0 +1,89 @@
+"""How a timm model cuts an image into patches: the sizes that it covers, and its positions for another size."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor, nn
+
+from utils.errors import UserError
+
+from .backbone import Backbone
+
+Size = tuple[int, int]  # height, width
+_POSITIONS = ("pos_embed", "rel_pos", "relative_position_bias")  # parts of the names that timm's models give them
+
+
+def grid_of(size: Sequence[int], patch: Sequence[int], stride: Sequence[int]) -> Size:
+    """Rows and columns of patches."""
+    return (size[0] - patch[0]) // stride[0] + 1, (size[1] - patch[1]) // stride[1] + 1
+
+
+def require_whole_patches(backbone: Backbone, size: Size) -> None:
+    trunk = _timm_model(backbone)
+    first = next((layer for layer in trunk.modules() if isinstance(layer, nn.Conv2d)), None) if trunk else None
+    if type(first) is not nn.Conv2d or first.padding != (0, 0) or min(first.kernel_size) < 4:  # no patches
+        return
+    if getattr(getattr(trunk, "patch_embed", None), "dynamic_img_pad", False):
+        return
+    below, above = [], []
+    for side, patch, stride in zip(size, first.kernel_size, first.stride, strict=True):
+        below.append(max(patch, side - (side - patch) % stride))
+        above.append(max(patch, side + (patch - side) % stride))
+    if tuple(below) != size:
+        nearest = " or ".join(dict.fromkeys(f"{height}x{width}" for height, width in (below, above)))
+        cause = f"patches of {first.kernel_size[0]} pixels, one every {first.stride[0]}, don't cover it exactly"
+        raise UserError(f"--image_size {size[0]}x{size[1]}: {cause}, so pixels would be left out; use {nearest}")
+
+
+def resized_positions(
+    backbone: Backbone, weights: Mapping[str, Tensor], size: Size | None, is_published: bool
+) -> dict[str, Tensor]:
+    """Those position embeddings among `weights` that were for another image size, made for the backbone's.
+
+    Both are under the backbone's names. `size` is the one that they were trained at, if that is known. A file that
+    `is_published` by others doesn't say, and timm takes it to be of the model's usual size, or else square.
+    """
+    trunk = _timm_model(backbone)
+    if trunk is None:
+        return {}
+    prefix, ours = str(backbone.published[""]), trunk.state_dict()
+    theirs = {name: weights[prefix + name] for name in ours if prefix + name in weights}
+    names = [name for name in theirs if any(part in name for part in _POSITIONS)]
+    # As many positions may lie in another grid, as 14x14 and 28x7 do.
+    names = [name for name in names if theirs[name].shape != ours[name].shape or (name == "pos_embed" and is_published)]
+    resized: dict[str, Tensor] = {}
+    if names:
+        with suppress(Exception):  # it has no such function, or the grid is not square; `load_weights` then refuses
+            resized = sys.modules[type(trunk).__module__].checkpoint_filter_fn(dict(theirs), trunk)
+    resized = {name: resized[name] for name in names if name in resized}
+    if size and (old_grid := _old_grid(trunk, theirs.get("pos_embed"), size)):  # timm would take it for a square
+        from timm.layers import resample_abs_pos_embed
+
+        grid = trunk.patch_embed.grid_size
+        others = trunk.pos_embed.shape[1] - math.prod(grid)  # such as a class token
+        resized["pos_embed"] = resample_abs_pos_embed(theirs["pos_embed"], grid, old_grid, others)
+    changed = [name for name, value in resized.items() if value is not theirs[name] and value.shape == ours[name].shape]
+    return {prefix + name: resized[name] for name in changed}
+
+
+def _old_grid(trunk: Any, positions: Tensor | None, size: Size) -> Size | None:
+    """Of `positions` [1, tokens, W] at that size and at any stride. None if it is the trunk's own, or unknown."""
+    patches: Any = getattr(trunk, "patch_embed", None)
+    if positions is None or positions.dim() != 3 or not hasattr(patches, "grid_size"):
+        return None
+    more_tokens = positions.shape[1] - trunk.pos_embed.shape[1]
+    for stride in range(max(patches.patch_size), 0, -1):
+        grid = grid_of(size, patches.patch_size, (stride, stride))
+        if math.prod(grid) == math.prod(patches.grid_size) + more_tokens:
+            return None if grid == tuple(patches.grid_size) else grid
+    return None
+
+
+def _timm_model(backbone: Backbone) -> Any:
+    """Or None, if the backbone's pretrained body is not timm's."""
+    path = (backbone.published.get("") or "").rstrip(".")
+    trunk = dict(backbone.named_modules()).get(path)
+    return trunk if hasattr(trunk, "pretrained_cfg") else None

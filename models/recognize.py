@@ -1,0 +1,32 @@
+"""Which of our backbones a published face model is, by its keys. That words a refusal, and never chooses one."""
+
+import re
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from .backbones import face_vit, ir
+
+# Their IR networks differ only in the order of the colours. Each project wraps them in a prefix of its own.
+_PROJECTS = {"state_dict.model.": "adaface", "net.": "cvlface", "model.net.": "cvlface"}
+
+
+def backbones_for(weights: Mapping[str, Tensor]) -> list[str]:
+    """The names that the file may be of."""
+    for key, tensor in weights.items():
+        if key.endswith("input_layer.0.weight"):
+            prefix = key.removesuffix("input_layer.0.weight")
+            blocks = _count(weights, prefix, r"body\.\d+\.res_layer\.5\.running_var")
+            projects = [_PROJECTS[prefix]] if prefix in _PROJECTS else ["adaface", "cvlface"]
+            depths = [depth for depth, stages in ir.STAGE_DEPTHS.items() if sum(stages) == blocks]
+            return [f"{project}_ir{depth}" for depth in depths for project in projects]
+        prefix = key.removesuffix("patch_embed.proj.weight")
+        if prefix != key and f"{prefix}feature.1.running_var" in weights:
+            found = len(tensor), tensor.shape[-1], _count(weights, prefix, r"blocks\.\d+\.attn\.qkv\.weight")
+            sizes = face_vit.SIZES.items()
+            return [name for name, it in sizes if (it["width"], it.get("patch_size", 9), it["depth"]) == found]
+    return []
+
+
+def _count(weights: Mapping[str, Tensor], prefix: str, pattern: str) -> int:
+    return sum(bool(re.fullmatch(re.escape(prefix) + pattern, key)) for key in weights)
