@@ -1,4 +1,4 @@
-"""How long train.py takes to reach its first step on a large set whose index is cached, beside an earlier checkout."""
+"""How long train.py takes to reach its first step on a large set whose index is cached."""
 
 import argparse
 import os
@@ -29,34 +29,31 @@ def write_set(rec: Path, count: int) -> None:
     time.sleep(2)  # an index is not cached while its files may still be changing
 
 
-def python(checkout: Path, *arguments: object) -> None:
-    subprocess.run([sys.executable, *map(str, arguments)], cwd=checkout, check=True, capture_output=True)
+def python(*arguments: object) -> None:
+    subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, check=True, capture_output=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--against", type=Path, required=True, help="the folder of the earlier checkout")
     parser.add_argument("--images", type=int, default=10_000_000, help="at most 16 million")
     parser.add_argument("--repeats", type=int, default=3, help="of which the median counts")
     args = parser.parse_args()
-    checkouts, rows = {"earlier": args.against, "this": ROOT}, []
+    rows = []
     with tempfile.TemporaryDirectory() as name:
         folder, os.environ["XDG_CACHE_HOME"] = Path(name), name
         write_set(folder / "train.rec", args.images)
         common = "--data_path", folder / "train.rec", *SMALL
-        for side, checkout in checkouts.items():  # it fills the cache, and saves a run to start from
-            python(checkout, "train.py", *common, "--hold_out", 50, "--max_steps", 0, "--out_dir", folder / side)
+        # This fills the cache, and saves a run to start from.
+        python("train.py", *common, "--hold_out", 50, "--max_steps", 0, "--out_dir", folder / "run")
 
-        def start_up(side: str, flags: str) -> float:
+        def start_up(flags: str) -> float:
             shutil.rmtree(folder / "new", ignore_errors=True)
-            given = [folder / side if flag == "RUN" else flag for flag in flags.split()]
+            given = [folder / "run" if flag == "RUN" else flag for flag in flags.split()]
             place = ["--max_steps", 1] if "--resume" in flags else ["--out_dir", folder / "new"]
-            return seconds(lambda: python(checkouts[side], "-c", UNTIL_THE_FIRST_STEP, *common, *given, *place))
+            return seconds(lambda: python("-c", UNTIL_THE_FIRST_STEP, *common, *given, *place))
 
         for flags in CASES:
-            times = [[start_up(side, flags) for side in checkouts] for _ in range(args.repeats)]
-            earlier, this = map(median, zip(*times, strict=True))
-            rows.append({"flags": flags, "earlier s": earlier, "this s": this, "change, %": 100 * (this / earlier - 1)})
+            rows.append({"flags": flags, "s": median(start_up(flags) for _ in range(args.repeats))})
     print(hardware(CPU), markdown(rows), sep="\n\n")
 
 

@@ -77,7 +77,7 @@ class Options:
     A trainer adds flags of its own in a subclass, as plain fields with defaults.
     """
 
-    recipe: str | None = flag(RUN, None, "a set of defaults, such as face, reid or reid_small; or a FILE.toml")
+    recipe: str | None = flag(RUN, None, "a set of defaults, such as face, reid or finetune; or a FILE.toml")
     out_dir: str | None = flag(RUN, None, "folder for events, metrics and checkpoints (default: runs/DATE-TIME)")
     resume: str | None = flag(RUN, None, "a run to continue; or auto, which continues --out_dir if it can")
     max_steps: int | None = flag(RUN, None, "validate, save and stop after this step (default: none)", NOT_NEGATIVE)

@@ -50,6 +50,9 @@ def from_timm(
     width, about = trunk.head_hidden_size, trunk.pretrained_cfg
     projection = nn.Identity() if feature_dim == width else nn.Linear(width, feature_dim, bias=False)
     classifiers = [about["classifier"]] if isinstance(about["classifier"], str) else about["classifier"] or []
+    unused = [f"{classifier}." for classifier in classifiers]
+    if not any(key.startswith("mask_token") for key in trunk.state_dict()):  # Meta's own files of DINOv2 have one
+        unused.append("mask_token")
     neck = nn.BatchNorm1d(feature_dim)
     neck.bias.requires_grad_(neck_bias)
     backbone = Backbone(
@@ -57,7 +60,7 @@ def from_timm(
         neck,
         about["mean"],
         about["std"],
-        published={**{f"{classifier}.": None for classifier in classifiers}, "": "body.trunk."},
+        published={**dict.fromkeys(unused), "": "body.trunk."},
         imagenet=lambda: create(pretrained=True).state_dict(),
     )
     backbone.embed_before_neck = embed_before_neck

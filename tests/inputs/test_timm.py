@@ -83,6 +83,8 @@ def test_a_stored_run_that_leaves_pixels_out_still_opens_and_resumes(flags, tmp_
 def test_a_file_for_another_size_gives_the_features_of_timm_s_own_loading(name, size, settings, tmp_path, capsys):
     torch.manual_seed(0)
     weights = timm.create_model(name, **settings).state_dict()
+    if name == DINO:
+        weights["mask_token"] = torch.zeros(1, 384)  # as in Meta's own file
     torch.save({key: value + 0.1 * torch.randn_like(value) for key, value in weights.items()}, tmp_path / "timm.pth")
     overlay = {"file": str(tmp_path / "timm.pth"), "custom_load": False}
     own = timm.create_model(name, True, num_classes=0, img_size=size, pretrained_cfg_overlay=overlay, **settings).eval()

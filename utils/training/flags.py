@@ -65,11 +65,10 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
             values["lr_drops"] = []
         if "warmup_steps" in layer or "warmup_epochs" in layer:
             values |= {"warmup_steps": 0, "warmup_epochs": 0.0}  # likewise
-        if layer is flags and "backbone_args" in flags:  # one setting must not cost the recipe's others
-            layer = flags | {
-                "backbone_args": merge_backbone_args(values.get("backbone_args", []), flags["backbone_args"])
-            }
+        earlier_args = values.get("backbone_args", [])
         values |= layer
+        if layer is flags:  # one setting must not cost the recipe's others
+            values["backbone_args"] = merge_backbone_args(earlier_args, flags.get("backbone_args", []))
     if "recipe" in flags:
         values["recipe_values"] = recipe
 
@@ -80,7 +79,7 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
         _require_free(Path(values["out_dir"]), values, may_restart=flags.get("resume") == "auto")
     stored = None if run else stored_backbone(values.get("pretrained") or "")
     if stored and stored.name == values.get("backbone", DEFAULTS["backbone"]):  # its weights belong to its settings
-        values["backbone_args"] = merge_backbone_args(stored.args, values.get("backbone_args", []))
+        values["backbone_args"] = merge_backbone_args(stored.args, values["backbone_args"])
     if values.get("data_path"):  # a resume may start in another folder
         paths = [os.path.abspath(path) for path in list_of_paths(values["data_path"])]
         values["data_path"] = paths if len(paths) > 1 else paths[0]
