@@ -1,6 +1,8 @@
 """The whole of TransReID (He et al., 2021): overlapping patches, a learnt vector for the camera, and four parts.
 
 python -m examples.transreid --gpus 0,1,2,3 --data_path Market-1501
+
+For another ViT, add --backbone_args vit=NAME. Other scripts load the run with --code examples/transreid.py.
 """
 
 import copy
@@ -15,6 +17,7 @@ from data import Batch
 from heads import ShardedHead, batch_hard_triplet
 from models import Backbone, build_backbone, register
 from train import Trainer, main
+from utils.errors import UserError
 
 PARTS, SHIFT = 4, 5
 MOST_CAMERAS = 64  # raise it for a set that has more
@@ -32,6 +35,8 @@ class TransReID(Backbone):
         super().__init__(base.body, base.neck, base.mean, base.std, base.published, base.imagenet)
         self.embed_before_neck = base.embed_before_neck
         trunk: Any = base.pretrained_body()
+        if trunk.num_prefix_tokens != 1 or trunk.no_embed_class:
+            raise ValueError("it needs a ViT with one class token that has a position, and no registers")
         self.camera_vectors = nn.Embedding(1 + MOST_CAMERAS, trunk.embed_dim, padding_idx=0)  # row 0 stays zero
         nn.init.trunc_normal_(self.camera_vectors.weight[1:], std=0.02)
         self.part_block = copy.deepcopy(nn.Sequential(trunk.blocks[-1], trunk.norm))
@@ -42,7 +47,7 @@ class TransReID(Backbone):
         trunk, first_blocks = body.trunk, list(body.trunk.blocks)[:-1]
         x = trunk.patch_embed.proj(images).flatten(2).mT
         x = torch.cat([trunk.cls_token.expand(x.shape[0], -1, -1), x], 1)  # [B, 1 + N, W]
-        x = x + trunk.pos_embed + 3 * self.camera_vectors(cameras + 1)[:, None]
+        x = trunk.norm_pre(x + trunk.pos_embed + 3 * self.camera_vectors(cameras + 1)[:, None])
         for block in first_blocks:
             x = checkpoint_seq([block], x) if trunk.grad_checkpointing else block(x)
         whole = body.projection(trunk.norm(trunk.blocks[-1](x))[:, 0])  # [B, D]
@@ -61,6 +66,8 @@ class TransReID(Backbone):
 
 class WithParts(Trainer):
     def build(self) -> None:
+        if self.options.backbone != "transreid":
+            raise UserError(f"--backbone {self.options.backbone} has no parts: name a ViT by --backbone_args vit=NAME")
         super().build()
         backbone: Any
         for backbone in self.replicas.backbones:
@@ -88,5 +95,8 @@ class WithParts(Trainer):
         return (super().compute_loss(features, batch) + of_parts) / 2
 
 
-if __name__ == "__main__":  # at a stride of 12, the 21x10 patches of the source cover 124 of its 128 columns
-    main(["--recipe", "transreid", "--backbone", "transreid", "--image_size", "256x124", *sys.argv[1:]], WithParts)
+if __name__ == "__main__":
+    # At a stride of 12, the source's 21x10 patches cover 124 of its 128 columns.
+    defaults = ["--recipe", "transreid", "--backbone", "transreid", "--image_size", "256x124"]
+    has_its_flags = "--resume" in sys.argv and "auto" not in sys.argv  # these would override the saved ones
+    main(sys.argv[1:] if has_its_flags else defaults + sys.argv[1:], trainer=WithParts)

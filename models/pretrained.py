@@ -18,7 +18,7 @@ from utils.messages import listed
 
 from .backbone import Backbone
 from .patches import Size, resized_positions
-from .recognize import backbones_for
+from .recognize import backbones_for, differ_in_colours
 from .weight_file import read_file
 
 # The names that DataParallel, torch.compile and a pickled nn.Module add, anywhere in a key.
@@ -158,6 +158,7 @@ class Loaded:
     dropped: list[str]  # the file's tensors that were not used
     unknown: list[str]  # those of `dropped` that lie beside the body's layers, and may have been part of the body
     resized: list[str]  # the backbone's position embeddings, if the file's were for another size of image
+    size: Size | None  # the weights' own, if it was known
 
     def __str__(self) -> str:
         place = f" from {self.prefix}*" if self.prefix else ""
@@ -177,7 +178,8 @@ class Loaded:
     @property
     def resizing(self) -> str:
         names = listed([self.keys[key] for key in self.resized], most=1)
-        return f"{self.source} is for another size of image, so its positions were resized ({names})"
+        guess = "" if self.size else "; the file is taken to be for square images"
+        return f"{self.source} is for another size of image, so its positions were resized ({names}){guess}"
 
 
 def read_weights(source: str, backbone: Backbone) -> Mapping[str, Any]:
@@ -244,13 +246,13 @@ def load_weights(backbone: Backbone, weights: Mapping[str, Tensor], source: str,
     in_copies = {key for other in matches if other.fits for key in other.keys.values()}
     unknown = [key for key in match.unknown if key not in in_copies]
     dropped = [key for key in weights if key not in used]
-    return Loaded(source, match.prefix, keys, untrained, dropped, unknown, list(match.resized))
+    return Loaded(source, match.prefix, keys, untrained, dropped, unknown, list(match.resized), size)
 
 
 def _require_its_colours(backbone: Backbone, weights: Mapping[str, Tensor], match: Match, source: str) -> None:
     """AdaFace's weights fit CVLface's network, and the other way round, but give wrong features there."""
     names = backbones_for(weights)
-    if backbone.name.startswith(("adaface_ir", "cvlface_ir")) and names and backbone.name not in names:
+    if len(names) == 1 and differ_in_colours(names[0], backbone.name):
         cause = f"is laid out as a file for --backbone {names[0]}, which takes the colours in the other order"
         raise UserError(f"{source} {cause}: pass that, or insist by naming it as FILE:{match.prefix.rstrip('.')}")
 
@@ -288,7 +290,7 @@ def _only_one(matches: list[Match], weights: Mapping[str, Tensor], source: str) 
 
 
 def _why_not(backbone: Backbone, weights: Mapping[str, Tensor], matches: list[Match]) -> str:
-    way_out = "check --backbone, --feature_dim and --image_size"
+    way_out = "check --backbone, --feature_dim and --image_size, and any --backbone_args"
     if (names := backbones_for(weights)) and backbone.name not in names:
         colours = "; only AdaFace's takes blue first" if len(names) > 1 else ""
         return f"it has the layers of another network; pass --backbone {' or '.join(names)}{colours}"

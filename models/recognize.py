@@ -28,5 +28,10 @@ def backbones_for(weights: Mapping[str, Tensor]) -> list[str]:
     return []
 
 
+def differ_in_colours(first: str, second: str) -> bool:
+    """Whether the weights of one backbone fit the other, which takes its channels in the other order."""
+    return first != second and first.replace("adaface_ir", "cvlface_ir") == second.replace("adaface_ir", "cvlface_ir")
+
+
 def _count(weights: Mapping[str, Tensor], prefix: str, pattern: str) -> int:
     return sum(bool(re.fullmatch(re.escape(prefix) + pattern, key)) for key in weights)

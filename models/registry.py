@@ -32,7 +32,7 @@ def build_backbone(
     if name not in BACKBONES and not name.startswith("timm:"):
         raise UserError(
             f"--backbone {name} is unknown: if it is your own, name the file that registers it with --code FILE; "
-            f"otherwise choose from: {', '.join(sorted(BACKBONES))}, timm:NAME"
+            f"otherwise choose from: {', '.join(sorted(BACKBONES))}, or timm:NAME for a model of timm"
         )
     factory = BACKBONES.get(name) or partial(from_timm, name.removeprefix("timm:"))
     try:

@@ -313,6 +313,8 @@ def parse_backbone_args(texts: Sequence[str]) -> dict[str, Any]:
     for name, value in dict(text.split("=", 1) for text in texts).items():
         if "," in value:
             settings[name] = tuple(number_or_text(part) for part in value.strip("()[],").split(","))
+        elif value.lower() in ("yes", "on", "no", "off"):  # as text, all would be true
+            settings[name] = value.lower() in ("yes", "on")
         elif value.lower() != "none":
             settings[name] = number_or_text(value)
     return settings

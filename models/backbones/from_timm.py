@@ -26,28 +26,33 @@ def from_timm(
         import timm
     except ImportError:
         raise UserError(f"--backbone timm:{name} needs an optional package: pip install timm") from None
-    if "img_size" in settings:
-        raise UserError("--backbone_args img_size: drop it, because the model is built for --image_size")
+    _require_sound(settings, neck_bias=neck_bias, embed_before_neck=embed_before_neck)
     if patch_stride is not None:
         settings["embed_layer"] = partial(_strided_patches, patch_stride)
 
-    def create(pretrained: bool) -> Any:
+    def create(pretrained: bool, settings: dict[str, Any]) -> Any:
         try:  # transformers must be told the image size, and most others refuse it
             return timm.create_model(name, pretrained, num_classes=0, img_size=image_size, **settings)
         except TypeError:
             return timm.create_model(name, pretrained, num_classes=0, **settings)
 
     try:
-        trunk = create(pretrained=False)
+        trunk = create(False, settings)
+        width, about = trunk.head_hidden_size, trunk.pretrained_cfg
     except Exception as error:  # timm, its models and the hub raise every kind
         way_out = "timm.list_models() gives the names"
         if ":" in name:
             way_out = "name a model in timm's format, such as timm:hf-hub:timm/vit_small_patch14_dinov2.lvd142m"
         if settings:
             way_out = f"check --backbone_args, where NAME=none drops a recipe's setting; or {way_out}"
+        if "embed_layer" in str(error):
+            way_out = "patch_stride is for timm's plain ViTs, so drop it from --backbone_args"
         cause = f"timm can't build it ({type(error).__name__}: {first_sentence(error)})"
         raise UserError(f"--backbone timm:{name}: {cause}; {way_out}") from None
-    width, about = trunk.head_hidden_size, trunk.pretrained_cfg
+    # With any other setting, timm would leave the layers that it adds random, and not say so.
+    resizing: dict[str, Any] = {
+        key: settings[key] for key in ("embed_layer", "patch_size", "window_size") if key in settings
+    }
     projection = nn.Identity() if feature_dim == width else nn.Linear(width, feature_dim, bias=False)
     classifiers = [about["classifier"]] if isinstance(about["classifier"], str) else about["classifier"] or []
     unused = [f"{classifier}." for classifier in classifiers]
@@ -61,10 +66,22 @@ def from_timm(
         about["mean"],
         about["std"],
         published={**dict.fromkeys(unused), "": "body.trunk."},
-        imagenet=lambda: create(pretrained=True).state_dict(),
+        imagenet=lambda: create(True, resizing).state_dict(),
     )
     backbone.embed_before_neck = embed_before_neck
     return backbone
+
+
+def _require_sound(settings: dict[str, Any], **switches: object) -> None:
+    """These mistakes would show only in the first step, or never."""
+    if "img_size" in settings:
+        raise ValueError("it is built for --image_size, and takes no img_size")
+    for key, value in switches.items():
+        if not isinstance(value, bool):
+            raise ValueError(f"{key} must be true or false")
+    for key, value in settings.items():
+        if "drop" in key and key.endswith("_rate") and not (isinstance(value, int | float) and 0 <= value < 1):
+            raise ValueError(f"{key} must be a number from 0 to below 1")
 
 
 def _strided_patches(stride: int, **settings: Any) -> nn.Module:

@@ -11,7 +11,7 @@ from embed import load_model
 TUNING = ["--layer_decay", 0.7, "--no_decay_norm_bias", "--bias_lr_scale", 2, "--grad_checkpointing"]
 TUNING += ["--mean", 0.4, 0.5, 0.6, "--std", 0.2, 0.3, 0.4, "--optimizer", "adamw", "--lr", 1e-3]
 TUNING += ["--backbone_args", "drop_path_rate=0.5"]
-TUNING += ["--sample_rate", 0.5, "--num_classes", 40]  # so that the head draws between the two passes
+TUNING += ["--sample_rate", 0.5, "--num_classes", 200]  # so that the head draws between the two passes
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,11 @@ def test_what_cannot_be_built_ends_in_one_line(flags, tmp_path):
         (["--backbone", "timm:inception_v3", "--pretrained", "none"], "inception_v3 fails on images of 16"),
         (["--backbone_args", "depth=3"], "depth=3: tiny can't be built so.*NAME=none"),
         (["--backbone", "face_vit_t", "--backbone_args", "heads=7"], "heads must divide"),
+        ([*small_vit(), "--backbone_args", "embed_before_neck=flase"], "must be true or false"),
+        ([*small_vit(), "--backbone_args", "drop_path_rate=10"], "drop_path_rate must be a number"),
+        ([*small_vit(), "--backbone_args", "drop_path=none"], "drop_path=none drops nothing"),
+        (["--backbone", "timm:test_resnet", "--backbone_args", "features_only=true"], "check --backbone_args"),
+        (["--backbone", "timm:test_resnet", "--backbone_args", "patch_stride=4"], "is for timm's plain ViTs"),
         (["--backbone_args", "depth"], "name=value"),
     ]:
         with refused(words):
@@ -129,6 +134,18 @@ def test_our_own_weights_are_resized_from_the_grid_that_they_had(source, flags, 
             model = load_model(tmp_path / source, image_size=size, gpus="cpu")
             torch.testing.assert_close(dict(model.backbone().state_dict()), expected)
             assert ("positions were resized" in "".join(capsys.readouterr())) == (grid != (8, 2))
+
+
+def test_a_download_must_fit_the_model_s_settings(flags, tmp_path, monkeypatch):
+    weights = timm.create_model("vit_tiny_patch16_224").state_dict()
+    monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", lambda *_, **__: dict(weights))
+    flags += ["--backbone", "timm:vit_tiny_patch16_224", "--image_size", 32, "--max_steps", 0]
+    with refused("imagenet doesn't fit: it lacks body.trunk.fc_norm.weight.*--backbone_args"):
+        run_train(*flags, "--backbone_args", "global_pool=avg")
+    run_train(*flags, "--backbone_args", "global_pool=avg", "fc_norm=off", "patch_stride=8")
+    grid = weights["pos_embed"][:, 1:].mT.view(1, 192, 14, 14)
+    expected = F.interpolate(grid, (3, 3), mode="bicubic", antialias=True).flatten(2).mT
+    torch.testing.assert_close(saved(tmp_path / "run")["backbone/body.trunk.pos_embed"][:, 1:], expected)
 
 
 def test_downloads_go_to_hf_endpoint(flags, tmp_path, monkeypatch):

@@ -127,7 +127,7 @@ def test_another_network_does_not_pass_for_ours(load):
 def test_a_refusal_names_the_flags_to_check(load):
     with torch.device("meta"):
         resnet34, tiny = torchvision.models.resnet34(), build_backbone("tiny", 24, (16, 16))
-    with refused("are not the backbone.s; check --backbone, --feature_dim and --image_size$"):
+    with refused("are not the backbone.s; check --backbone, --feature_dim and --image_size, and any --backbone_args$"):
         load({"model": shapes_of(resnet34)}, build_backbone("tiny", 8, (16, 16)))
     with refused("doesn't fit: .*; check --backbone"):
         load(shapes_of(tiny))

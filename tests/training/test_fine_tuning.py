@@ -264,6 +264,10 @@ def test_the_whole_transreid_s_parts_and_camera(flags, market, tmp_path):
     run_example("transreid", *flags, "--pretrained", tmp_path / "0", "--max_steps", 3)
     run_example("transreid", *flags, "--pretrained", tmp_path / "run", "--max_steps", 0, "--out_dir", tmp_path / "next")
     assert_identical(part(saved(tmp_path / "next"), "backbone/"), part(saved(tmp_path / "run"), "backbone/"))
+    run_example("transreid", "--resume", tmp_path / "0", "--max_steps", 1)  # at its own size
+    for more, words in [(["--backbone", "tiny"], "has no parts"), (["--backbone_args", "reg_tokens=1"], "registers")]:
+        with refused(words):
+            run_example("transreid", *flags, *more, "--out_dir", tmp_path / "refused")
 
     with patch.dict(BACKBONES):
         runpy.run_path(str(ROOT / "examples/transreid.py"))

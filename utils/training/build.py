@@ -15,6 +15,7 @@ from heads import HeadAdamW, HeadSGD, Margin, Nodes, ShardedHead, make_margin, m
 from heads.optimizers import HeadAdam
 from heads.tiled.fused import allow_compilations
 from models import Backbone, Replicas, load_weights, read_weights
+from models.recognize import differ_in_colours
 from utils.checkpoint.trained import insightface_backbone, probe_of_file, read_trained, stored_backbone
 from utils.datasets import Datasets
 from utils.errors import UserError, explained, first_sentence
@@ -89,7 +90,10 @@ def load_pretrained(replicas: Replicas, options: Options) -> None:
         weights = read_weights(source, first)
         probe = probe_of_file(source)
     stored = stored_backbone(source)
-    print(load_weights(first, weights, f"--pretrained {source}", stored.size if stored else None))
+    if stored and differ_in_colours(stored.name, first.name):
+        raise UserError(f"--pretrained {source} takes the colours in the other order: pass --backbone {stored.name}")
+    about = f" (a {stored.name})" if stored and stored.name != first.name else ""
+    print(load_weights(first, weights, f"--pretrained {source}{about}", stored.size if stored else None))
     replicas.load_state_dict(replicas.state_dict())
     if probe:
         replicas.set_pixel_statistics(probe.mean, probe.std)
@@ -106,7 +110,8 @@ def apply_flags(replicas: Replicas, options: Options) -> None:
                 backbone.pretrained_body().set_grad_checkpointing(True)  # type: ignore[operator]
         except (AttributeError, AssertionError, NotImplementedError):
             cause = f"--backbone {options.backbone} has none, unlike the face ViTs and most of timm's models"
-            raise UserError(f"--grad_checkpointing: {cause}; --micro_batches saves memory with any") from None
+            way_out = "pass --no_grad_checkpointing, and save memory with --micro_batches"
+            raise UserError(f"--grad_checkpointing: {cause}; {way_out}") from None
 
 
 def head(options: Options, datasets: Datasets, devices: list[torch.device], nodes: Nodes) -> ShardedHead:

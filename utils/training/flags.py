@@ -55,6 +55,7 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
     has_data = any(layer.get("data_path") for layer in (own, saved, recipe, flags))
     builtin = {} if has_data else read_recipe("builtin", known)
     edits = recipe_edits(flags.get("recipe"), recipe, saved, DEFAULTS | builtin | own)
+    given_args = flags.pop("backbone_args", [])
     values: dict[str, Any] = {}
     for layer in (builtin, own, saved, edits, flags):
         if layer.get("loss", values.get("loss")) != values.get("loss") and "loss" in values:
@@ -65,10 +66,7 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
             values["lr_drops"] = []
         if "warmup_steps" in layer or "warmup_epochs" in layer:
             values |= {"warmup_steps": 0, "warmup_epochs": 0.0}  # likewise
-        earlier_args = values.get("backbone_args", [])
         values |= layer
-        if layer is flags:  # one setting must not cost the recipe's others
-            values["backbone_args"] = merge_backbone_args(earlier_args, flags.get("backbone_args", []))
     if "recipe" in flags:
         values["recipe_values"] = recipe
 
@@ -77,9 +75,7 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
         values["out_dir"] = str(run)
     elif values.get("out_dir"):
         _require_free(Path(values["out_dir"]), values, may_restart=flags.get("resume") == "auto")
-    stored = None if run else stored_backbone(values.get("pretrained") or "")
-    if stored and stored.name == values.get("backbone", DEFAULTS["backbone"]):  # its weights belong to its settings
-        values["backbone_args"] = merge_backbone_args(stored.args, values["backbone_args"])
+    values["backbone_args"] = _all_backbone_args(values, given_args)
     if values.get("data_path"):  # a resume may start in another folder
         paths = [os.path.abspath(path) for path in list_of_paths(values["data_path"])]
         values["data_path"] = paths if len(paths) > 1 else paths[0]
@@ -94,6 +90,20 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
     if run and "recipe" not in flags:
         _note_an_edited_recipe(saved, known)
     return options
+
+
+def _all_backbone_args(values: Mapping[str, Any], given: list[str]) -> list[str]:
+    """The command line's settings add to the recipe's, and both to those that the pretrained weights belong to."""
+    earlier = values.get("backbone_args", [])
+    stored = None if values["resume"] else stored_backbone(values.get("pretrained") or "")
+    if stored and stored.name == values.get("backbone", DEFAULTS["backbone"]):
+        earlier = merge_backbone_args(stored.args, earlier)
+    names = [text.partition("=")[0] for text in earlier]
+    for text in given:
+        name, _, value = text.partition("=")
+        if value.lower() == "none" and name not in names:
+            raise UserError(f"--backbone_args {text} drops nothing: remove it, or name one of the settings {names}")
+    return merge_backbone_args(earlier, given)
 
 
 def _require_free(run: Path, values: Mapping[str, Any], may_restart: bool) -> None:

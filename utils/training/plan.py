@@ -33,10 +33,9 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
     kept, working = shard_bytes(options, datasets.num_classes, shards)
     paths = " and ".join(options.data_paths) or "built in"
     given = {name: getattr(options, name) for name in ("lr", "body_lr", "head_lr")}
+    given |= {name: getattr(options, name) for name in ("layer_decay", "bias_lr_scale") if getattr(options, name) != 1}
     rates = ", ".join(f"{name} {rate}" for name, rate in given.items() if rate is not None)
-    if options.layer_decay != 1:
-        rates += f", layer decay {options.layer_decay}"
-    backbone = " ".join([options.backbone, *options.backbone_args])
+    backbone = " ".join([options.backbone, *(f"{key}={value}" for key, value in options.backbone_settings.items())])
     graphs = "; CUDA graphs" if options.cuda_graphs and devices[0].type == "cuda" else ""
     more = f"up to {size_text(working)} more"
     if options.workspace_mib is None and working >= options.own_workspace_mib * 2**20:
