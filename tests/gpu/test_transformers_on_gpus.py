@@ -3,7 +3,7 @@
 import pytest
 import torch
 from graph_helpers import ALL
-from helpers import call, series, small_vit, start_loss_scale_at
+from helpers import call, run_train, series, small_vit, start_loss_scale_at
 
 import export
 from embed import load_model
@@ -37,6 +37,12 @@ def test_all_the_flags_on_four_gpus_give_eager_code_s_losses_resume_and_export(
 
 def test_checkpointing_inside_micro_batches(compare):
     assert compare(*small_vit(), *TUNING, "--micro_batches", 2, stops=(2,)) == ([ALL] * 2, [])
+
+
+def test_compiled_checkpointing_keeps_its_graphs(flags, gpus, capsys):
+    face_vit = ["--backbone", "face_vit_t", "--backbone_args", "width=16", "depth=1", "--image_size", 18]
+    run_train(*flags, *face_vit, "--grad_checkpointing", "--compile", "--gpus", gpus[0].index, "--max_steps", 1)
+    assert "without CUDA graphs" not in capsys.readouterr().err
 
 
 def test_swin(compare):

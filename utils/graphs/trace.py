@@ -125,7 +125,8 @@ class Trace(TorchDispatchMode):
         if module in _NOT_TRACED:
             self._skipped_frame = frame
             return
-        if is_torch(module):
+        # Checkpointing uses contextlib, whose `getattr` would have us watch every attribute of everything.
+        if is_torch(module) or (module == "contextlib" and id(caller.f_code) not in self._followed):
             self.reach.is_about_to_run(code, frame.f_globals, trusted=True)
             return
         is_the_work = caller.f_code is Trace.run.__code__
