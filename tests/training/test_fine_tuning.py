@@ -25,10 +25,11 @@ from trainer_helpers import literal_triplet, one_update
 
 import export
 from embed import load_model
-from models import BACKBONES
+from models import BACKBONES, build_backbone
 from tools import audit
 from train import Trainer
 from utils.training.flags import parse_options
+from utils.training.groups import parameter_groups
 
 timm = pytest.importorskip("timm")
 FACE_VIT = ["--backbone", "face_vit_b", "--backbone_args", "width=16", "depth=3", "--image_size", 36]
@@ -83,6 +84,18 @@ def test_each_layer_s_rate_in_a_face_vit(flags, tmp_path):
 
     flags += [*FACE_VIT, "--layer_decay", 0.5, "--no_decay_norm_bias", "--lr", 0.4]
     assert_steps(flags, tmp_path / "run", rate_of, decay_of)
+
+
+def test_a_frozen_layer_stays_frozen_and_has_its_rate_for_later():
+    options = parse_options(["--layer_decay", 0.5])
+    backbone = build_backbone("timm:test_vit", 8, (32, 32), {"depth": 2})
+    positions = backbone.body.trunk.pos_embed.requires_grad_(False)
+    groups = parameter_groups(backbone, 1.0, options)
+    assert [group["lr_scale"] for group in groups if any(p is positions for p in group["params"])] == [0.25]
+    assert not positions.requires_grad
+    with torch.device("meta"):  # it names no layers, so timm counts them off
+        backbone = build_backbone("timm:pit_ti_224", 8, (224, 224))
+    assert {1, 0.5, 0.25} < {group["lr_scale"] for group in parameter_groups(backbone, 1.0, options)}
 
 
 def test_the_groups_of_timm_s_own_optimiser_keep_their_lr_scale(flags, tmp_path):

@@ -36,17 +36,19 @@ def parameter_groups(module: nn.Module, lr: float, options: Options) -> list[dic
 
 
 def _layer_scales(body: Any, options: Options) -> dict[nn.Parameter, float]:
-    """As in timm's `param_groups_layer_decay`, which would leave out the parameters that are frozen for now."""
-    if not hasattr(body, "group_matcher"):
+    if not (hasattr(body, "pretrained_cfg") or hasattr(body, "group_matcher")):
         cause = f"--backbone {options.backbone} doesn't name its layers, as timm's models and the face ViTs do"
         raise UserError(f"--layer_decay {options.layer_decay}: {cause}; pass --layer_decay 1, and use --body_lr")
     try:
-        from timm.models import group_parameters
+        from timm.optim import param_groups_layer_decay
     except ImportError:
         raise UserError("--layer_decay needs an optional package: pip install timm") from None
-    layers = group_parameters(body, body.group_matcher(coarse=False), reverse=True)  # name -> its layer's number
-    last = max(layers.values())
-    return {parameter: options.layer_decay ** (last - layers[name]) for name, parameter in body.named_parameters()}
+    frozen = [parameter for parameter in body.parameters() if not parameter.requires_grad]
+    body.requires_grad_(True)  # timm would leave the frozen ones out, and a trainer may thaw them later
+    groups = param_groups_layer_decay(body, layer_decay=options.layer_decay)
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    return {parameter: group["lr_scale"] for group in groups for parameter in group["params"]}
 
 
 def _spared_from_decay(module: nn.Module) -> set[nn.Parameter]:

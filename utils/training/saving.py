@@ -56,6 +56,7 @@ from .schedule import Schedule
 from .scores import Scores, by_tag, standing
 
 _UNSCORED: dict[str, Any] = {"score": None, "scored_on": None, "scores": {}}
+_FIXED_FOR_A_RUN = "backbone", "backbone_args", "mean", "std", "feature_dim", "num_classes", "sub_centers", "optimizer"
 
 MOST_SKIPS_IN_A_ROW = 50  # fp16 can need 24 to find its loss scale
 OWN_FILES = {"backbone": "backbone.pt", "ema": "ema.pt"}  # so that evaluating and exporting read nothing else
@@ -278,16 +279,7 @@ class Checkpoints:
                 f"{self._run} was trained by the class {trainer}, and this is {present['trainer']}: resume with the "
                 f"script that made the run, or start a new run with --pretrained {self._run}"
             )
-        for name in (
-            "backbone",
-            "feature_dim",
-            "num_classes",
-            "sub_centers",
-            "optimizer",
-            "backbone_args",
-            "mean",
-            "std",
-        ):
+        for name in _FIXED_FOR_A_RUN:
             saved = checkpoint.manifest["options"].get(name, DEFAULTS[name])
             if saved != present[name]:
                 raise UserError(
