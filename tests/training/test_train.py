@@ -149,7 +149,7 @@ def test_damaged_images_are_named_counted_and_limited(flags, faces, tmp_path, ca
         (["--loss", "nope"], "--loss nope: choose from softmax"),
         (["--loss_args", "gamma=2"], "no setting 'gamma'"),
         (["--backbone", "nope"], "--backbone nope is unknown"),
-        (["--recipe", "nope"], "one of: adaface, builtin, face, glint360k, omniglot, reid"),
+        (["--recipe", "nope"], "one of: adaface, builtin, face, face_vit, finetune, glint360k, omniglot, reid"),
         (["--gpus", "0,cpu"], "give GPU indices"),
         (["--data_path", "missing"], "missing can't be opened"),
         (["--data_path", "."], "holds no folders of images"),

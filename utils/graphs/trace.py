@@ -125,8 +125,7 @@ class Trace(TorchDispatchMode):
         if module in _NOT_TRACED:
             self._skipped_frame = frame
             return
-        # Checkpointing uses contextlib, whose `getattr` would have us watch every attribute of everything.
-        if is_torch(module) or (module == "contextlib" and id(caller.f_code) not in self._followed):
+        if is_torch(module):
             self.reach.is_about_to_run(code, frame.f_globals, trusted=True)
             return
         is_the_work = caller.f_code is Trace.run.__code__
@@ -139,7 +138,8 @@ class Trace(TorchDispatchMode):
             self.reach.add([type(frame.f_locals.get("self"))])
         self.callbacks += is_callback
         self._followed.add(id(code))
-        self.reach.is_about_to_run(code, frame.f_globals, trusted=is_the_work)
+        # Checkpointing uses contextlib, whose `getattr` of a fixed name would have us watch every attribute.
+        self.reach.is_about_to_run(code, frame.f_globals, trusted=is_the_work or module == "contextlib")
 
     # Operators
 
