@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_identical, refused, run_train, saved
+from helpers import assert_identical, call, refused, run_train, saved
 from PIL import Image
 
+import export
 from embed import load_model
 from models import build_backbone, load_weights
 
@@ -207,6 +208,10 @@ def test_an_ir_file_is_never_read_as_another_network_or_in_other_colours(flags, 
     run_train(*flags, "--backbone", "adaface_ir18")
     assert_identical(saved(tmp_path / "run")["backbone/neck.running_var"], w["output_layer.4.running_var"])
     assert_same_embeddings(embedded(tmp_path / "run", None, mirror=False), plain_ir(w, 18, IMAGES.flip(1)))
+    call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / "model.pt")
+    for ours in ("run", "model.pt"):
+        with refused("--bgr: AdaFace's backbones put blue first"):
+            embedded(tmp_path / ours, None, bgr=True)
     with refused("other order: pass --backbone adaface_ir18"):
         run_train(*flags, "--backbone", "cvlface_ir18", "--pretrained", tmp_path / "run", "--out_dir", tmp_path / "red")
     assert load_weights(build_backbone("adaface_ir18", 512, (112, 112)), w, "a plain dict").untrained == []

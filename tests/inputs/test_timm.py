@@ -136,6 +136,26 @@ def test_our_own_weights_are_resized_from_the_grid_that_they_had(source, flags, 
             assert ("positions were resized" in "".join(capsys.readouterr())) == (grid != (8, 2))
 
 
+def test_the_file_of_transreid_s_baseline_gives_the_trunk_and_the_neck(flags, tmp_path):
+    vit, neck = timm.create_model("test_vit", img_size=(64, 32), depth=2, num_classes=0), torch.nn.BatchNorm1d(64)
+    neck.running_var.uniform_(1, 2)
+    weights = vit.state_dict(prefix="base.") | neck.state_dict(prefix="bottleneck.")
+    weights |= {"base.fc.weight": torch.zeros(1000, 64), "classifier.weight": torch.zeros(751, 64)}
+    torch.save(weights, tmp_path / "reid.pth")
+    flags += [*small_vit(), "--pretrained", tmp_path / "reid.pth", "--image_size", "64x32", "--feature_dim", 64]
+    run_train(*flags, "--recipe", "transreid", "--max_steps", 0, "--gpus", "cpu")
+    assert_identical(part(saved(tmp_path / "run"), "backbone/body.trunk."), dict(vit.state_dict()))
+    assert_identical(saved(tmp_path / "run")["backbone/neck.running_var"], neck.running_var)
+
+
+def test_a_file_of_weights_is_read_once_for_its_tensors_and_once_for_its_facts(flags, tmp_path, monkeypatch):
+    torch.save(timm.create_model("test_vit", depth=2).state_dict(), tmp_path / "vit.pth")
+    reads, load = [], torch.load
+    monkeypatch.setattr(torch, "load", lambda file, **more: reads.append(file) or load(file, **more))
+    run_train(*flags, *small_vit(), "--pretrained", tmp_path / "vit.pth", "--max_steps", 0)
+    assert sum(getattr(file, "name", "") == str(tmp_path / "vit.pth") for file in reads) == 2
+
+
 def test_a_download_must_fit_the_model_s_settings(flags, tmp_path, monkeypatch):
     weights = timm.create_model("vit_tiny_patch16_224").state_dict()
     monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", lambda *_, **__: dict(weights))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -140,6 +141,12 @@ def checkpoint_around(file: Path) -> Path | None:
 
 def exported_facts(file: Path) -> dict[str, Any]:
     """What export.py has stored beside the weights. It is empty for any other file."""
+    status = file.stat()
+    return _facts_of(file, version=(status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=1)  # one start asks several times, and each answer would read all the weights
+def _facts_of(file: Path, version: tuple[int, int, int]) -> dict[str, Any]:
     return getattr(read_file(file), "_metadata", {}).get("shardhead", {})
 
 

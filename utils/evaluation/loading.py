@@ -200,7 +200,7 @@ def load_model(
     else:
         with borrowed(devices), explained("the backbone"):
             source, own = _from_weights(path, backbone, backbone_args, feature_dim, size, devices[0])
-    if bgr and not is_onnx and (run.backbone if run else backbone or "").startswith("adaface_"):
+    if bgr and source and source.factory(own.size).name.startswith("adaface_"):
         raise UserError("--bgr: AdaFace's backbones put blue first by themselves, so drop that flag")
     used = Preprocessing(
         own.size,
