@@ -73,7 +73,7 @@ class Trainer:
         self.augmentation = self.datasets.augmentation
         self.workers = loader_workers(options.num_workers, devices, options.worker_start, options.batch_bytes)
         self.autocast = autocast(devices, options.precision)
-        self.components = Components(devices, cluster.nodes, options.cuda_graphs)  # all that is trained and saved
+        self.components = Components(devices, cluster.nodes)  # all that is trained and saved
         self.memory_guard = MemoryGuard(self.components, cluster, options)  # retries what does not fit
         self.skips = SkipGuard(devices[0], options.clip_grad_norm)  # skips a step that is not finite
 
@@ -179,7 +179,7 @@ class Trainer:
             self.replicas.freeze_body(self.step <= self.options.freeze_body_steps)
         self.components.save_buffers()  # BatchNorm's statistics and the like, so that the step can be undone
 
-        self.memory_guard.begin_step(trains_all=self.step > self.options.freeze_body_steps)
+        self.memory_guard.begin_step()
         while True:  # once, unless memory runs out
             try:
                 loss = self.forward_and_backward(batch)
@@ -209,9 +209,7 @@ class Trainer:
     def forward_and_backward(self, batch: Batch) -> Tensor:
         """It changes no weight, so it can run again if memory runs out."""
         self.scalars, self.histograms = {}, {}
-        for component in self.components:
-            component.zero_grad()
-        self.components.graphs.begin_step()  # frees the CUDA graphs that are out of date
+        self.components.zero_grad()
 
         with self.autocast, record_function("backbone forward"):
             self.replicas.forward(batch.images, batch.columns)  # each GPU embeds its slice, and keeps the result
@@ -289,7 +287,7 @@ class Trainer:
                 require_none_on_the_host(error, self.components, vars(self))
             raise
         finally:
-            self.components.drop_graphs()  # now, and not in the middle of this process's next run
+            self.components.free_memory()  # for saving, and for this process's next run
         self.save(at_the_end=True)
 
     def log(self, batch: Batch) -> None:
@@ -307,9 +305,7 @@ class Trainer:
         self.logger.restart_clock()
 
     def validate(self) -> None:
-        if self.datasets.validation:
-            self.components.drop_graphs()  # validation needs their memory
-            self.memory_guard.spare.take_back()  # and what the head has borrowed
+        self.components.zero_grad()  # validation needs the last step's memory
         results = validate_during_training(
             self.replicas, self.ema, self.datasets.validation, self.options, self.workers, self.cluster, self.step
         )

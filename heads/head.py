@@ -12,6 +12,7 @@ from .branch import Branch
 from .centers import nearest_classes, recut, take_rows
 from .links import Nodes, even_ranges, move
 from .losses import MagFace, Margin, Softmax, Targets, make_margin
+from .memory import use_spare_memory
 from .reduction import (
     LossTerms,
     ShardLogits,
@@ -24,7 +25,6 @@ from .reduction import (
 from .snapshot import Snapshot
 from .tiled.engine import Engine, sample_size
 from .tiled.fused import Fused
-from .tiled.spare import spare_for
 from .tiled.tile_math import TINY_NORM, NegativeLogits
 from .tiled.tiles import WORKSPACE_MIB, in_rounds
 
@@ -200,9 +200,8 @@ class ShardedHead(nn.Module):
                 branch.engine.reserve(branch.weight, batch_size, self._rate(), self._product_dtype())
 
     def use_spare_memory(self) -> None:
-        """After a whole step: keep the probabilities that `workspace_mib` can't in the memory that it left unused."""
-        for branch, spare_bytes in spare_for(self.am_branches).items():
-            branch.engine.keep_within(spare_bytes)
+        """Keep the probabilities that `workspace_mib` can't in up to an eighth of each device, which saves time."""
+        use_spare_memory(self.am_branches)
 
     def shard_over(self, nodes: Nodes) -> None:
         """Keep only this process's share of a head that was built whole on each, and has no optimiser yet."""
@@ -244,7 +243,7 @@ class ShardedHead(nn.Module):
         squares = [branch.weight.new_zeros((), dtype=branch.compute_dtype) for branch in self.am_branches]
         for square, branch in zip(squares, self.am_branches, strict=True):
             branch.engine.require_unchanged(branch.weight)
-            for _, _, gradient in branch.engine.tile_gradients(branch.weight, branch.engine.pending):
+            for _, _, gradient in branch.engine.tile_gradients(branch.weight):
                 square += torch.linalg.vector_norm(gradient).square()
             for added in branch.parameters():
                 if added is not branch.weight and added.grad is not None:

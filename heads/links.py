@@ -42,6 +42,16 @@ def all_reduce(tensors: Sequence[Tensor]) -> None:
         other.copy_(move(first, other.device))
 
 
+def wait_for_gpus() -> None:
+    """For all that this process uses. Do so before anything calls `torch.cuda.empty_cache`.
+
+    With `expandable_segments:True`, that unmaps memory which other GPUs' queued work still uses (pytorch issue 196258).
+    """
+    for index in range(torch.cuda.device_count()):
+        if torch.cuda.memory_reserved(index):
+            torch.cuda.synchronize(index)
+
+
 def even_ranges(total: int, parts: int) -> list[range]:
     """Cut range(total) into contiguous parts. The first `total % parts` hold one more."""
     size, extra = divmod(total, parts)

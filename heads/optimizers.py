@@ -16,7 +16,7 @@ from .centers import recut_optimizer_state
 from .head import ShardedHead
 from .links import move
 from .tiled.engine import OTHER_OPTIMIZER
-from .tiled.gradients import PendingGradient, TargetGradients, WeightGradient
+from .tiled.gradients import TargetGradients, WeightGradient
 from .tiled.tile_math import round_stochastically, rounding_noise
 from .tiled.tiles import in_rounds, walk
 
@@ -114,21 +114,17 @@ class TiledOptimizer(torch.optim.Optimizer):
                 _count_step(count, flags)
             return
 
-        def apply(pending: PendingGradient, flags: Tensor, lr: Any) -> Iterator[None]:
+        pending = branch.engine.pending
+        if parameter.grad is not None or not pending.is_empty():
             is_one_batch = len(pending.sweeps) == len(pending.targets) == 1 and parameter.grad is None
             tiles = self._fused_tiles if is_one_batch and pending.sweeps[0][0].fused else self._eager_tiles
-            yield from tiles(branch, pending, states, count, flags, lr, settings)
+            yield from tiles(branch, states, count, flags, group["lr"], settings)
             _count_step(count, flags)
-
-        if parameter.grad is not None or not branch.engine.pending.is_empty():
-            yield from branch.engine.update(parameter, apply, flags, group["lr"])
-            torch.autograd.graph.increment_version(parameter)  # which neither a replay nor every kernel does
+            torch.autograd.graph.increment_version(parameter)  # which not every kernel does
         branch.engine.drop_pending()
 
-    def _eager_tiles(
-        self, branch: Branch, pending: PendingGradient, states: list[Tensor], count: Any, *arguments: Any
-    ) -> Iterator[None]:
-        for tile, weights, gradient in branch.engine.tile_gradients(branch.weight, pending):
+    def _eager_tiles(self, branch: Branch, states: list[Tensor], count: Any, *arguments: Any) -> Iterator[None]:
+        for tile, weights, gradient in branch.engine.tile_gradients(branch.weight):
             tile_states = [tile.read(state, f"state{i}") for i, state in enumerate(states)]
             self._update(weights, gradient, tile_states, count, *arguments)
             if branch.weight.dtype == torch.bfloat16:
@@ -138,9 +134,8 @@ class TiledOptimizer(torch.optim.Optimizer):
                 tile.write(whole, rows)
             yield
 
-    def _fused_tiles(
-        self, branch: Branch, pending: PendingGradient, states: list[Tensor], count: Any, *arguments: Any
-    ) -> Iterator[None]:
+    def _fused_tiles(self, branch: Branch, states: list[Tensor], count: Any, *arguments: Any) -> Iterator[None]:
+        pending = branch.engine.pending
         (sweep, grad_output), (flags, lr, settings) = pending.sweeps[0], arguments
         gradient, targets = WeightGradient(sweep, grad_output), TargetGradients(*pending.targets[0])
         lr = lr if isinstance(lr, Tensor) else grad_output.new_full((), lr)  # a number would be compiled in

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heads.snapshot import Snapshot
+from heads.snapshot import Snapshot, copy_all
 
-from .flat import flat_with_views, flatten_into
+from .flat import flat_with_views
 from .replicas import Replicas
 
 
@@ -27,19 +27,19 @@ class MovingAverage(nn.Module):
         self._floats = {key: tensor for key, tensor in self._live.items() if tensor.is_floating_point()}
         self._average, views = flat_with_views(list(self._floats.values()))
         self._views = dict(zip(self._floats, views, strict=True))
-        self._latest = torch.empty_like(self._average)
+        self._latest, self._latest_views = flat_with_views(list(self._floats.values()))
         self.restart()
 
     def restart(self) -> None:
         """The average equals the present weights, until the next step replaces them."""
         self.steps = 0  # a checkpoint keeps it apart from the state dict
-        flatten_into(self._average, list(self._floats.values()))
+        copy_all(list(self._views.values()), list(self._floats.values()))
 
     def update(self, found_inf: Tensor) -> None:
         """average = decay * average + (1 - decay) * weights, unless the step was skipped."""
         decay = min(self.decay, self.steps / (self.steps + 8))
         self.steps += 1
-        flatten_into(self._latest, list(self._floats.values()))
+        torch._foreach_copy_(self._latest_views, list(self._floats.values()))
         self._average.lerp_(self._latest, (1 - found_inf) * (1 - decay))
 
     @contextmanager

@@ -1,38 +1,23 @@
 """A replica's gradients and buffers as views of a few flat tensors, so that one launch or exchange serves them all."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import compress, repeat
-from operator import attrgetter, is_, is_not
-from typing import Any
+from operator import is_
 
 import torch
 from torch import Tensor, nn
 
 from utils.errors import UserError
 
+BUFFER_ALIGNMENT = 16  # bytes. cuDNN's BatchNorm faults on statistics that have less (pytorch issue 195186).
 
-def flat_with_views(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """Zeros, and a view of them with each tensor's shape and strides, channels_last included."""
-    flat = tensors[0].new_zeros(sum(tensor.numel() for tensor in tensors))
-    parts = flat.split([tensor.numel() for tensor in tensors])
+
+def flat_with_views(tensors: Sequence[Tensor], alignment: int = 1) -> tuple[Tensor, list[Tensor]]:
+    """Zeros, and a view of them with each tensor's shape and strides that starts at a multiple of `alignment` bytes."""
+    sizes = [(tensor.nbytes + -tensor.nbytes % alignment) // tensor.itemsize for tensor in tensors]
+    flat = tensors[0].new_zeros(sum(sizes))
+    parts = flat.split(sizes)
     return flat, [part.as_strided(like.shape, like.stride()) for part, like in zip(parts, tensors, strict=True)]
-
-
-def flatten_into(flat: Tensor, tensors: Sequence[Tensor]) -> None:
-    """Copy the tensors to where `flat_with_views` put their views, in one launch."""
-    torch.cat([tensor.detach().as_strided((tensor.numel(),), (1,)) for tensor in tensors], out=flat)
-
-
-# What runs for every parameter of every replica in every step loops by `map`, in C. One process has no time for more.
-
-
-def gradients_of(parameters: Iterable[Tensor]) -> Iterator[Tensor | None]:
-    return map(attrgetter("grad"), parameters)
-
-
-def set_gradients(parameters: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
-    list(map(setattr, parameters, repeat("grad"), gradients))
 
 
 class FlatGradient:
@@ -43,16 +28,12 @@ class FlatGradient:
         self.flat, self.views = flat_with_views(parameters) if parameters else (torch.zeros(0, device=device), [])
 
     def collect(self) -> None:
-        """Copy each `.grad` into the buffer. An unused parameter gets zeros."""
-        if self.parameters:
-            flatten_into(self.flat, [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
-
-    def add(self) -> None:
-        """Add each `.grad` to what a CUDA graph has written there. The neck leaves one, or a term on the weights."""
-        are_there = list(map(is_not, gradients_of(self.parameters), repeat(None)))
-        if any(are_there):
-            gradients: list[Any] = list(gradients_of(compress(self.parameters, are_there)))
-            torch._foreach_add_(list(compress(self.views, are_there)), gradients)
+        """Move each `.grad` into the buffer. An unused parameter gets zeros."""
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+        if gradients:
+            torch._foreach_copy_(self.views, gradients)
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            parameter.grad = view
 
 
 def all_reduce_in_16_bits(
@@ -87,13 +68,15 @@ class FlatBuffers:
         names = sorted(dense, key=lambda name: name not in saved)
         self._flats: list[Tensor] = []
         self._statistics: list[Tensor] = []
+        self._saved_views: list[list[Tensor]] = []  # those in each of the statistics
         self._slots: list[_Slot] = []
         for dtype in dict.fromkeys(dense[name].dtype for name in names):
             group = [name for name in names if dense[name].dtype == dtype]
-            flat, views = flat_with_views([dense[name].contiguous() for name in group])
+            flat, views = flat_with_views([dense[name].contiguous() for name in group], BUFFER_ALIGNMENT)
             self._flats.append(flat.view(torch.uint8))
-            if group[0] in saved:
-                self._statistics.append(flat[: sum(dense[name].numel() for name in group if name in saved)])
+            if saved_views := [view for name, view in zip(group, views, strict=True) if name in saved]:
+                self._statistics.append(flat[: saved_views[-1].storage_offset() + saved_views[-1].numel()])
+                self._saved_views.append(saved_views)
             for name, view in zip(group, views, strict=True):
                 layer, _, key = name.rpartition(".")
                 dense[name].data = view.copy_(dense[name].detach())
@@ -111,6 +94,17 @@ class FlatBuffers:
         """Only those that a checkpoint holds, such as BatchNorm's."""
         self._take_in_replacements()
         return self._statistics
+
+    def packed(self) -> list[Tensor]:
+        """A copy of the statistics without the gaps that align them, as a checkpoint holds them."""
+        self._take_in_replacements()
+        return [torch.cat([view.flatten() for view in views]) for views in self._saved_views]
+
+    def unpack(self, packed: Sequence[Tensor]) -> None:
+        self._take_in_replacements()
+        for views, values in zip(self._saved_views, packed, strict=True):
+            for view, part in zip(views, values.split([view.numel() for view in views]), strict=True):
+                view.copy_(part.view_as(view))
 
     def _take_in_replacements(self) -> None:
         """After `self.mean = 0.9 * self.mean + ...` the buffer is a new tensor. It takes the old one's place."""

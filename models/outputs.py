@@ -14,7 +14,6 @@ from .backbone import Backbone
 FEATURES, BEFORE_NECK = "features", "before_neck"
 Inputs = Mapping[str, Tensor]  # columns [B] by title
 Outputs = dict[str, Tensor]
-Forward = Callable[[Tensor, Inputs], Outputs]  # a PixelsToOutputs, or its CUDA graphs
 
 
 class Slice(NamedTuple):
@@ -69,15 +68,26 @@ def after_the_neck(backbones: Sequence[Backbone]) -> Iterator[None]:
             backbone.embed_before_neck = usually
 
 
+class NeckCall(NamedTuple):
+    before: Tensor
+    after: Tensor
+    copy: Tensor | None  # of `after`, in compiled code
+
+
 class _NeckListener:
     """A hook that stays on a replica's neck. It does not refer to the backbone, which would make a cycle."""
 
     def __init__(self) -> None:
-        self.calls: list[tuple[Tensor, Tensor]] | None = None  # the neck's input and output, while someone listens
+        self.calls: list[NeckCall] | None = None  # while someone listens
 
     def __call__(self, neck: nn.Module, arguments: tuple[Tensor, ...], result: Tensor) -> None:
         if self.calls is not None:
-            self.calls.append((arguments[0], result))
+            copy = result.detach().clone() if torch.compiler.is_compiling() else None
+            self.calls.append(NeckCall(arguments[0], result, copy))
+
+
+def run_backbone(backbone: Backbone, pixels: Tensor, inputs: Inputs) -> Outputs:
+    return outputs_of(backbone, backbone.normalize(pixels), inputs)
 
 
 class PixelsToOutputs:
@@ -94,24 +104,31 @@ class PixelsToOutputs:
     def __call__(self, pixels: Tensor, inputs: Inputs) -> Outputs:
         """uint8 [B, H, W, 3] -> the outputs, with half precision turned into float32."""
         backbone = self.backbone
-        calls: list[tuple[Tensor, Tensor]] = []
+        calls: list[NeckCall] = []
         self._listener.calls = calls
         try:
-            outputs = outputs_of(backbone, backbone.normalize(pixels), inputs)
+            outputs = self._run(pixels, inputs)
         finally:
             self._listener.calls = None
         from_batch_norm = False
         if calls:
-            before, after = calls[-1]
+            before, after, _ = calls[-1]
             is_straight = outputs.setdefault(BEFORE_NECK, before) is before and outputs[FEATURES] is after
             if is_straight and type(backbone.neck) is nn.BatchNorm1d and backbone.neck.training:
-                from_batch_norm = not after.is_inference() and after._version == 0
+                from_batch_norm = self._is_unchanged(calls[-1])
         outputs = {name: _in_full_precision(output) for name, output in outputs.items()}
         outputs[FEATURES].from_batch_norm = from_batch_norm  # type: ignore[attr-defined]
         return outputs
 
     def close(self) -> None:
         self._hook.remove()
+
+    def _run(self, pixels: Tensor, inputs: Inputs) -> Outputs:
+        return run_backbone(self.backbone, pixels, inputs)
+
+    def _is_unchanged(self, neck: NeckCall) -> bool:
+        """Whether nothing has changed the neck's output in place."""
+        return not neck.after.is_inference() and neck.after._version == 0
 
 
 class JoinedOutputs(Mapping[str, Tensor]):

@@ -1,8 +1,7 @@
 """What a network computes for a few made-up images. Weights fit many networks, and this tells theirs from the rest."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -100,12 +99,11 @@ def made_up_inputs(input_names: Mapping[str, list[str] | None], images: int) -> 
 
 @contextmanager
 def _undisturbed(backbone: Backbone) -> Iterator[None]:
-    """Evaluation mode, in float32, with no compiling and no search for kernels. Training goes on as if nothing ran."""
+    """Evaluation mode, in float32, with no search for kernels. Training goes on as if nothing ran."""
     device = backbone.gain.device
     rewind, benchmark = Rewind([device]), torch.backends.cudnn.benchmark
-    eagerly = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
     try:
-        with eagerly, torch.no_grad(), torch.autocast(device.type, enabled=False), keeping_modes([backbone]):
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), keeping_modes([backbone]):
             torch.backends.cudnn.benchmark = False
             backbone.eval()
             yield

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import compress, repeat
-from operator import attrgetter
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,8 +15,9 @@ from heads.snapshot import Snapshot
 from utils.errors import UserError
 
 from .backbone import Backbone
-from .flat import FlatBuffers, FlatGradient, all_reduce_in_16_bits, gradients_of, set_gradients
-from .outputs import BEFORE_NECK, FEATURES, Forward, Inputs, JoinedOutputs, Outputs, PixelsToOutputs, Slice, features_of
+from .compiled import CompiledReplica
+from .flat import FlatBuffers, FlatGradient, all_reduce_in_16_bits
+from .outputs import BEFORE_NECK, FEATURES, Inputs, JoinedOutputs, Outputs, PixelsToOutputs, Slice, features_of
 from .replay import Replay, keeping_modes, keeping_no_activations
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -31,7 +31,6 @@ class _Pass:
     outputs: list[list[Outputs]]  # [replica][micro-batch]
     replay: Replay | None  # with micro-batches
     trains: bool
-    is_graphed: bool  # a graph takes all micro-batches at once, and writes the flat gradient and not each `.grad`
     leaves: Outputs = field(default_factory=dict)  # the whole batch's, as the loss gets them
     after_neck: Tensor | None = None  # the features with their way back to `leaves`, if the neck ran on the whole batch
 
@@ -65,10 +64,8 @@ class Replicas:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
                 self.backbones.append(factory())
-        # Set by the trainer: from the slices of a batch, and whether it trains, to each replica's graphs or to none.
-        self.graphs: Callable[[Sequence[Slice], bool], Sequence[Forward]] | None = None
         self.forwards: list[PixelsToOutputs] = []
-        self.compiled = False
+        self.compiled = self.cuda_graphs = False
         self.gradients: list[FlatGradient] = []
         self._passes: list[_Pass] = []
         self._thawed: list[tuple[object, str, bool]] | None = None
@@ -81,9 +78,7 @@ class Replicas:
             raise UserError("the replicas have different layers: make each change to all of replicas.backbones")
         for backbone, device in zip(self.backbones, self.devices, strict=True):
             backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        for forward in self.forwards:
-            forward.close()
-        self.forwards = [PixelsToOutputs(backbone) for backbone in self.backbones]
+        self._make_forwards()
         self.buffers = [FlatBuffers(backbone) for backbone in self.backbones]
         self._parameters = [list(backbone.parameters()) for backbone in self.backbones]
         self._requires_grad: list[list[bool]] = []  # of those, as the flat gradients have it
@@ -110,15 +105,16 @@ class Replicas:
             self._follow_requires_grad()
         trains = torch.is_grad_enabled() and bool(self.gradients[0].parameters)
         slices = self._scatter(images, columns or {})
-        graphs = self.graphs(slices, trains) if self.graphs and not self._passes else []
+        if self.cuda_graphs and self.micro_batches > 1:  # graphs would keep every piece's activations
+            self.compile(cuda_graphs=False)
         replay = None
         if trains and self.micro_batches > 1:  # keep no activations now, and compute each piece again in backward
             replay = Replay(self.devices, self.buffers)
-        pieces = [each.split(1 if graphs else self.micro_batches) for each in slices]
+        pieces = [each.split(self.micro_batches) for each in slices]
         with torch.set_grad_enabled(trains), keeping_no_activations() if replay else nullcontext():
-            by_piece = [self._forward(piece, graphs) for piece in zip(*pieces, strict=True)]
+            by_piece = [self._forward(piece) for piece in zip(*pieces, strict=True)]
         outputs = [list(by_replica) for by_replica in zip(*by_piece, strict=True)]
-        this_pass = _Pass(pieces, outputs, replay, trains, is_graphed=bool(graphs))
+        this_pass = _Pass(pieces, outputs, replay, trains)
         if trains or not self._passes:
             self._passes.append(this_pass)
         return this_pass
@@ -140,17 +136,17 @@ class Replicas:
                 with torch.autograd.set_multithreading_enabled(False):  # waking a GPU's thread would take longer
                     each.after_neck.backward(each.leaves[FEATURES].grad)
         if self.nodes.count > 1:  # every node has computed the same for the neck, and for any term on the weights
-            for gradient in gradients_of(self.parameters()):
-                if gradient is not None:
-                    gradient /= self.nodes.count
-        replayed = [self._backward(each_pass) for each_pass in self._passes]
-        for flat, frozen in zip(self.gradients, self._frozen, strict=True):
-            if any(replayed):
-                flat.add()
-            else:
-                flat.collect()
-            set_gradients(flat.parameters, flat.views)
-            set_gradients(frozen, repeat(None))  # one that was unfrozen during this step waits for the next
+            for parameter in self.parameters():
+                if parameter.grad is not None:
+                    parameter.grad /= self.nodes.count
+        # Each GPU's autograd thread runs its replica. But PyTorch can't compile or record graphs on several at once.
+        with torch.autograd.set_multithreading_enabled(not self.compiled):
+            for each in self._passes:
+                self._backward(each)
+        for gradient in self.gradients:
+            gradient.collect()
+        for parameter in self._frozen:
+            parameter.grad = None  # one that was unfrozen during this step waits for the next
 
     def sum_gradients(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Give every replica the sum of all gradients, and return it, flat, on the first device."""
@@ -164,8 +160,10 @@ class Replicas:
     def zero_grad(self) -> None:
         """Drop the last batch, its autograd graph and its gradients."""
         self._passes = []
-        for parameters in self._parameters:  # autograd then hands over new tensors; adding into old ones is slower
-            set_gradients(parameters, repeat(None))
+        for parameter in self.parameters():
+            parameter.grad = None  # autograd then hands over new tensors; adding into old ones is slower
+        if self.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()  # the next replays may overwrite that batch's outputs
 
     def parameters(self) -> list[nn.Parameter]:
         """Of all replicas."""
@@ -176,12 +174,10 @@ class Replicas:
             backbone.requires_grad_(requires_grad)
         return self
 
-    def compile(self) -> None:
-        """For training. Validation stays eager, because its other batch sizes would each be compiled too."""
-        self.compiled = True
-        for backbone in self.backbones:  # not `body.compile()`: on torch 2.9 that does nothing to an nn.Sequential
-            forward = backbone.body.forward
-            backbone.body.forward = torch.compile(lambda *a, _forward=forward, **k: _forward(*a, **k), dynamic=False)
+    def compile(self, cuda_graphs: bool = True) -> None:
+        """`embed` stays eager, because validation's other batch sizes would each be compiled too."""
+        self.compiled, self.cuda_graphs = True, cuda_graphs and self.devices[0].type == "cuda"
+        self._make_forwards()
 
     def freeze_body(self, frozen: bool) -> None:
         """A frozen pretrained body gets no gradient, and runs in evaluation mode. Thawed, it is as it was before."""
@@ -214,8 +210,7 @@ class Replicas:
         for backbone, (pixels, inputs) in zip(self.backbones, self._scatter(images, columns or {}), strict=True):
             if len(pixels):
                 views = [pixels, pixels.flip(2)] if mirror else [pixels]
-                with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():
-                    by_view = [features_of(backbone, backbone.normalize(view), inputs) for view in views]
+                by_view = [features_of(backbone, backbone.normalize(view), inputs) for view in views]
                 features.append(torch.stack(by_view).sum(0))
         return torch.cat([move(rows, torch.device("cpu")) for rows in features])
 
@@ -256,9 +251,17 @@ class Replicas:
         for backbone in self.backbones:
             backbone.set_pixel_statistics(mean, std)
 
+    def _make_forwards(self) -> None:
+        for forward in self.forwards:
+            forward.close()
+        self.forwards = [
+            CompiledReplica(each, self.cuda_graphs, i, len(self.devices)) if self.compiled else PixelsToOutputs(each)
+            for i, each in enumerate(self.backbones)
+        ]
+
     def _follow_requires_grad(self) -> None:
         """Lay out the flat gradients anew when parameters have been frozen or unfrozen."""
-        flags = [list(map(attrgetter("requires_grad"), parameters)) for parameters in self._parameters]
+        flags = [[p.requires_grad for p in parameters] for parameters in self._parameters]
         if flags == self._requires_grad:
             return
         if any(each != flags[0] for each in flags):
@@ -266,7 +269,7 @@ class Replicas:
         trainable = [list(compress(parameters, flags[0])) for parameters in self._parameters]
         if [list(map(id, each)) for each in trainable] != [list(map(id, g.parameters)) for g in self.gradients]:
             self.gradients = [FlatGradient(*each) for each in zip(trainable, self.devices, strict=True)]
-        self._frozen = [[p for p in parameters if not p.requires_grad] for parameters in self._parameters]
+        self._frozen = [p for p in self.parameters() if not p.requires_grad]
         self._requires_grad = flags
 
     def _scatter(self, images: Tensor, columns: Inputs) -> list[Slice]:
@@ -283,8 +286,8 @@ class Replicas:
             for each, device in zip(Slice(images, inputs).split(len(self.devices)), self.devices, strict=True)
         ]
 
-    def _forward(self, slices: Sequence[Slice], graphs: Sequence[Forward] = ()) -> list[Outputs]:
-        return [forward(*each) for forward, each in zip(graphs or self.forwards, slices, strict=True)]
+    def _forward(self, slices: Sequence[Slice]) -> list[Outputs]:
+        return [forward(*each) for forward, each in zip(self.forwards, slices, strict=True)]
 
     def _leaf(self, of: _Pass, name: str) -> Tensor:
         if name not in of.leaves:
@@ -306,8 +309,7 @@ class Replicas:
         with torch.set_grad_enabled(of.trains):
             return F.batch_norm(self._leaf(of, BEFORE_NECK), None, None, neck.weight, neck.bias, True, eps=neck.eps)
 
-    def _backward(self, of: _Pass) -> bool:
-        """Returns whether graphs did it, which write the flat gradients and not each `.grad`."""
+    def _backward(self, of: _Pass) -> None:
         sizes = [sum(len(piece.pixels) for piece in pieces) for pieces in of.pieces]
         first_row = self.nodes.mine(self.batch_size).start
         my_rows = slice(first_row, first_row + sum(sizes))
@@ -327,20 +329,12 @@ class Replicas:
                 for name in output
                 if name in gradients and output[name].requires_grad  # before the neck of a frozen body, it doesn't
             ]
-            # In one call, each GPU's autograd thread runs its replica at the same time. But a compiled
-            # backward pass is compiled by the thread that first runs it, and the compiler is not thread-safe.
-            calls = [roots]
-            if self.compiled:
-                calls = [[pair for pair in roots if pair[0].device == device] for device in dict.fromkeys(self.devices)]
-            for pairs in filter(None, calls):
-                torch.autograd.backward([root for root, _ in pairs], [gradient for _, gradient in pairs])
+            if roots:
+                torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
 
         if not gradients:
-            return False
-        if of.is_graphed:
-            with of.replay.rewound() if of.replay else nullcontext(), torch.autograd.set_multithreading_enabled(False):
-                through([by_piece[0] for by_piece in of.outputs], 0)
-        elif of.replay is None:
+            return
+        if of.replay is None:
             through([by_piece[0] for by_piece in of.outputs], 0)
         else:
             with of.replay.rewound():
@@ -348,4 +342,3 @@ class Replicas:
                     with of.replay.autocast:
                         outputs = self._forward(slices)
                     through(outputs, piece)
-        return of.is_graphed

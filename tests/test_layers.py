@@ -9,7 +9,7 @@ from helpers import ROOT
 LAYERS = [
     ["heads", "utils.errors", "utils.messages"],
     ["utils.files", "data", "models"],
-    ["utils.graphs", "utils.options", "utils.outputs", "utils.page", "utils.spreadsheet", "utils.user_code"],
+    ["utils.options", "utils.outputs", "utils.page", "utils.spreadsheet", "utils.user_code"],
     ["utils.devices", "utils.cluster"],
     ["utils.checkpoint"],
     ["utils.datasets", "utils.evaluation"],

@@ -19,7 +19,7 @@ import torch
 
 from data import Workers
 from heads import Nodes
-from heads.links import all_reduce, move, routes
+from heads.links import all_reduce, move, routes, wait_for_gpus
 from utils.errors import UserError, first_sentence, print_error
 from utils.messages import note, warn
 from utils.options import DTYPES
@@ -92,12 +92,18 @@ def prepare_devices(devices: list[torch.device], precision: str) -> None:
     """For a script, which has the process to itself."""
     if devices[0].type != "cuda":
         return
-    gc.collect()  # an earlier trainer of this process may still hold memory, as in a sweep over options
-    torch.cuda.empty_cache()
+    empty_cache()  # an earlier trainer of this process may still hold memory, as in a sweep over options
     torch.cuda.set_device(devices[0])  # or pinned memory, for one, would open a context on GPU 0
     torch.backends.cudnn.benchmark = True
     torch.backends.cuda.matmul.allow_tf32 = True  # code that reads this flag raises if only fp32_precision is set
     require_usable(devices, precision)
+
+
+def empty_cache() -> None:
+    """Give CUDA back all memory that no tensor needs."""
+    gc.collect()
+    wait_for_gpus()
+    torch.cuda.empty_cache()
 
 
 @contextmanager

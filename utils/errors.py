@@ -15,6 +15,7 @@ class UserError(Exception):
 
 # Only PyTorch's allocator has an exception for it. These are the words of the libraries that allocate for themselves.
 _OUT_OF_MEMORY = (
+    "CUDA out of memory",  # PyTorch's own, when the compiler wraps it in another error
     "CUDA error: out of memory",  # the runtime, for example when it loads a kernel
     "CUDA driver error: out of memory",
     "[CUDA]: out of memory",  # Triton

@@ -158,7 +158,7 @@ class Options:
     workspace_mib: float | None = flag(
         HEAD,
         None,
-        f"limit on each shard's scratch memory (default: take {WORKSPACE_MIB}, and borrow spare memory too)",
+        f"limit on each shard's scratch memory (default: {WORKSPACE_MIB}, plus up to an eighth of its device)",
         POSITIVE,
     )
     center_dtype: str = flag(HEAD, "fp32", "type in which the centres are stored", choices=("fp32", "bf16"))
@@ -207,9 +207,9 @@ class Options:
     gradient_dtype: str = flag(
         DEVICES, "fp32", "type in which GPUs and nodes sum the backbone's gradient", choices=DTYPES
     )
-    cuda_graphs: bool = flag(DEVICES, True, "replay each GPU's work as CUDA graphs; --no_cuda_graphs runs it eagerly")
-    compile: bool = flag(DEVICES, False, "torch.compile the backbone and the head's elementwise work")
-    compile_head: bool = flag(DEVICES, False, "torch.compile only the head, if this machine has a compiler")
+    compile: bool = flag(DEVICES, False, "the fast path: torch.compile the backbone, and turn --compile_head on")
+    compile_head: bool = flag(DEVICES, False, "torch.compile the head's elementwise work, if a compiler works")
+    cuda_graphs: bool = flag(DEVICES, True, "replay a compiled backbone as CUDA graphs; --no_cuda_graphs does without")
 
     recipe_values: dict[str, Any] | None = field(default=None)  # no flag: what the recipe held when it was last read
     flags: list[str] = field(default_factory=list)  # no flag: those that these options were parsed from
@@ -258,7 +258,7 @@ class Options:
 
     @property
     def own_workspace_mib(self) -> float:
-        """What a shard takes before any memory that turns out to be spare."""
+        """What a shard takes before the room for its probabilities."""
         return self.workspace_mib or WORKSPACE_MIB
 
     @property

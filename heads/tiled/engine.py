@@ -17,8 +17,6 @@ from .tile_math import NegativeLogits
 from .tiles import Job, Tile, Workspace
 
 LogitsOfTargets = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `Branch.logits_of_targets`
-# From the gradient, the flags and the rate. It yields after each tile.
-Update = Callable[[PendingGradient, Tensor, Tensor | float], Iterator[None]]
 
 OTHER_OPTIMIZER = (
     "another optimiser holds the head's centres, but their gradient goes to a HeadSGD or HeadAdamW that is still "
@@ -31,12 +29,12 @@ class CentersChanged(RuntimeError):
 
 
 class Engine:
-    """`weight` is always its branch's centres [classes * K, D]. utils/graphs/head.py runs the same as CUDA graphs."""
+    """`weight` is always its branch's centres [classes * K, D]."""
 
     def __init__(self, sub_centers: int, adjusts: bool, smoothing: bool, workspace_bytes: int) -> None:
         self.sub_centers, self.adjusts, self.smoothing = sub_centers, adjusts, smoothing
         self.workspace_bytes = workspace_bytes
-        self.spare_bytes = 0  # beyond those, for probabilities alone; see `head.use_spare_memory`
+        self.spare_bytes = 0  # beyond those, for probabilities alone; see heads/memory.py
         self.workspace: Workspace | None = None
         self.fused: Fused | None = None  # set by `head.compile()`
         self.generator: torch.Generator | None = None  # for sampling, if not the device's own
@@ -116,12 +114,9 @@ class Engine:
                 "fills their .grad in the backward pass"
             )
 
-    def update(self, weight: Tensor, apply: Update, flags: Tensor, lr: Tensor | float) -> Iterator[None]:
-        yield from apply(self.pending, flags, lr)
-
-    def tile_gradients(self, weight: Tensor, pending: PendingGradient) -> Iterator[tuple[Tile, Tensor, Tensor]]:
+    def tile_gradients(self, weight: Tensor) -> Iterator[tuple[Tile, Tensor, Tensor]]:
         """Each tile that has a gradient, with its weights and that gradient."""
-        dense, num_classes = weight.grad, len(weight) // self.sub_centers
+        pending, dense, num_classes = self.pending, weight.grad, len(weight) // self.sub_centers
         if dense is None and pending.is_empty():
             return
         workspace = self.reserve_for_update(weight)
@@ -153,11 +148,6 @@ class Engine:
         narrowest = min(dtypes, key=lambda dtype: dtype.itemsize, default=_compute_dtype(weight))
         return self._workspace_for(weight, batch_size, len(weight) // self.sub_centers, narrowest, copies_rows=True)
 
-    def keep_within(self, spare_bytes: int) -> None:
-        self.spare_bytes = spare_bytes
-        if self.workspace is not None:
-            self.workspace.keep_within(spare_bytes)
-
     def _workspace_for(
         self, weight: Tensor, batch_size: int, classes: int, dtype: torch.dtype, copies_rows: bool
     ) -> Workspace:
@@ -172,6 +162,7 @@ class Engine:
             compute_dtype=_compute_dtype(weight),
             product_dtype=dtype,
             budget=max(self.workspace_bytes - for_sampling, self.workspace_bytes // 8),
+            spare=self.spare_bytes,
             copies_rows=copies_rows,
             uses_autograd=uses_autograd,
             can_keep=not (self.smoothing and uses_autograd),  # that would take a second matrix
@@ -181,11 +172,10 @@ class Engine:
             self.workspace = None  # free the old one first
             with torch.inference_mode(False):  # or training could not write to it afterwards
                 self.workspace = Workspace(job)
-            self.workspace.keep_within(self.spare_bytes)
         return self.workspace
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle has the settings, but not the optimiser, the graphs or the step in progress."""
+        """A copy or a pickle has the settings, but not the optimiser or the step in progress."""
         return Engine, (self.sub_centers, self.adjusts, self.smoothing, self.workspace_bytes), {"fused": self.fused}
 
 

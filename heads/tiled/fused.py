@@ -99,16 +99,11 @@ class Fused:
     """The three functions, compiled. The number of a tile's rows is left open, so each compiles once for a GPU."""
 
     def __init__(self, **options: Any) -> None:
-        allow_compilations(64)
+        # Each GPU is a compilation of its own, and after 8 of one function PyTorch would run it eagerly.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
         self.unit_centers = _compiled(unit_centers, lambda weights, out: [weights, out], options)
         self.tile_terms = _compiled(tile_terms, lambda products, *rest: [products, rest[3]], options)
         self.update_tile = _compiled(update_tile, _rows_of_update, options)
-
-
-def allow_compilations(count: int) -> None:
-    """Each GPU is a compilation of its own, and after 8 of one function PyTorch would run it eagerly."""
-    limits = torch.compiler.config if hasattr(torch.compiler.config, "recompile_limit") else torch._dynamo.config
-    limits.recompile_limit = max(limits.recompile_limit, count)  # type: ignore[attr-defined]
 
 
 def _rows_of_update(matrices: Any, terms: GradientTerms, _: Any, slot: Tensor, noise: Any, *__: Any) -> list[Any]:

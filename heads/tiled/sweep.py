@@ -1,14 +1,15 @@
 """The forward pass of one batch over one branch's classes, tile by tile. docs/derivation.md derives every line."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .fused import Fused
-from .tile_math import NegativeLogits, TileTerms, product, row_norms, tile_terms
+from .tile_math import NegativeLogits, TileTerms, over_rows, product, row_norms, tile_terms
 from .tiles import Tile, Workspace, walk
 
 
@@ -36,14 +37,11 @@ class Sweep:
     for_features: bool  # which gradients will be asked for
     for_weights: bool
     differentiable_features: Tensor | None = None  # `scaled_features` before they were detached
-    replay: "Callable[[Sweep], bool] | None" = None  # does the work by a CUDA graph, if it can
     summary: Tensor | None = None  # [3, B], as `merge_shards` takes it
     weight_version: object = None  # when the summary was made
 
     def forward(self) -> Iterator[None]:
         """Yields after each tile, for `in_rounds`."""
-        if self.replay is not None and self.replay(self):
-            return
         features, workspace = self.scaled_features, self.workspace
         self._kept: dict[int, Kept] = {}
         self._maxima: dict[int, Tensor] = {}  # by a tile's start: the `running_max` [B] that it was given
@@ -73,7 +71,7 @@ class Sweep:
             if terms.total is not None:
                 total += terms.total
                 if terms.dtotal_dproduct is None:
-                    self._dtotal_dfeatures += centers.sum(0, dtype=features.dtype)
+                    self._dtotal_dfeatures += over_rows(partial(torch.sum, dtype=features.dtype), centers)
                 else:
                     self._dtotal_dfeatures += product(terms.dtotal_dproduct.T.to(centers.dtype), centers, tile_sum)
             del terms  # or two tiles' tensors would be alive at once

@@ -1,6 +1,7 @@
 """The arithmetic of one tile: T classes of K centres each, against B samples."""
 
 import copy
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from ..links import move
 from ..losses import Margin, Targets
 
 TINY_NORM = 1e-12
+ROWS_AT_ONCE = 64
 FP16_HEADROOM = 7.0  # exponentials then reach e^7 and not 1, and fp16 keeps those 1,000 times smaller
 
 
@@ -54,6 +56,15 @@ def product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     return torch.mm(left.to(out.dtype), right.to(out.dtype), out=out)
 
 
+def over_rows(reduce: Callable[[Tensor, int], Tensor], matrix: Tensor) -> Tensor:  # [T, B] -> [B]
+    """`reduce(matrix, 0)`. On a GPU that would allocate up to 132 MiB of scratch memory, so there it has two stages."""
+    if matrix.is_cuda and len(matrix) > ROWS_AT_ONCE**2 // 4:
+        blocks, rest = matrix.tensor_split([len(matrix) // ROWS_AT_ONCE * ROWS_AT_ONCE])
+        matrix = torch.cat([reduce(blocks.unflatten(0, (-1, ROWS_AT_ONCE)), 1), rest])
+        return over_rows(reduce, matrix)
+    return reduce(matrix, 0)
+
+
 def row_norms(centers: Tensor) -> Tensor:  # [..., D] -> [..., 1]
     return torch.linalg.vector_norm(centers, dim=-1, keepdim=True).clamp(min=TINY_NORM)
 
@@ -88,8 +99,8 @@ def tile_terms(
 ) -> TileTerms:
     target_row, target_mask = target_row[None], torch.zeros_like(running_max).masked_fill_(is_here, -torch.inf)[None]
     if sub_centers == 1 and adjust is None:  # the products are the logits, and all can work in place
-        total, dtotal_dproduct = products.sum(0) if smoothing else None, None
-        hardest = products.scatter_add_(0, target_row, target_mask).amax(0)
+        total, dtotal_dproduct = over_rows(torch.sum, products) if smoothing else None, None
+        hardest = over_rows(torch.amax, products.scatter_add_(0, target_row, target_mask))
         running_max = raised_max(running_max, hardest, out)
         exps = dexp_dproduct = products.sub_(running_max).exp_()
     else:
@@ -99,16 +110,17 @@ def tile_terms(
             return (best if adjust is None else adjust(best)), best
 
         logits, vjp, best = torch.func.vjp(logits_of, products, has_aux=True)  # type: ignore[misc]
-        hardest = best.scatter_add(0, target_row, target_mask).amax(0)
+        hardest = over_rows(torch.amax, best.scatter_add(0, target_row, target_mask))
         negatives = logits.scatter_add(0, target_row, target_mask)
-        running_max = raised_max(running_max, negatives.amax(0), out)
+        running_max = raised_max(running_max, over_rows(torch.amax, negatives), out)
         exps = negatives.sub_(running_max).exp_()
         (dexp_dproduct,) = vjp(exps)
-        total, dtotal_dproduct = (logits.sum(0), vjp(torch.ones_like(logits))[0]) if smoothing else (None, None)
+        total = over_rows(torch.sum, logits) if smoothing else None
+        dtotal_dproduct = vjp(torch.ones_like(logits))[0] if smoothing else None
     return TileTerms(
         running_max,
         hardest,
-        exps.sum(0),
+        over_rows(torch.sum, exps),
         dexp_dproduct if out is None else out.copy_(dexp_dproduct),
         total,
         dtotal_dproduct,

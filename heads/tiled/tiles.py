@@ -12,6 +12,8 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
+from .tile_math import ROWS_AT_ONCE
+
 WORKSPACE_MIB = 512  # the default, by which the tiles are cut whatever memory is spare
 CPU_TILE_ROWS = 4096  # stays in the cache
 FUSED_CPU_TILE_ROWS = 8192  # fused kernels make fewer passes, and cost more to call
@@ -31,6 +33,7 @@ class Job:
     compute_dtype: torch.dtype  # float32, also for centres in bf16
     product_dtype: torch.dtype  # of the products' operands
     budget: int  # bytes
+    spare: int  # more bytes, in which to keep probabilities. They change no result.
     copies_rows: bool  # the update works on copies: of sampled rows, or of rows in bf16
     uses_autograd: bool  # for the derivatives of sub-centres, or of changed negatives
     can_keep: bool
@@ -64,35 +67,21 @@ class Workspace:
         if job.fused and _ALIGNMENT < self.tile_classes < job.classes:  # products with odd sides are slower
             self.tile_classes = min(math.ceil(self.tile_classes / _ALIGNMENT), most_classes // _ALIGNMENT) * _ALIGNMENT
 
+        # The probabilities of as many tiles as fit, in one block, of which the allocator wastes nothing. Each part is
+        # aligned as a buffer is, because the alignment can choose the kernel of a product.
+        room = max(0, job.budget - self.tile_classes * class_bytes) + job.spare if job.can_keep else 0
+        tiles = [tile for tile in walk(job.classes, self) if tile.stop * kept_class_bytes <= room]
+        sizes = [(tile.rows.stop - tile.rows.start) * batch for tile in tiles]
+        padded = [math.ceil(size / 256) * 256 for size in sizes]
+        parts = torch.empty(sum(padded), dtype=job.product_dtype, device=job.device).split(padded) if sizes else ()
+        self.kept = [part[:size].view(-1, batch).detach() for part, size in zip(parts, sizes, strict=True)]
         self.claim: object = None  # of the sweep whose probabilities `kept` holds
-        self.kept: list[Tensor] = []  # [T * K, B] for each of the first tiles
-        self._room = max(0, job.budget - self.tile_classes * class_bytes)
-        self._kept_class_bytes = kept_class_bytes
-        self.keep_within(0)
 
         rows = self.tile_classes * job.sub_centers
-        self.passing_bytes = rows * passing
+        self.passing_bytes = rows * (passing + 2 * batch * wide // ROWS_AT_ONCE)  # with those of `over_rows`
         self._buffers = {
             name: torch.empty(rows * width, dtype=torch.uint8, device=job.device) for name, width in widths.items()
         }
-
-    @property
-    def could_keep_more(self) -> bool:
-        return self.job.can_keep and len(self.kept) * self.tile_classes < self.job.classes
-
-    @torch.inference_mode(False)  # or training could not write to them afterwards
-    def keep_within(self, spare_bytes: int) -> None:
-        """Keep the probabilities of as many tiles as fit into the budget and those bytes. It changes no result."""
-        job = self.job
-        room = (self._room + spare_bytes) // self._kept_class_bytes if job.can_keep else 0
-        tiles = [tile for tile in walk(job.classes, self) if tile.stop <= room]
-        del self.kept[len(tiles) :]
-        sizes = [(tile.rows.stop - tile.rows.start) * job.batch_size for tile in tiles[len(self.kept) :]]
-        # In one block, of which the allocator wastes nothing. Each part is aligned as a buffer is, because the
-        # alignment can choose the kernel of a product.
-        padded = [math.ceil(size / 256) * 256 for size in sizes]
-        parts = torch.empty(sum(padded), dtype=job.product_dtype, device=job.device).split(padded) if sizes else ()
-        self.kept += [part[:size].view(-1, job.batch_size).detach() for part, size in zip(parts, sizes, strict=True)]
 
     def take(self, name: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         """The start of a buffer as a matrix. It holds whatever its last user left."""

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from data import Columns
 from heads import HeadAdamW, HeadSGD, Margin, Nodes, ShardedHead, make_margin, margins_by_size
+from heads.memory import use_spare_memory
 from heads.optimizers import HeadAdam
-from heads.tiled.fused import allow_compilations
 from models import Backbone, Replicas, load_weights, read_weights
 from models.recognize import differ_in_colours
 from utils.checkpoint.trained import insightface_backbone, probe_of_file, read_trained, stored_backbone
@@ -203,12 +203,10 @@ def finish(components: Components, options: Options, processes: int) -> None:
     components.closed = True
     components.save_buffers()  # so that the first step finds room for their copies
     _set_micro_batches(components.replicas(), options, processes)
-    if (options.compile or options.compile_head) and _can_compile(components.devices[0], required=options.compile):
-        if options.compile:
-            allow_compilations(8 * len(components.devices))
-            components.replicas()[0].compile()
-        for each in components.heads():
-            each.compile()
+    if (options.compile or options.compile_head) and _can_compile(components.devices[0], "--compile" in options.flags):
+        _compile(components, options)
+    if options.workspace_mib is None:
+        use_spare_memory([branch for each in components.heads() for branch in each.am_branches])
     for each in components.heads():
         with explained("the head"):
             each.reserve(options.batch_size, plain=options.plain_head and each is components.by_name["head"].module)
@@ -220,6 +218,17 @@ def finish(components: Components, options: Options, processes: int) -> None:
         )
 
 
+def _compile(components: Components, options: Options) -> None:
+    """The work itself is done in the first step."""
+    if options.compile:
+        note("the first step compiles the backbone for each GPU in turn, which can take minutes; --no_compile does not")
+        for replicas in components.replicas():
+            replicas.compile(options.cuda_graphs)
+    if options.compile_head:
+        for head in components.heads():
+            head.compile()
+
+
 def _can_compile(device: torch.device, required: bool) -> bool:
     """Only a trial shows it: that takes Triton, a GPU that it supports, a C or C++ compiler and Python's headers."""
     try:
@@ -228,7 +237,7 @@ def _can_compile(device: torch.device, required: bool) -> bool:
         cause, way_out = f"torch.compile fails here ({first_sentence(error)})", "install gcc, g++ and Python's headers"
         if required:
             raise UserError(f"--compile: {cause}: {way_out}, or drop the flag") from None
-        note(f"{cause}, so the head is not compiled, and slower: {way_out}, or pass --no_compile_head")
+        note(f"{cause}, so the run is eager, and slower: {way_out}, or pass --no_compile --no_compile_head")
         return False
     return True
 

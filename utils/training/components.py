@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,15 +11,12 @@ from heads import LossScale, Nodes, ShardedHead
 from heads.links import move
 from heads.snapshot import Snapshot
 from models import MovingAverage, Replicas
-from models.flat import FlatGradient
+from models.flat import FlatBuffers
 from models.replay import Rewind, keeping_modes
 from models.replicas import BATCH_NORMS
 from utils.checkpoint.head_state import HeadState
 from utils.checkpoint.storage import Checkpoint
 from utils.errors import UserError, explained
-from utils.graphs.cache import CudaGraphs
-from utils.graphs.head import GraphedEngine
-from utils.graphs.replicas import capture_replicas
 from utils.messages import note
 
 from .optimizers import ManagedOptimizer, Verdict
@@ -35,10 +31,8 @@ class Component:
     module: Any  # each kind below names its own type
     is_replicated = False
 
-    def __init__(
-        self, name: str, module: object, make_optimizer: MakeOptimizer, nodes: Nodes, graphs: CudaGraphs
-    ) -> None:
-        self.name, self.module, self.nodes, self.graphs = name, module, nodes, graphs
+    def __init__(self, name: str, module: object, make_optimizer: MakeOptimizer, nodes: Nodes) -> None:
+        self.name, self.module, self.nodes = name, module, nodes
         self.is_backbone = name == "backbone"  # whose gradient is clipped, and whose rate is plain train/lr
         self._make_optimizer = make_optimizer
         self.optimizers: list[ManagedOptimizer] = []
@@ -60,9 +54,7 @@ class Component:
                 )
         self._make_copies_equal()
         trained = [copy for copy in self.copies() if list(copy.parameters())]
-        self.optimizers = [
-            ManagedOptimizer(self.name, copy, self._make_optimizer(copy), self.graphs) for copy in trained
-        ]
+        self.optimizers = [ManagedOptimizer(self.name, copy, self._make_optimizer(copy)) for copy in trained]
 
     def _make_copies_equal(self) -> None:
         self.nodes.broadcast([tensor.detach() for tensor in (*self.module.parameters(), *self.module.buffers())])
@@ -79,6 +71,8 @@ class Component:
 
     def backward(self) -> None:
         """Whatever `loss.backward()` has left to do."""
+        for optimizer in self.optimizers:
+            optimizer.allocate_state()  # of what has just been unfrozen, while a lack of memory can still be mended
 
     def sum_gradients(self, dtype: torch.dtype) -> Tensor | None:
         """Returns the gradient's norm. Node 0's gradient serves all nodes, since GPUs differ in rounding."""
@@ -94,11 +88,8 @@ class Component:
     def step(self, verdict: Verdict) -> None:
         for optimizer in self.optimizers:
             verdict.on(optimizer.device)  # all copies between GPUs come first, or the GPUs would take turns
-        for position, optimizer in enumerate(self.optimizers):
-            optimizer.step(verdict, self.is_backbone, self._flat_gradient(position))
-
-    def _flat_gradient(self, position: int) -> FlatGradient | None:
-        return None
+        for optimizer in self.optimizers:
+            optimizer.step(verdict, self.is_backbone)
 
     def after_step(self, verdict: Verdict) -> None:
         """Runs when every component has taken its step, or has been rolled back."""
@@ -120,7 +111,7 @@ class Component:
         """The names and contents of files that only this process can write."""
         return ()
 
-    def statistics(self) -> list[list[Tensor]]:
+    def own_buffers(self) -> list[FlatBuffers]:
         """For each replica, the buffers in which it differs from the others."""
         return []
 
@@ -164,11 +155,6 @@ class ReplicasComponent(Component):
     def place(self, device: torch.device) -> None:
         """Each replica stays on its GPU."""
 
-    def prepare(self) -> None:
-        super().prepare()
-        if self.graphs.enabled:
-            self.module.graphs = partial(capture_replicas, self.graphs, self.module)
-
     def _make_copies_equal(self) -> None:
         first = self.module.backbones[0]
         self.module.prepare()
@@ -181,17 +167,13 @@ class ReplicasComponent(Component):
 
     def backward(self) -> None:
         self.module.backward()
-        for optimizer, flat_gradient in zip(self.optimizers, self.module.gradients, strict=False):
-            optimizer.make_room_for(flat_gradient)  # now, while a lack of memory can still be mended
+        super().backward()
 
     def sum_gradients(self, dtype: torch.dtype) -> Tensor | None:
         return torch.linalg.vector_norm(self.module.sum_gradients(dtype))
 
-    def _flat_gradient(self, position: int) -> FlatGradient | None:
-        return self.module.gradients[position]
-
-    def statistics(self) -> list[list[Tensor]]:
-        return self.module.statistics
+    def own_buffers(self) -> list[FlatBuffers]:
+        return self.module.buffers
 
     def _state_dict(self) -> Mapping[str, Any]:
         with self.module.averaged():
@@ -210,8 +192,6 @@ class HeadComponent(Component):
         self.module.take_class_margins()
         for branch in self.module.am_branches:
             branch.state_by_class()  # refuses now what no checkpoint could hold
-            if self.graphs.enabled:
-                branch.engine = GraphedEngine(branch.engine, self.graphs)
         super().prepare()
 
     def _make_copies_equal(self) -> None:
@@ -303,9 +283,8 @@ KINDS: dict[type, type[Component]] = {  # the first that fits
 class Components:
     """In the order in which they were added."""
 
-    def __init__(self, devices: list[torch.device], nodes: Nodes, cuda_graphs: bool) -> None:
+    def __init__(self, devices: list[torch.device], nodes: Nodes) -> None:
         self.devices, self._nodes = devices, nodes
-        self.graphs = CudaGraphs(cuda_graphs and devices[0].type == "cuda")
         self.by_name: dict[str, Component] = {}
         self.owners: dict[Tensor, Component] = {}
         self.closed = False
@@ -317,7 +296,7 @@ class Components:
     def add(self, name: str, module: nn.Module | Replicas, make_optimizer: MakeOptimizer) -> None:
         self._require_addable(name, module)
         kind = next(kind for of_module, kind in KINDS.items() if isinstance(module, of_module))
-        self.by_name[name] = kind(name, module, make_optimizer, self._nodes, self.graphs)
+        self.by_name[name] = kind(name, module, make_optimizer, self._nodes)
         self.by_name[name].place(self.devices[0])
 
     def prepare(self) -> None:
@@ -361,11 +340,15 @@ class Components:
         finally:
             rewind()
 
-    def drop_graphs(self) -> None:
-        """And the last step's tensors, which would keep the graphs' memory alive."""
+    def zero_grad(self) -> None:
         for component in self:
             component.zero_grad()
-        self.graphs.drop()
+
+    def free_memory(self) -> None:
+        """That of the last step's tensors, and of the compiler's CUDA graphs, which a later step would record anew."""
+        self.zero_grad()
+        if any(replicas.compiled for replicas in self.replicas()):
+            torch.compiler.reset()
 
     def set_lr_factor(self, factor: float) -> None:
         for component in self:

@@ -66,6 +66,8 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
             values["lr_drops"] = []
         if "warmup_steps" in layer or "warmup_epochs" in layer:
             values |= {"warmup_steps": 0, "warmup_epochs": 0.0}  # likewise
+        if layer.get("compile"):
+            values["compile_head"] = True  # unless the same layer or a later one says otherwise
         values |= layer
     if "recipe" in flags:
         values["recipe_values"] = recipe

@@ -10,6 +10,7 @@ from torch import Tensor
 from heads import LossScale
 from models.replay import Rewind
 from utils.cluster import Cluster
+from utils.devices import empty_cache
 from utils.errors import UserError, first_sentence, is_out_of_memory, may_be_out_of_memory
 from utils.messages import warn
 from utils.options import Options
@@ -17,7 +18,6 @@ from utils.options import Options
 from .components import Components
 from .optimizers import Verdict
 from .plan import warn_of_few_images
-from .spare import SpareMemory
 
 
 class Skips(NamedTuple):
@@ -72,13 +72,10 @@ class MemoryGuard:
 
     def __init__(self, components: Components, cluster: Cluster, options: Options) -> None:
         self._components, self._cluster, self._options = components, cluster, options
-        self.spare = SpareMemory(components, enabled=options.workspace_mib is None)
         self._exchanging = False
         self._complaint, self._is_certain = "on another node", True
 
-    def begin_step(self, trains_all: bool) -> None:
-        """Without `trains_all` the body is frozen for now, so the run's peak is still to come."""
-        self.spare.begin_step(trains_all)
+    def begin_step(self) -> None:
         self._rewind, self._has_split = Rewind(self._components.devices), False
 
     def begin_exchanges(self) -> None:
@@ -115,8 +112,6 @@ class MemoryGuard:
         self._free_the_failed_try()
         self._components.restore_buffers()
         self._rewind()
-        if self._cluster.anyone(self.spare.take_back_for_good()):
-            return
 
         all_replicas = self._components.replicas()
         pieces = all_replicas[0].micro_batches
@@ -150,6 +145,5 @@ class MemoryGuard:
         gc.collect()  # an error that crossed threads holds its frames in a cycle
         for device in set(self._components.devices):  # other GPUs' autograd threads may still be writing gradients
             (torch.zeros((), device=device, requires_grad=True) * 1).backward()
-        self._components.drop_graphs()
-        gc.collect()
-        torch.cuda.empty_cache()  # blocks cut for the large pieces would fragment the small ones
+        self._components.free_memory()
+        empty_cache()  # blocks cut for the large pieces would fragment the small ones

@@ -61,8 +61,11 @@ class Logger:
                 raise
 
     def restart_clock(self) -> None:
-        """After validating or saving, which are no part of the throughput."""
+        """After validating or saving, which are no part of the steps' throughput or of their peak of memory."""
         self._since, self._waited, self._steps = time.perf_counter(), 0.0, 0
+        for device in self._devices:
+            if device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats(device)
 
     def timed(self, batches: Iterator[_Item]) -> Iterator[_Item]:
         """Passes the batches on, and notes how long each kept the loop waiting."""
@@ -70,7 +73,7 @@ class Logger:
         if self._options.profile and self._cluster.is_main:
             profiler = self._stack.enter_context(step_profiler(self._run, len(self._all_steps)))
         self.restart_clock()
-        while True:
+        for step in self._all_steps:
             start = time.perf_counter()
             with record_function("data"):
                 batch = next(batches)
@@ -78,6 +81,8 @@ class Logger:
             if self._cluster.is_main:
                 self._bar.update()
             yield batch
+            if step == self._all_steps.start:  # it compiles, and cuDNN's tuning takes what memory it can get
+                self.restart_clock()
             if profiler:
                 profiler.step()
 
@@ -190,9 +195,12 @@ def _numbers(scalars: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _peak_gib(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    if device.type != "cuda":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    # A CUDA graph's replay allocates nothing. It works in a pool, which holds its memory all the time.
+    pools = [s for s in torch.cuda.memory_snapshot() if s["device"] == device.index and any(s["segment_pool_id"])]
+    held = torch.cuda.memory_allocated(device) + sum(s["total_size"] - s["allocated_size"] for s in pools)
+    return max(torch.cuda.max_memory_allocated(device), held) / 2**30
 
 
 def step_profiler(run: Path, steps: int) -> profile:

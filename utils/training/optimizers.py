@@ -1,25 +1,17 @@
 """Any torch optimiser, made to follow the schedule, to skip a step whole, and to resume exactly."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
-from operator import is_
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from heads.links import move
-from heads.optimizers import HEAD_OPTIMIZERS, TiledOptimizer
+from heads.optimizers import TiledOptimizer
 from heads.tiled.engine import CentersChanged
-from models.flat import FlatGradient, gradients_of
 from utils.errors import UserError
-from utils.graphs.cache import CudaGraphs
-from utils.graphs.checked import Captured
-from utils.graphs.graph import Outputs, Work, fill_with_waves, fingerprint
 
 
 @dataclass
@@ -46,10 +38,10 @@ class Verdict:
 
 
 class ManagedOptimizer:
-    def __init__(self, name: str, module: nn.Module, optimizer: torch.optim.Optimizer, graphs: CudaGraphs) -> None:
+    def __init__(self, name: str, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise UserError(f'"{name}": LBFGS evaluates the loss several times in a step; choose another optimiser')
-        self.name, self.optimizer, self._graphs = name, optimizer, graphs
+        self.name, self.optimizer = name, optimizer
         self._names = {parameter: key for key, parameter in module.named_parameters()}
         if any(parameter not in self._names for parameter in self._parameters()):
             raise UserError(f'the optimiser of "{name}" has parameters of another module: give it only those passed in')
@@ -57,18 +49,9 @@ class ManagedOptimizer:
         self._left_out = self._names.keys() - set(self._parameters())
         self._is_head = isinstance(optimizer, TiledOptimizer)
         self.skips_on_device = self._is_head or _is_fused(optimizer)
-        if self.skips_on_device and self.device.type == "cuda":
-            for group in optimizer.param_groups:
-                if "capturable" in group:
-                    group["capturable"] = True  # which changes nothing for fused Adam, but a capture demands it
-            optimizer._warned_capturable_if_run_uncaptured = True
-            optimizer._need_device_dtype_check_for_fused = False  # type: ignore[attr-defined]  # or step 1 would set it
         self._as_built = [copy.deepcopy(_settings(group)) for group in optimizer.param_groups]
-        self._flat_gradient: FlatGradient | None = None
-        self._gradients: list[Tensor | None] = []  # each `.grad`, as they last were when all lay in a flat gradient
-        self._gradient_ids: tuple[int, ...] = ()
         self._factor, self._scheduled = 1.0, dict[int, Any]()
-        self._allocate_state()
+        self.allocate_state()
 
     @property
     def lr(self) -> float:
@@ -84,13 +67,10 @@ class ManagedOptimizer:
             if index in self._scheduled and group["lr"] != self._scheduled[index] and self._factor * scale:
                 group["initial_lr"] = group["lr"] / (self._factor * scale)  # other code set it; the schedule goes on
             peak = group.setdefault("initial_lr", float(group["lr"])) * scale
-            # A CUDA graph reads the rate from a float32 tensor, and eager steps must equal its replays.
-            lr = float(np.float32(factor * peak)) if self.device.type == "cuda" else factor * peak
-            group["lr"] = self._scheduled[index] = lr
+            group["lr"] = self._scheduled[index] = factor * peak
         self._factor = factor
 
-    def step(self, verdict: Verdict, clipped: bool, flat_gradient: FlatGradient | None) -> None:
-        """With all gradients in `flat_gradient`, they keep their addresses, and so a CUDA graph can take the step."""
+    def step(self, verdict: Verdict, clipped: bool) -> None:
         self._require_all_gradients_are_used()
         flags, scale = verdict.on(self.device), 2 if clipped else 1
         if isinstance(self.optimizer, TiledOptimizer):
@@ -99,7 +79,7 @@ class ManagedOptimizer:
             except CentersChanged as error:
                 raise UserError(f'"{self.name}": {error}') from None
         elif self.skips_on_device:
-            self._step_fused(flags, clipped, flat_gradient)
+            self._step_fused(found_inf=flags[0], grad_scale=flags[scale])
         elif not verdict.skipped:
             if gradients := [p.grad for p in self._parameters() if p.grad is not None]:
                 torch._foreach_div_(gradients, flags[scale])
@@ -135,52 +115,23 @@ class ManagedOptimizer:
                 if isinstance(value, Tensor) and key != "step" and value.dtype != parameter.dtype:
                     self.optimizer.state[parameter][key] = value.to(parameter.device)
 
-    def make_room_for(self, flat_gradient: FlatGradient | None) -> None:
-        """For the state of parameters that have just been unfrozen."""
-        if flat_gradient is None or flat_gradient is not self._flat_gradient:
-            self._gradients = []  # which would keep the old flat gradient alive
-            self._allocate_state()
-        self._flat_gradient = flat_gradient
+    def allocate_state(self) -> None:
+        """No update may run out of memory, and fused SGD leaves its momentum uninitialised if it skips step 1."""
+        if self._is_head or not self.skips_on_device:
+            return
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.requires_grad and not self.optimizer.state.get(parameter):
+                    self.optimizer.state[parameter] = _zero_state(parameter, group)
 
-    def _step_fused(self, flags: Tensor, clipped: bool, flat_gradient: FlatGradient | None) -> None:
-        self.make_room_for(flat_gradient)
-        rates = [group["lr"] for group in self.optimizer.param_groups]
-        captured = self._capture(clipped, flat_gradient) if flat_gradient and self._graphs.enabled else []
-        if captured:
-            captured[0](flags, torch.tensor(rates, dtype=torch.float32).pin_memory())  # one launch for all groups
-        else:
-            _fused_step(self.optimizer, flags, clipped, rates)
-
-    def _capture(self, clipped: bool, flat_gradient: FlatGradient) -> list[Captured]:
-        optimizer, groups = self.optimizer, [group["params"] for group in self.optimizer.param_groups]
-        gradients = list(gradients_of(chain.from_iterable(groups)))
-        if len(gradients) != len(self._gradients) or not all(map(is_, gradients, self._gradients)):
-            present = {id(gradient) for gradient in gradients if gradient is not None}
-            if not present or not present.issubset(map(id, flat_gradient.views)):  # a `.grad` was replaced
-                return []
-            self._gradients, self._gradient_ids = gradients, tuple(map(id, gradients))
-
-        def forward(flags: Tensor, rates: Tensor) -> tuple[Outputs, None]:
-            _fused_step(optimizer, flags, clipped, rates.unbind())
-            return (), None
-
-        def works() -> list[Work]:
-            # The real step may be skipped, or have no finite gradient or no rate. So the check takes a made-up one.
-            flags = torch.tensor([0.0, 2.0, 2.0], device=self.device)
-            rates = torch.full((len(optimizer.param_groups),), 0.1, dtype=torch.float32, device=self.device)
-            work = Work(
-                forward,
-                [flags, rates],
-                reads=[optimizer, *groups, *flat_gradient.views],
-                apart=[optimizer.param_groups, HEAD_OPTIMIZERS],
-                before_check=lambda: fill_with_waves(flat_gradient.flat),
-                is_update=True,
-            )
-            return [work]
-
-        settings = [(_settings(group) | {"initial_lr": 0}, len(group["params"])) for group in optimizer.param_groups]
-        signature = flat_gradient, self._gradient_ids, list(map(id, groups)), fingerprint(settings)
-        return self._graphs.capture(self, "the optimiser", signature, works)
+    def _step_fused(self, found_inf: Tensor, grad_scale: Tensor) -> None:
+        """PyTorch's fused optimisers take those two as attributes."""
+        optimizer: Any = self.optimizer
+        optimizer.found_inf, optimizer.grad_scale = found_inf, grad_scale
+        try:
+            optimizer.step()
+        finally:
+            del optimizer.found_inf, optimizer.grad_scale
 
     def _parameters(self) -> list[nn.Parameter]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -193,29 +144,6 @@ class ManagedOptimizer:
                     f'{unused[0]} of "{self.name}" has a gradient, but is in no group of its optimiser: '
                     "put it into one, or freeze it by requires_grad_(False)"
                 )
-
-    def _allocate_state(self) -> None:
-        """No update may run out of memory, and fused SGD leaves its momentum uninitialised if it skips step 1."""
-        if self._is_head or not self.skips_on_device:
-            return
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter.requires_grad and not self.optimizer.state.get(parameter):
-                    self.optimizer.state[parameter] = _zero_state(parameter, group)
-
-
-def _fused_step(optimizer: Any, flags: Tensor, clipped: bool, rates: Sequence[Tensor | float]) -> None:
-    """It leaves the optimiser's attributes and rates as they were."""
-    before = [group["lr"] for group in optimizer.param_groups]
-    optimizer.found_inf, optimizer.grad_scale = flags[0], flags[2 if clipped else 1]
-    try:
-        for group, lr in zip(optimizer.param_groups, rates, strict=True):
-            group["lr"] = lr
-        optimizer.step()
-    finally:
-        del optimizer.found_inf, optimizer.grad_scale
-        for group, lr in zip(optimizer.param_groups, before, strict=True):
-            group["lr"] = lr
 
 
 def _is_fused(optimizer: torch.optim.Optimizer) -> bool:

@@ -1,7 +1,6 @@
 """What a run says of itself, and what its head will take on each device, before any of that is allocated."""
 
 import math
-import os
 from collections import Counter
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ import torch
 
 from data import Order, describe_labels
 from heads.links import even_ranges
-from heads.tiled.spare import most_for_pytorch
+from heads.memory import device_bytes
 from models.replicas import BATCH_NORMS, Replicas
 from utils.datasets import Datasets
 from utils.errors import UserError
@@ -36,12 +35,11 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
     given |= {name: getattr(options, name) for name in ("layer_decay", "bias_lr_scale") if getattr(options, name) != 1}
     rates = ", ".join(f"{name} {rate}" for name, rate in given.items() if rate is not None)
     backbone = " ".join([options.backbone, *(f"{key}={value}" for key, value in options.backbone_settings.items())])
-    graphs = "; CUDA graphs" if options.cuda_graphs and devices[0].type == "cuda" else ""
     more = f"up to {size_text(working)} more"
     if options.workspace_mib is None and working >= options.own_workspace_mib * 2**20:
-        more += "; it also borrows memory that is spare, where that saves time"
+        more += ", plus up to an eighth of its device where that saves time"
     lines = {
-        "devices": f"{', '.join(names)}; {options.precision}{graphs}",
+        "devices": f"{', '.join(names)}; {options.precision}",
         "data": f"{images:,} images of {len(datasets.train.class_names):,} classes, {paths}",
         "labels": describe_labels(datasets.train),
         "columns": datasets.train.columns.summary(),
@@ -98,9 +96,7 @@ def shard_bytes(options: Options, num_classes: int, shards: int) -> tuple[int, i
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return most_for_pytorch(device) - torch.cuda.memory_allocated(device)
+    return device_bytes(device) - (torch.cuda.memory_allocated(device) if device.type == "cuda" else 0)
 
 
 def require_room_for_head(options: Options, num_classes: int, devices: list[torch.device], shards: int) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from models import Probe, Replicas
+from models.flat import FlatBuffers
 from models.replay import random_states, set_random_states
 from utils.checkpoint import history
 from utils.checkpoint.run_folder import (
@@ -220,7 +221,7 @@ class Checkpoints:
                 except Exception as error:  # it must not cost the checkpoint
                     if not (isinstance(error, RuntimeError) and may_be_out_of_memory(error)):
                         break
-                self._components.drop_graphs()
+                self._components.free_memory()
             return asdict(Probe.without_features(backbone, size))
 
         def files() -> dict[str, object]:
@@ -312,7 +313,7 @@ def shared_files(components: Components, cluster: Cluster) -> dict[str, object]:
 
 def own_files(components: Components, cluster: Cluster) -> Iterator[tuple[str, object]]:
     """This process's files, each made only when it is asked for."""
-    statistics = [flats for component in components for flats in component.statistics()]
+    statistics = [buffers.packed() for component in components for buffers in component.own_buffers()]
     process = {"statistics": on_host(statistics, "backbone"), "random": random_states(components.devices)}
     yield f"process-{cluster.rank}.pt", process
     for component in components:
@@ -334,7 +335,7 @@ def load_checkpoint(checkpoint: Checkpoint, components: Components, options: Opt
                 f"the script that made the run, or start a new run with --pretrained {checkpoint.folder}"
             )
         note("without --ema, the checkpoint's moving average is not carried on")
-    statistics: list[Tensor] = []  # of the replicas that were loaded
+    own_buffers: list[FlatBuffers] = []  # of the replicas that were loaded
     for component in components:
         if component.name not in saved:
             component.start_afresh()
@@ -343,14 +344,14 @@ def load_checkpoint(checkpoint: Checkpoint, components: Components, options: Opt
         if component.name in OWN_FILES:
             state["module"] = checkpoint.read(OWN_FILES[component.name])
         component.load(checkpoint, state)
-        statistics += chain.from_iterable(component.statistics())
+        own_buffers += component.own_buffers()
     if probe := checkpoint.probe("backbone.pt"):  # now, while every replica has the statistics of that file
         _require_same_network(checkpoint, components.replicas()[0], probe, options)
 
     if checkpoint.manifest["layout"] == layout(components, cluster):
         process = checkpoint.read(f"process-{cluster.rank}.pt")
-        for flat, values in zip(statistics, chain.from_iterable(process["statistics"]), strict=True):
-            flat.copy_(values)
+        for buffers, statistics in zip(own_buffers, process["statistics"], strict=True):
+            buffers.unpack(statistics)
         set_random_states(components.devices, process["random"])
     else:
         seed_devices(components.devices, options.seed + checkpoint.manifest["step"], cluster.nodes)

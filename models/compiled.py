@@ -1,0 +1,65 @@
+"""`--compile`: a replica's forward and backward pass, fused by torch.compile and replayed as PyTorch's CUDA graphs."""
+
+import time
+
+import torch
+from torch import Tensor
+
+from heads.links import wait_for_gpus
+from utils.messages import say
+
+from .backbone import Backbone
+from .outputs import Inputs, NeckCall, Outputs, PixelsToOutputs, run_backbone
+
+
+class CompiledReplica(PixelsToOutputs):
+    """PyTorch compiles it in its first call, and again whenever a value that it read has changed."""
+
+    def __init__(self, backbone: Backbone, cuda_graphs: bool, position: int, replicas: int) -> None:
+        super().__init__(backbone)
+        self._name = f"replica {position + 1} of {replicas}"
+        self._compiled = torch.compile(run_backbone, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
+        self._dynamo_settings = torch._dynamo.config.patch(
+            skip_nnmodule_hook_guards=False,  # or a hook that is added later would be ignored
+            recompile_limit=8 * replicas,  # each counts by itself
+        )
+        self._autograd_settings = torch._functorch.config.patch(
+            backward_pass_autocast="off",  # as in an eager step, so that a float32 layer gets a float32 gradient
+            force_non_lazy_backward_lowering=True,  # compile both passes at once
+            donated_buffer=False,  # a side loss goes backward a second time
+        )
+        self._buffer_tables = [layer._buffers for layer in backbone.modules() if layer._buffers]
+        self._keeps_neck: bool | None = None
+
+    def _run(self, pixels: Tensor, inputs: Inputs) -> Outputs:
+        start, compilations = time.perf_counter(), _compilations()
+        buffers = [table.copy() for table in self._buffer_tables]
+        if _before_recording not in torch._dynamo.callback_handler.start_callbacks:  # a reset removes it
+            torch._dynamo.on_compile_start(_before_recording)
+        with self._dynamo_settings, self._autograd_settings:
+            outputs = self._compiled(self.backbone, pixels, inputs)
+        if _compilations() > compilations:
+            say(f"compiled:   {self._name}, on {pixels.device}, in {time.perf_counter() - start:.0f} s")
+            self._keeps_neck = None
+        for table, before in zip(self._buffer_tables, buffers, strict=True):
+            for name, buffer in table.items():
+                if buffer is not None and buffer is not before.get(name):
+                    table[name] = buffer.clone()  # a buffer that the pass has replaced would lie in the graph's memory
+        return outputs
+
+    def _is_unchanged(self, neck: NeckCall) -> bool:
+        """Compiled code keeps no versions. So this compares the values, which waits, once after each compilation."""
+        if neck.copy is None:
+            return super()._is_unchanged(neck)
+        if self._keeps_neck is None:
+            self._keeps_neck = torch.allclose(neck.after.detach(), neck.copy, rtol=0, atol=0, equal_nan=True)
+        return self._keeps_neck
+
+
+def _compilations() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def _before_recording(_: object) -> None:
+    """PyTorch empties its cache before it records a graph, and waits only for that graph's GPU."""
+    wait_for_gpus()
