@@ -25,7 +25,7 @@ from utils.training.flags import parse_options
 
 from .contenders import margin_cross_entropy, sgd
 from .measure import VIRTUAL, Step, hardware, markdown, measure, peak_mib, python_ms
-from .process_per_gpu import one_process
+from .arcface_torch import one_process
 
 FEATURE_DIM = 512
 
