@@ -1,4 +1,8 @@
-"""The usual rival: a process for each GPU, DistributedDataParallel for the backbone, and a sharded dense head."""
+"""A step in the way of InsightFace's arcface_torch: eager, channels first, and with dense logits.
+
+Each device has a process, with DistributedDataParallel for the backbone and a shard of the head. The settings are those
+of recipes/face.toml.
+"""
 
 from typing import Any
 
@@ -7,11 +11,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 from models import Backbone
 
-from .contenders import DECAY, LR, MARGIN, MOMENTUM, SCALE
+from .contenders import DECAY, LR, MOMENTUM, SCALE
 from .measure import Step
+
+MARGIN, CLIP = 0.5, 5.0
 
 
 class GatherRows(torch.autograd.Function):
@@ -51,26 +58,31 @@ def one_process(
 ) -> Step:
     """`images` and `labels` are the whole batch. A process that stands alone for several repeats its own rows."""
     rank, copies, shard = dist.get_rank(), gpus // dist.get_world_size(), classes // gpus
-    body = body.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    model = nn.parallel.DistributedDataParallel(body, [device], broadcast_buffers=False, gradient_as_bucket_view=True)
-    if copies > 1:  # alone, it would be charged for gloo's copies through the host, which NCCL does not make
-        model.register_comm_hook(None, noop_hook)
+    model = nn.parallel.DistributedDataParallel(body.to(device), broadcast_buffers=False, gradient_as_bucket_view=True)
+    # Alone, it would be charged for gloo's copies through the host, which NCCL does not make.
+    model.register_comm_hook(None, fp16_compress_hook if dist.get_world_size() > 1 else noop_hook)
     weight = torch.empty(shard, 512, device=device).normal_(0, 0.01).requires_grad_()
-    optimizer = torch.optim.SGD([*body.parameters(), weight], LR, MOMENTUM, weight_decay=DECAY, fused=True)
+    optimizer = torch.optim.SGD([*body.parameters(), weight], LR, MOMENTUM, weight_decay=DECAY)
+    scaler = torch.amp.GradScaler(device.type, growth_interval=100, enabled=dtype == torch.float16)
+    pixels, mine = (each.chunk(gpus)[rank].to(device) for each in (images, labels))
+    pixels = body.normalize(pixels).contiguous()  # its loader does this, and the upload, beside the step
 
     def step() -> None:
         optimizer.zero_grad()
-        pixels, mine = (each.chunk(gpus)[rank].to(device, non_blocking=True) for each in (images, labels))
-        with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
-            features, column = GatherRows.apply(model(body.normalize(pixels)).float()), GatherRows.apply(mine)
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            features, column = GatherRows.apply(model(pixels).float()), GatherRows.apply(mine)
             if copies > 1:
                 features, column = features.repeat(copies, 1), column.repeat(copies)
-            cos = F.linear(F.normalize(features), F.normalize(weight)).float()
+            cos = F.linear(F.normalize(features), F.normalize(weight)).float().clamp(-1, 1)  # [B, shard]
         column = column[:, None] - rank * shard
         is_here, column = (column % shard == column).float(), column % shard
-        ShardedCrossEntropy.apply(
-            cos.scatter_add_(1, column, -MARGIN * is_here).mul_(SCALE), column, is_here
-        ).backward()
-        optimizer.step()
+        with torch.no_grad():  # as there, autograd does not see the margin
+            target = cos.gather(1, column)
+            cos.scatter_(1, column, (target.acos() + MARGIN * is_here).cos())
+        scaler.scale(ShardedCrossEntropy.apply(SCALE * cos, column, is_here)).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(body.parameters(), CLIP)
+        scaler.step(optimizer)
+        scaler.update()
 
     return step

@@ -66,12 +66,10 @@ def ours(problem: Problem, compiled: bool = False, stored: torch.dtype = torch.f
     )  # fmt: skip
     if compiled:
         head.compile()
-    optimizer = HeadSGD(head, LR, MOMENTUM, DECAY, momentum_dtype=stored)
-    step = problem.step(lambda features, labels: head(features, labels).loss, optimizer)
-    if problem.workspace_mib is None:  # as train.py does, after its first step
-        step()
+    if problem.workspace_mib is None:  # as train.py does
         head.use_spare_memory()
-    return step
+    optimizer = HeadSGD(head, LR, MOMENTUM, DECAY, momentum_dtype=stored)
+    return problem.step(lambda features, labels: head(features, labels).loss, optimizer)
 
 
 def sampled_rows(problem: Problem, labels: Tensor) -> Tensor:

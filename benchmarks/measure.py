@@ -58,18 +58,19 @@ def seconds(step: Step, devices: Sequence[torch.device]) -> float:
     return (time.perf_counter() - start) / steps
 
 
-def python_ms(step: Step, devices: Sequence[torch.device], repeats: int = 30) -> float:
-    """The host's own time for a step that replays CUDA graphs. On real GPUs that includes the launches."""
+def host_ms(step: Step, devices: Sequence[torch.device], launch_ms: float, repeats: int = 30) -> dict[str, float]:
+    """The host's own time for a step. Real GPUs' launches are part of it, and virtual ones' `launch_ms` is added."""
     if VIRTUAL:
-        return 1e3 * importlib.import_module("vgpu_host").python_seconds(step, repeats)
+        python = 1e3 * importlib.import_module("vgpu_host").python_seconds(step, repeats)
+        return {"Python ms": python, "host ms": python + launch_ms}
     timings = []
     for _ in range(repeats):
-        for gpu in devices:  # with empty queues, the host never blocks
+        for gpu in devices:  # from empty queues, the host blocks only after a thousand launches
             torch.cuda.synchronize(gpu)
         start = time.perf_counter()
         step()
         timings.append(time.perf_counter() - start)
-    return 1e3 * min(timings)
+    return {"host ms": 1e3 * min(timings)}
 
 
 def start_counting(devices: Sequence[torch.device]) -> Callable[[], dict[str, float]]:

@@ -4,6 +4,7 @@ Subtracting the simulator's time would not do, because it also empties the host'
 simulated once, and from then on it only allocates what it returned then.
 """
 
+import threading
 import time
 from unittest.mock import patch
 
@@ -12,9 +13,10 @@ import torch
 
 
 def python_seconds(step, repeats):
-    """This thread's least CPU time for `step`. Afterwards the GPUs' tensors hold garbage."""
+    """The least CPU time of all threads together for `step`. Afterwards the GPUs' tensors hold garbage."""
     with (
         patch.object(torch.cuda.CUDAGraph, "replay", lambda _: None),
+        patch.object(gpu, "has_values", False),
         patch.object(torch._C, "_nccl_all_reduce", lambda *_: None),
     ):
         scalar = torch.zeros((), device="cuda")
@@ -25,30 +27,35 @@ def python_seconds(step, repeats):
 
 def _time(step, repeats):
     simulate, stand_ins, timings = gpu.VirtualGPUs.__torch_dispatch__, {}, []
+    thread = threading.local()
 
     def dispatch(mode, func, types, args=(), kwargs=None):
-        nonlocal inside, operators
+        if getattr(thread, "is_simulating", False):  # a part of a composite operator
+            return simulate(mode, func, types, args, kwargs)
         start, kwargs = time.thread_time(), kwargs or {}
         if func.is_view or func.overloadpacket.__name__ in gpu.NO_KERNEL:
             result = func(*args, **kwargs)
         elif (kind := (func, *map(_kind, gpu.leaves((args, kwargs))))) in stand_ins:
             result = stand_ins[kind](*args, **kwargs)
         else:
-            with patch.object(gpu.VirtualGPUs, "__torch_dispatch__", simulate):  # for the parts of a composite one
-                result = simulate(mode, func, types, args, kwargs)
+            thread.is_simulating = True
+            result = simulate(mode, func, types, args, kwargs)
+            thread.is_simulating = False
             stand_ins[kind] = _stand_in(func, args, kwargs, result)
-        inside, operators = inside + time.thread_time() - start, operators + 1
+        inside.append(time.thread_time() - start)
         return result
 
     with patch.object(gpu.VirtualGPUs, "__torch_dispatch__", dispatch):
         for _ in range(1 + repeats):
-            inside, operators, start = 0.0, 0, time.thread_time()
+            inside, start = [], time.process_time()
             step()
-            timings.append(time.thread_time() - start - inside)
-    return min(timings), operators
+            timings.append(time.process_time() - start - sum(inside))
+    return min(timings), len(inside)
 
 
 def _kind(value):
+    if isinstance(value, float):  # such as a rate, which is another in each step
+        return float
     return (value.shape, value.dtype, value.device) if isinstance(value, torch.Tensor) else value
 
 
