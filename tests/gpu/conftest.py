@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from graph_helpers import small
+from gpu_helpers import small
 from helpers import assert_identical, run_train, saved, series
 from torch import nn
 

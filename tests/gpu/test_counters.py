@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from graph_helpers import small
+from gpu_helpers import small
 from helpers import ROOT, after_each_step, run_example, run_train
 from open_trainer import conditioned_flags, run_conditioned
 from torch import nn

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from graph_helpers import ALL
+from gpu_helpers import ALL
 from helpers import assert_same_change, refused, run_example, run_train, saved, series, start_loss_scale_at
 from open_trainer import Conditioned, WithTerms, conditioned_flags, run_conditioned
 from torch import nn

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from graph_helpers import Applies, small
+from gpu_helpers import Applies, small
 from helpers import run_train
 
 import train

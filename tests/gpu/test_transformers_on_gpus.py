@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from graph_helpers import ALL
+from gpu_helpers import ALL
 from helpers import call, run_train, series, small_vit, start_loss_scale_at
 
 import export

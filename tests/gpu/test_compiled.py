@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from graph_helpers import ALL, BUT_THE_BACKBONE, Applies, small
+from gpu_helpers import ALL, BUT_THE_BACKBONE, Applies, small
 from helpers import run_train, series
 from torch.utils._pytree import tree_map_only
 
