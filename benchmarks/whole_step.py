@@ -24,9 +24,9 @@ from utils.devices import autocast, parse_devices, prepare_devices
 from utils.options import DTYPES
 from utils.training.flags import parse_options
 
+from .arcface_torch import one_process
 from .contenders import margin_cross_entropy, sgd
 from .measure import VIRTUAL, Step, hardware, host_ms, markdown, measure, peak_mib
-from .arcface_torch import one_process
 
 FEATURE_DIM = 512
 

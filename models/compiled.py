@@ -23,11 +23,10 @@ class CompiledReplica(PixelsToOutputs):
             skip_nnmodule_hook_guards=False,  # or a hook that is added later would be ignored
             recompile_limit=8 * replicas,  # each counts by itself
         )
-        self._autograd_settings = torch._functorch.config.patch(
-            backward_pass_autocast="off",  # as in an eager step, so that a float32 layer gets a float32 gradient
-            force_non_lazy_backward_lowering=True,  # compile both passes at once
-            donated_buffer=False,  # a side loss goes backward a second time
-        )
+        autograd = torch._functorch.config
+        autograd.backward_pass_autocast = "off"  # as in an eager step, so that a float32 layer gets a float32 gradient
+        autograd.force_non_lazy_backward_lowering = True  # compile both passes at once
+        autograd.donated_buffer = False  # a side loss goes backward a second time
         self._buffer_tables = [layer._buffers for layer in backbone.modules() if layer._buffers]
         self._keeps_neck: bool | None = None
 
@@ -36,7 +35,7 @@ class CompiledReplica(PixelsToOutputs):
         buffers = [table.copy() for table in self._buffer_tables]
         if _before_recording not in torch._dynamo.callback_handler.start_callbacks:  # a reset removes it
             torch._dynamo.on_compile_start(_before_recording)
-        with self._dynamo_settings, self._autograd_settings:
+        with self._dynamo_settings:
             outputs = self._compiled(self.backbone, pixels, inputs)
         if _compilations() > compilations:
             say(f"compiled:   {self._name}, on {pixels.device}, in {time.perf_counter() - start:.0f} s")

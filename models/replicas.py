@@ -330,7 +330,9 @@ class Replicas:
                 if name in gradients and output[name].requires_grad  # before the neck of a frozen body, it doesn't
             ]
             if roots:
-                torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
+                # A CUDA graph that was recorded without `retain_graph` could not serve a side loss that starts later.
+                tensors, their_gradients = zip(*roots, strict=True)
+                torch.autograd.backward(tensors, their_gradients, retain_graph=self.cuda_graphs)
 
         if not gradients:
             return

@@ -1,4 +1,4 @@
-"""Run in a copy of the code with one edit of docs/extend/head.md: graphs, eager code and a dense head must agree."""
+"""Run in a copy of the code with one edit of docs/extend/head.md: it must agree with a dense head, and resume."""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,6 @@ from dense import error, whole
 from helpers import assert_identical, run_train, saved, series
 
 from train import Trainer
-from utils.graphs.graph import Graph
 
 SCALE, MARGIN, LR = 4, 0.35, 0.1
 
@@ -61,11 +60,7 @@ class BesideDense(Trainer):
 if __name__ == "__main__":
     out, flags = Path(sys.argv[2]), sys.argv[3:]
     flags += ["--gpus", "1,2", "--scale", SCALE, "--lr", LR, "--momentum", 0, "--weight_decay", 0]
-    run_train(*flags, "--max_steps", 3, "--no_cuda_graphs", "--out_dir", out / "eager", trainer=BesideDense)
-    replays, call = [], Graph.__call__
-    Graph.__call__ = lambda *arguments: replays.append(1) or call(*arguments)
-    for stop in (2, 3):
-        run_train(*flags, "--max_steps", stop, "--resume", "auto", "--out_dir", out / "graphs", trainer=BesideDense)
-    assert series(out / "graphs") == series(out / "eager")
-    assert_identical(saved(out / "graphs"), saved(out / "eager"))
-    assert len(replays) == 3 * 2 * 7
+    for name, stop in [("unbroken", 3), ("resumed", 2), ("resumed", 3)]:
+        run_train(*flags, "--max_steps", stop, "--resume", "auto", "--out_dir", out / name, trainer=BesideDense)
+    assert series(out / "resumed") == series(out / "unbroken")
+    assert_identical(saved(out / "resumed"), saved(out / "unbroken"))

@@ -27,6 +27,12 @@ def test_the_virtual_gpus_themselves(tmp_path):
     assert_all_pass("tests/vgpu/selftest.py", vgpu("--mib", 1024), tmp_path / "report.xml")
 
 
+@pytest.mark.parametrize("name", ["test_compiled.py", "test_memory.py"])
+def test_dry_run(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    assert_all_pass(f"tests/dry_run/{name}", vgpu("--dry-run", "--count", 2, "--mib", 38_000), tmp_path / "report.xml")
+
+
 def test_a_skipped_test_does_not_count_as_passed(tmp_path):
     (tmp_path / "test_half.py").write_text("import pytest\ndef test_a(): pass\ndef test_b(): pytest.skip()\n")
     with pytest.raises(AssertionError, match="test_b"):

@@ -2,19 +2,23 @@
 
 import gc
 import importlib
-import math
 
 import pytest
 import torch
 from gpu_helpers import small
-from helpers import assert_identical, run_train, saved, series
+from helpers import assert_same_change, run_train, saved, series
 from torch import nn
 
 from benchmarks.measure import VIRTUAL
 from heads.links import routes
 from models import BACKBONES
 from train import Trainer
-from utils.graphs.graph import Graph
+
+
+def pytest_runtest_logreport(report):
+    """At once, because a later test may hang or crash, and take pytest's summary with it."""
+    if report.failed:
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -59,26 +63,18 @@ def flags(flags, gpus):
 
 
 @pytest.fixture
-def compare(flags, gpus, tmp_path, monkeypatch, capsys):
-    """Trains with graphs, up to each of `stops`, and once without. Gives the replays of each step, and the notes."""
+def compare(flags, gpus, tmp_path, monkeypatch):
+    """Trains with --compile, up to each of `stops`, and once eagerly. Gives the graphs that each step replayed."""
 
-    def compare(*more, trainer=Trainer, layer=nn.Identity, stops=(4,), same=True):
+    def compare(*more, trainer=Trainer, layer=nn.Identity, stops=(4,), tolerance=1e-3):
         monkeypatch.setitem(BACKBONES, "small", lambda feature_dim, _: small(feature_dim, layer()))
-        command = [
-            *flags,
-            "--backbone",
-            "small",
-            "--gpus",
-            f"{gpus[1].index},{gpus[2].index}",
-            "--schedule",
-            "cosine",
-            *more,
-        ]
-        run_train(
-            *command, "--max_steps", stops[-1], "--no_cuda_graphs", "--out_dir", tmp_path / "eager", trainer=trainer
-        )
-        calls, replays, call = [], [], Graph.__call__
-        monkeypatch.setattr(Graph, "__call__", lambda *arguments: calls.append(1) or call(*arguments))
+        command = [*flags, "--backbone", "small", "--gpus", f"{gpus[1].index},{gpus[2].index}", "--lr", 1e-3, *more]
+        for name, steps in [("start", 0), ("eager", stops[-1])]:
+            run_train(
+                *command, "--no_compile_head", "--max_steps", steps, "--out_dir", tmp_path / name, trainer=trainer
+            )
+        calls, replays, replay = [], [], torch.cuda.CUDAGraph.replay
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: calls.append(1) or replay(graph))
 
         class Counting(trainer):
             def train_step(self, batch):
@@ -86,13 +82,12 @@ def compare(flags, gpus, tmp_path, monkeypatch, capsys):
                 super().train_step(batch)
                 replays.append(len(calls))
 
+        compiling = ["--compile"] if "--compile_head" in more else ["--compile", "--no_compile_head"]
         for stop in stops:
-            run_train(*command, "--max_steps", stop, "--resume", "auto", trainer=Counting)
-        if VIRTUAL and same:
-            assert series(tmp_path / "run") == series(tmp_path / "eager")
-            assert_identical(saved(tmp_path / "run"), saved(tmp_path / "eager"))
-        losses = [[math.nan if x is None else x for x in series(tmp_path / name)] for name in ("run", "eager")]
-        assert losses[0] == pytest.approx(losses[1], rel=1e-5 if VIRTUAL else 2e-2, nan_ok=True)
-        return replays, [line for line in capsys.readouterr().err.splitlines() if "without CUDA graphs" in line]
+            run_train(*command, *compiling, "--max_steps", stop, "--resume", "auto", trainer=Counting)
+        tolerance = tolerance if VIRTUAL else 0.1  # real GPUs multiply in TF32, and add in any order
+        assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "eager"), rel=tolerance / 10)
+        assert_same_change(*(saved(tmp_path / name) for name in ("run", "eager", "start")), tolerance)
+        return replays
 
     return compare

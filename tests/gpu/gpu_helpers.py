@@ -1,15 +1,20 @@
-"""A small backbone for the tests of CUDA graphs, and how many graphs a step of it replays on two GPUs."""
+"""A small backbone, which compiles quickly."""
 
 from torch import nn
 
+from benchmarks.measure import VIRTUAL
 from models import Backbone
-
-ALL = 2 * 7  # on each GPU: the replica's forward, backward and update, and the branch's four
-BUT_THE_BACKBONE = ALL - 2 * 2
 
 
 def small(feature_dim, *middle):
-    layers = [nn.Conv2d(3, 4, 3, 2, bias=False), nn.BatchNorm2d(4), *middle, nn.Dropout(0.1), nn.AdaptiveAvgPool2d(2)]
+    dropout = 0.1 if VIRTUAL else 0  # real compiled kernels draw other numbers than eager ones
+    layers = [
+        nn.Conv2d(3, 4, 3, 2, bias=False),
+        nn.BatchNorm2d(4),
+        *middle,
+        nn.Dropout(dropout),
+        nn.AdaptiveAvgPool2d(2),
+    ]
     return Backbone(
         nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, feature_dim, bias=False)), nn.BatchNorm1d(feature_dim)
     )
@@ -18,7 +23,7 @@ def small(feature_dim, *middle):
 class Applies(nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.function, self.calls = function, 0
+        self.function, self.shift = function, 0
 
     def forward(self, x):
         return self.function(self, x)

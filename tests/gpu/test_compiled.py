@@ -1,204 +1,147 @@
-"""CUDA graphs change no result. On virtual GPUs that means no bit; real kernels add in any order."""
+"""--compile runs the code as it is written: it follows the eager run, and replays PyTorch's CUDA graphs."""
 
 import gc
-import random
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
-from gpu_helpers import ALL, BUT_THE_BACKBONE, Applies, small
+from gpu_helpers import Applies, small
 from helpers import run_train, series
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
 from benchmarks.measure import VIRTUAL
 from data import Batch, Columns
-from examples.center_loss import CenterLoss
-from heads import MARGINS, ShardedHead
-from models import BACKBONES
+from models import BACKBONES, Backbone
+from models.backbones.iresnet import Float32Linear
 from train import Trainer
 from utils.cluster import Cluster
-from utils.graphs.graph import Graph
 from utils.training.flags import parse_options
 
-
-@pytest.mark.parametrize("loss", MARGINS)
-def test_every_loss(compare, loss):
-    assert compare("--loss", loss, stops=(3,)) == ([ALL] * 3, [])
+GAIN = 1.0
 
 
-@pytest.mark.parametrize(
-    "more",
-    [
-        ["--fp16", "--optimizer", "adamw", "--clip_grad_norm", 1, "--gradient_dtype", "fp16"],
-        ["--sample_rate", 0.5, "--num_classes", 200, "--workspace_mib", 0.02, "--loss", "curricularface"],
-        ["--micro_batches", 2, "--triplet", 1, "--images_per_identity", 2, "--precision", "bf16"],
-        ["--center_dtype", "bf16", "--sub_centers", 2, "--label_smoothing", 0.1, "--negative_filter", 0.5],
-        ["--freeze_body_steps", 3, "--body_lr", 1e-3, "--optimizer", "adam", "--ema", 0.5],
-    ],
-    ids=["skips", "sampling", "micro-batches", "bf16-centres", "unfreezing"],
-)
-def test_options_with_validation_and_resuming(compare, faces, tmp_path, more):
-    assert compare(*more, "--val_path", faces / "val", "--eval_every", 5, stops=(2, 7)) == ([ALL] * 7, [])
-    assert series(tmp_path / "run", "val/map")[-1] == pytest.approx(series(tmp_path / "eager", "val/map")[-1], abs=0.02)
-    assert 0 < series(tmp_path / "run", "train/skipped_steps")[-1] < 7 or "--fp16" not in more
+def test_changes_take_effect(compare, monkeypatch, capsys):
+    config, offset = SimpleNamespace(inner=SimpleNamespace(power=1)), 0.0
+
+    def layer(self, x):
+        return (GAIN * x + offset - self.shift).tanh() ** config.inner.power
+
+    class Changing(Trainer):
+        def train_step(self, batch):
+            nonlocal offset
+            (backbone,) = self.replicas.backbones
+            backbone.body[2].shift = 0.5 * (self.step >= 3)
+            monkeypatch.setitem(globals(), "GAIN", 1.0 + (self.step >= 4))
+            offset = 1.0 * (self.step >= 5)
+            config.inner.power = 1 + (self.step >= 6)
+            if self.step == 7:
+                backbone.body[0].register_forward_hook(lambda _, __, maps: maps.abs())
+            super().train_step(batch)
+
+    replays = compare("--gpus", 0, trainer=Changing, layer=lambda: Applies(layer), stops=(9,))
+    assert replays[1] == replays[-1] == 2
+    assert capsys.readouterr().out.count("compiled:   replica 1 of 1, on cuda:0") == 6
 
 
-def test_added_modules_heads_and_teachers(compare):
-    class Everything(CenterLoss):
+def test_a_thawed_body_a_validation_and_a_resume(compare, faces, tmp_path):
+    more = ["--compile_head", "--freeze_body_steps", 2, "--ema", 0.5, "--val_path", faces / "val", "--eval_every", 4]
+    replays = compare(*more, "--triplet", 1, "--images_per_identity", 2, stops=(5, 8))
+    assert replays[3:5] == replays[6:] == [4, 4]  # the validation after step 4 costs no graph
+    scores = series(tmp_path / "run", "val/map")  # it also validates where it stops
+    assert [scores[0], scores[2]] == pytest.approx(series(tmp_path / "eager", "val/map"), abs=0.02)
+
+
+@pytest.mark.parametrize("when", [1, 2, 3], ids=["compiling", "recording", "replaying"])
+def test_running_out_of_memory_frees_the_graphs_and_goes_on_without(compare, when):
+    class Hungry(Trainer):
+        def compute_loss(self, features, batch):
+            if self.step == when and self.replicas.micro_batches == 1:
+                torch.empty(2**42, device=features.device)
+            pools[:] = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
+            return super().compute_loss(features, batch)
+
+    pools = []
+    assert compare("--gpus", 0, trainer=Hungry)[when:] == [0] * (4 - when)
+    assert not pools
+
+
+def test_no_cuda_graphs_compiles_without_them(compare, capsys):
+    assert compare("--gpus", 0, "--no_cuda_graphs", stops=(3,)) == [0] * 3
+    assert "compiled:" in capsys.readouterr().out
+
+
+def test_two_replicas_on_a_gpu_a_teacher_and_a_second_batch(compare):
+    class TwoViews(Trainer):
         def build(self):
             super().build()
-            self.second = self.add("second", ShardedHead(16, 12, self.devices))
             self.teacher = self.add("teacher", self.replicate(lambda: small(16)).requires_grad_(False).eval())
 
         def compute_loss(self, features, batch):
             distance = (features - self.teacher(batch.images)).square().mean()
-            return super().compute_loss(features, batch) + self.second(features, batch.labels).loss + distance
-
-    assert compare(trainer=Everything) == ([ALL + 2 * 5] * 4, [])
-
-
-def test_a_second_batch_in_a_step_runs_eagerly(compare):
-    class TwoViews(Trainer):
-        def compute_loss(self, features, batch):
-            decay = sum(p.square().sum() for p in self.replicas.backbones[0].parameters())
             mirrored = self.replicas(batch.images.flip(2).pin_memory())
-            return super().compute_loss(features, batch) + super().compute_loss(mirrored, batch) + decay
+            return super().compute_loss(features, batch) + super().compute_loss(mirrored, batch) + distance
 
-    assert compare("--lr", 1e-4, trainer=TwoViews, same=False) == ([ALL - 2] * 4, [])
-
-
-def test_settings_that_change_are_captured_again(compare):
-    class Changing(Trainer):
-        def train_step(self, batch):
-            self.head.margin.margin = 0.1 if self.step < 2 else 0.5
-            for backbone in self.replicas.backbones:
-                backbone.body[3].p = 0.1 if self.step < 3 else 0.5
-            for component in self.components:
-                for each in component.optimizers:
-                    each.optimizer.param_groups[0]["weight_decay"] = 0 if self.step < 4 else 1
-            super().train_step(batch)
-
-    assert compare("--loss", "circle", trainer=Changing, stops=(5,)) == ([ALL] * 5, [])
+    assert compare("--gpus", "0,0", trainer=TwoViews)[-1] == 2 * 5
 
 
-def test_micro_batches_of_two_replicas_on_one_gpu_draw_their_own_numbers_again(flags, gpus, monkeypatch, capsys):
-    def noisy():
-        layer = Applies(lambda layer, x: x + 0 * layer.total.add_(layer.training * torch.rand((), device=x.device)))
-        layer.total = torch.zeros((), device=gpus[0])  # no buffer, which the second pass would put back
-        return layer
+class Centering(nn.Module):
+    """It replaces its buffer, and keeps a side loss."""
 
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4, 1, 1))
+
+    def forward(self, maps):
+        if self.training:
+            self.mean = 0.5 * self.mean + 0.5 * maps.detach().square().mean((0, 2, 3))[:, None, None]
+        self.side_loss = maps.tanh().square().mean()
+        return maps * self.mean
+
+
+def test_a_replaced_buffer_and_a_side_loss_that_starts_late(compare):
+    class WithSideLoss(Trainer):
+        def compute_loss(self, features, batch):
+            side_loss = self.replicas.backbones[0].body[2].side_loss if self.step > 3 else 0
+            return super().compute_loss(features, batch) + 10 * side_loss
+
+    assert compare("--gpus", 0, trainer=WithSideLoss, layer=Centering, stops=(6,))[-1] == 3
+
+
+@pytest.mark.parametrize("breaks_the_graph", [False, True])
+def test_a_change_in_place_after_the_neck_is_not_lost(compare, monkeypatch, breaks_the_graph):
+    def forward(self, images):
+        hidden = self.body(images)
+        if breaks_the_graph:
+            print(end="")
+        return self.neck(hidden).relu_()
+
+    monkeypatch.setattr(Backbone, "forward", forward)
+    assert compare("--gpus", "0,0", stops=(3,))[-1] >= 4
+
+
+def test_a_float32_layer_gets_a_float32_gradient(flags, monkeypatch):
     class Watching(Trainer):
-        def totals(self):
-            return [backbone.body[2].total.item() for backbone in self.replicas.backbones]
-
-        def compute_loss(self, features, batch):
-            self.after_forward = self.totals()
-            return super().compute_loss(features, batch)
-
-        def validate(self):
-            if self.step:
-                seen.append((self.totals(), [2 * total for total in self.after_forward]))
-
-    seen = []
-    monkeypatch.setitem(BACKBONES, "x", lambda dim, _: small(dim, noisy()))
-    flags += ["--gpus", f"{gpus[0].index},{gpus[0].index}", "--micro_batches", 2]
-    run_train(*flags, "--backbone", "x", "--max_steps", 1, trainer=Watching)
-    assert "without CUDA graphs" not in capsys.readouterr().err
-    assert seen[0][0] == pytest.approx(seen[0][1])
-
-
-def count(layer, x):
-    layer.calls += 1
-    return x.roll(layer.calls // 3, 1)
-
-
-def hooked():
-    layer = Applies(lambda _, x: x)
-    layer.register_forward_hook(lambda layer, _, x: count(layer, x))
-    return layer
-
-
-@pytest.mark.parametrize(
-    ("layer", "reason"),
-    [
-        (lambda: Applies(lambda _, x: x.flip(1) if random.random() < 0.3 else x), "draws random numbers"),
-        (lambda: Applies(lambda _, x: x.flip(1) if torch.rand(()) < 0.3 else x), "draws random numbers"),
-        (lambda: Applies(count), "changes Applies.calls each time"),
-        (lambda: Applies(lambda _, x: x.flip(1) if x.sum() > 0 else x), "can't be captured" if VIRTUAL else "wait"),
-        (hooked, "changes Applies.calls each time"),
-    ],
-    ids=["random.random", "torch.rand", "counter", "wait", "hook"],
-)
-def test_a_backbone_that_a_graph_would_freeze_is_caught_and_trains_correctly(compare, layer, reason):
-    replays, (note,) = compare(layer=layer)
-    assert replays == [BUT_THE_BACKBONE] * 4
-    assert reason in note
-
-
-def test_state_that_no_attribute_shows_is_caught_by_the_comparison(flags, monkeypatch, capsys):
-    def roll(layer, x):  # PyTorch's own functions are trusted, and this one counts the GPU's allocations
-        return x.roll(torch.cuda.memory_stats(x.device)["allocation.all.allocated"] % 97, 2) + 0
-
-    monkeypatch.setitem(BACKBONES, "x", lambda dim, _: small(dim, Applies(roll)))
-    run_train(*flags, "--backbone", "x", "--max_steps", 1)
-    assert "gives another result each time" in capsys.readouterr().err
-
-
-def test_a_replay_that_differs_is_never_used(compare, monkeypatch):
-    replay = Graph.replay
-    monkeypatch.setattr(Graph, "replay", lambda graph: tree_map_only(torch.Tensor, lambda x: x * 1.01, replay(graph)))
-    replays, notes = compare()
-    assert replays == [2] * 4  # the optimisers, which have no output
-    assert ["another result as a graph" in note for note in notes] == [True] * 3
-
-
-def test_a_layer_that_sets_itself_up_on_its_first_call(compare):
-    def once(layer, x):
-        layer.calls = 1
-        return x
-
-    replays, notes = compare(layer=lambda: Applies(once))
-    assert replays == [ALL - 4, ALL, ALL, ALL]
-    assert not notes
-
-
-def test_a_setting_that_changes_in_every_step_ends_the_graphs_of_its_part(compare):
-    class Restless(Trainer):
         def train_step(self, batch):
-            for backbone in self.replicas.backbones:
-                backbone.body[3].p = self.step / 10
             super().train_step(batch)
+            gradients.append(self.replicas.backbones[0].body[1].weight.grad.clone())
+            assert not torch.equal(gradients[-1], gradients[-1].bfloat16().float())
 
-    replays, (note,) = compare(trainer=Restless, stops=(6,))
-    assert replays[-1] == BUT_THE_BACKBONE
-    assert "every few steps" in note
-
-
-def test_running_out_of_memory_drops_the_graphs_and_captures_them_again(compare):
-    class Hungry(Trainer):
-        def compute_loss(self, features, batch):
-            loss = super().compute_loss(features, batch)
-            if self.step == 2 and self.replicas.micro_batches == 1:
-                torch.empty(2**42, device=features.device)
-            return loss
-
-    assert compare(trainer=Hungry) == ([ALL, ALL + 2 * 3, ALL, ALL], [])
+    gradients = []
+    monkeypatch.setitem(BACKBONES, "x", lambda dim, _: Backbone(nn.Sequential(nn.Flatten(), Float32Linear(768, dim))))
+    flags += ["--backbone", "x", "--gpus", 0, "--precision", "bf16", "--max_steps", 1, "--compile", "--no_compile_head"]
+    run_train(*flags, trainer=Watching)
+    assert gradients
 
 
-def test_compiled_code_in_graphs(compare, faces):
-    torch._dynamo.reset()
-    more = [
-        "--compile",
-        "--center_dtype",
-        "bf16",
-        "--precision",
-        "bf16",
-        "--val_path",
-        faces / "val",
-        "--eval_every",
-        2,
-    ]
-    assert compare(*more) == ([ALL] * 4, [])
+@pytest.mark.skipif(not VIRTUAL, reason="cuBLAS keeps memory of its own")
+def test_a_compiled_run_leaves_no_memory_behind(flags, monkeypatch):
+    monkeypatch.setitem(BACKBONES, "small", lambda feature_dim, _: small(feature_dim))
+    before = torch.cuda.memory_reserved(0)
+    run_train(*flags, "--backbone", "small", "--gpus", 0, "--max_steps", 3, "--compile", "--no_compile_head")
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved(0) == before
 
 
 def test_a_trainer_that_is_let_go_frees_its_memory(flags, gpus):

@@ -120,7 +120,7 @@ def test_nccl_meets_the_whole_gradient_before_the_head_is_allocated(four_gpus, f
 
 
 def test_compiled_replicas_never_run_backward_at_the_same_time(four_gpus, flags, monkeypatch):
-    """The first backward pass compiles, which two threads must not do at once."""
+    """A backward pass may compile or record a graph, which two threads must not do at once."""
     inside, most = [], []
 
     def spring(x, backward):
@@ -133,7 +133,7 @@ def test_compiled_replicas_never_run_backward_at_the_same_time(four_gpus, flags,
 
     monkeypatch.setattr(Trap, "spring", spring)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    run_train(*flags, "--max_steps", 1, "--compile", "--no_cuda_graphs")
+    run_train(*flags, "--max_steps", 1, "--compile")
     assert most == [1] * 4
 
 
@@ -201,6 +201,27 @@ def test_a_check_that_hangs_ends_with_the_usual_causes(four_gpus, gpus, monkeypa
     monkeypatch.setattr(utils.devices, "move", lambda x, to: (to != gpus[1] or ended.wait(60)) and move(x, to))
     utils.devices.check_links(gpus)
     assert "GPU 0 to GPU 1 hangs. The usual causes are the IOMMU and PCIe ACS" in capsys.readouterr().err
+
+
+def test_the_logged_peak_forgets_the_first_step_s_tuning(flags, gpus, tmp_path, monkeypatch):
+    def tune(step, _):
+        if step in (1, 5):
+            torch.empty(2**29, dtype=torch.uint8, device=gpus[1])
+
+    after_each_step(monkeypatch, tune)
+    run_train(*flags, "--max_steps", 9, "--log_every", 3)
+    assert [peak >= 0.5 for peak in series(tmp_path / "run", f"memory/cuda{gpus[1].index}")] == [False, True, False]
+
+
+def test_the_logged_peak_counts_what_the_graphs_hold(flags, tmp_path, monkeypatch):
+    def hungry(feature_dim, size):  # it keeps maps of 64 MiB for the backward pass
+        layers = [nn.Conv2d(3, 256, 1), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        return Backbone(nn.Sequential(*layers, nn.Linear(256, feature_dim)))
+
+    monkeypatch.setitem(BACKBONES, "hungry", hungry)
+    flags += ["--backbone", "hungry", "--image_size", 64, "--gpus", 0, "--max_steps", 3]
+    run_train(*flags, "--compile", "--no_compile_head")
+    assert series(tmp_path / "run", "memory/cuda0")[-1] > 64 / 1024
 
 
 def test_memory_stays_flat_over_300_steps(flags, gpus, faces, monkeypatch):

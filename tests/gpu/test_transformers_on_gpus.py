@@ -1,11 +1,11 @@
-"""Transformers with drop path, masking and checkpointing keep their CUDA graphs."""
+"""Transformers with drop path, masking and checkpointing on the CUDA path."""
 
 import pytest
 import torch
-from gpu_helpers import ALL
-from helpers import call, run_train, series, small_vit, start_loss_scale_at
+from helpers import assert_same_change, call, run_train, saved, series, small_vit, start_loss_scale_at
 
 import export
+from benchmarks.measure import VIRTUAL
 from embed import load_model
 
 TUNING = ["--layer_decay", 0.7, "--no_decay_norm_bias", "--bias_lr_scale", 2, "--grad_checkpointing"]
@@ -22,12 +22,12 @@ TUNING += ["--sample_rate", 0.5, "--num_classes", 200]  # so that the head draws
     ],
     ids=["timm", "face"],
 )
-def test_all_the_flags_on_four_gpus_give_eager_code_s_losses_resume_and_export(
-    network, compare, gpus, faces, tmp_path, monkeypatch
-):
+def test_all_the_flags_on_four_gpus_resume_and_export(network, flags, faces, tmp_path, monkeypatch):
     start_loss_scale_at(monkeypatch, 8.0)
-    four = ["--gpus", ",".join(str(gpu.index) for gpu in gpus)]
-    assert compare(*network, *TUNING, *four, stops=(2, 3)) == ([2 * ALL] * 3, [])
+    flags += [*network, *TUNING]
+    for name, stop in [("start", 0), ("unbroken", 3), ("run", 2), ("run", 3)]:
+        run_train(*flags, "--max_steps", stop, "--out_dir", tmp_path / name, "--resume", "auto")
+    assert_same_change(*(saved(tmp_path / name) for name in ("run", "unbroken", "start")), 0 if VIRTUAL else 0.1)
     assert series(tmp_path / "run", "train/skipped_steps")[-1] == 0
     call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / "model.onnx")
     images = sorted(faces.glob("val/*/0.png"))
@@ -35,17 +35,6 @@ def test_all_the_flags_on_four_gpus_give_eager_code_s_losses_resume_and_export(
     torch.testing.assert_close(onnx, ours, atol=1e-4, rtol=0)
 
 
-def test_checkpointing_inside_micro_batches(compare):
-    assert compare(*small_vit(), *TUNING, "--micro_batches", 2, stops=(2,)) == ([ALL] * 2, [])
-
-
-def test_compiled_checkpointing_keeps_its_graphs(flags, gpus, capsys):
-    face_vit = ["--backbone", "face_vit_t", "--backbone_args", "width=16", "depth=1", "--image_size", 18]
-    run_train(*flags, *face_vit, "--grad_checkpointing", "--compile", "--gpus", gpus[0].index, "--max_steps", 1)
-    assert "without CUDA graphs" not in capsys.readouterr().err
-
-
-def test_swin(compare):
-    swin = ["--backbone", "timm:swin_tiny_patch4_window7_224", "--pretrained", "none", "--image_size", 32]
-    swin += ["--backbone_args", "embed_dim=8", "depths=2,1", "num_heads=1,2", "window_size=4"]
-    assert compare(*swin, *TUNING, stops=(2,)) == ([ALL] * 2, [])
+def test_compiled_checkpointing_replays_graphs(compare):
+    face_vit = ["--backbone", "face_vit_t", "--image_size", 18, "--grad_checkpointing", "--gpus", 0]
+    assert compare(*face_vit, "--backbone_args", "width=16", "depth=1", "drop_path_rate=0", stops=(3,))[-1] == 2

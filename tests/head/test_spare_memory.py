@@ -8,10 +8,9 @@ from dense import whole
 from head_helpers import SGD, make_batch, make_head, run
 from helpers import assert_identical, run_train, saved
 
-import heads.tiled.spare
+import heads.memory
 import utils.options
-import utils.training.optimizers
-from heads import HeadSGD
+from heads import HeadSGD, ShardedHead
 from heads.tiled.sweep import Sweep
 from train import Trainer
 
@@ -41,18 +40,17 @@ def test_no_result_depends_on_how_much_is_kept(seed, monkeypatch, recomputed):
     options["workspace_mib"] = 1.5 * probabilities / 2**20
 
     def train(spare_bytes):
-        monkeypatch.setattr(heads.tiled.spare, "_on_host", lambda: spare_bytes)
         head = make_head(400, 1, options["center_dtype"] or torch.float32, **options)
         if compiles:
             monkeypatch.setattr(torch, "compile", lambda function, **_: function)
             head.compile()
+        head.am_branches[0].engine.spare_bytes = int(spare_bytes)
         optimizer = HeadSGD(head, **SGD)
         for _ in range(2):
             recomputed.clear()
             with torch.autocast("cpu", enabled=autocast):
                 run(head, "tiled", *make_batch(head, size))
             optimizer.step()
-            head.use_spare_memory()
         return [whole(head), *(state["momentum_buffer"] for state in optimizer.state.values())], len(recomputed)
 
     (expected, with_none), (partly, with_some), (wholly, with_plenty) = map(train, [0, probabilities / 4, 2**30])
@@ -68,15 +66,8 @@ def crowded(flags, monkeypatch):
     return [*flags, "--num_classes", 4000, "--max_steps", 5]
 
 
-@pytest.mark.parametrize(
-    ("more", "expected"),
-    [
-        ([], [True, False, False, False, False]),
-        (["--freeze_body_steps", 2], [True, True, True, False, False]),
-        (["--workspace_mib", 0.05], [True] * 5),
-    ],
-)
-def test_a_run_borrows_memory_after_its_peak_unless_it_is_given_a_limit(crowded, recomputed, more, expected):
+@pytest.mark.parametrize(("more", "expected"), [([], False), (["--workspace_mib", 0.05], True)])
+def test_a_run_takes_three_products_unless_it_is_given_a_limit(crowded, recomputed, more, expected):
     took_a_fourth_product = []
 
     class Watched(Trainer):
@@ -86,39 +77,21 @@ def test_a_run_borrows_memory_after_its_peak_unless_it_is_given_a_limit(crowded,
             took_a_fourth_product.append(bool(recomputed))
 
     run_train(*crowded, *more, trainer=Watched)
-    assert took_a_fourth_product == expected
+    assert took_a_fourth_product == [expected] * 5
 
 
 def test_a_run_resumes_exactly_with_another_amount_of_spare_memory(crowded, tmp_path, monkeypatch):
     run_train(*crowded, "--out_dir", tmp_path / "unbroken")
     run_train(*crowded, "--max_steps", 2)
-    monkeypatch.setattr(heads.tiled.spare, "_on_host", lambda: 50_000)
+    monkeypatch.setattr(heads.memory, "device_bytes", lambda _: 50_000)
     run_train(*crowded, "--resume", "auto")
     assert_identical(saved(tmp_path / "run"), saved(tmp_path / "unbroken"))
 
 
-def test_a_cgroup_s_limit_counts_on_the_host(monkeypatch):
-    monkeypatch.setattr(heads.tiled.spare, "_room_in_cgroups", lambda: [2**40, 2**20])
-    assert heads.tiled.spare._on_host() <= 2**20
-
-
-def test_it_is_given_back_for_the_momentum_of_a_body_that_the_user_thaws(crowded, monkeypatch, capsys):
-    class Thawing(Trainer):
-        def build(self):
-            super().build()
-            self.replicas.requires_grad_(False)
-
-        def train_step(self, batch):
-            self.replicas.requires_grad_(self.step > 2)
-            engines[:] = [branch.engine for branch in self.head.am_branches]
-            super().train_step(batch)
-
-    def tight(*arguments):
-        if any(engine.spare_bytes for engine in engines):
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return zero_state(*arguments)
-
-    engines, zero_state = [], utils.training.optimizers._zero_state
-    monkeypatch.setattr(utils.training.optimizers, "_zero_state", tight)
-    run_train(*crowded, trainer=Thawing)
-    assert "gives back what it had borrowed" in capsys.readouterr().err
+@pytest.mark.parametrize(("size", "spare"), [(16_000, 2000), (4000, 500), (3200, 100), (3000, 0), (1600, 0)])
+def test_the_shards_of_a_device_share_an_eighth_of_it_and_stay_within_half(size, spare, monkeypatch):
+    """In KiB. Each of the two has 200 of centres, and a workspace of 150."""
+    monkeypatch.setattr(heads.memory, "device_bytes", lambda _: size * 1024)
+    head = ShardedHead(128, 800, ["cpu", "cpu"], workspace_mib=150 / 1024)
+    head.use_spare_memory()
+    assert [branch.engine.spare_bytes for branch in head.am_branches] == [spare * 512] * 2

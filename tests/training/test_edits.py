@@ -126,6 +126,36 @@ def test_a_replaced_buffer_is_averaged_saved_and_resumed_as_one_changed_in_place
     assert_identical(saved(tmp_path / "unbroken"), saved(tmp_path / "run"))
 
 
+class Scaling(nn.Module):
+    """Its buffer is a single number, and has BatchNorm's after it."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+        self.norms = nn.Sequential(nn.BatchNorm2d(4), nn.BatchNorm2d(4))
+
+    def forward(self, maps):
+        self.calls += self.training
+        return self.norms(maps)
+
+
+def test_buffers_are_aligned_for_cudnn_and_stored_without_gaps(with_layer, tmp_path):
+    def train_step(self, batch):
+        Trainer.train_step(self, batch)
+        buffers = [buffer for backbone in self.replicas.backbones for buffer in backbone.buffers()]
+        assert {buffer.data_ptr() % 16 for buffer in buffers} == {0}
+        states[:] = [copy.deepcopy(dict(backbone.named_buffers())) for backbone in self.replicas.backbones]
+
+    states = []
+    assert_resumes_exactly(with_layer(Scaling), tmp_path, modified(train_step=train_step))
+    stored = torch.load(next(tmp_path.glob("*/checkpoints/step-000000007/process-0.pt")))["statistics"]
+    for state, flats in zip(states, stored, strict=True):  # as every release has written them
+        buffers = [buffer.flatten() for name, buffer in state.items() if name.startswith("body.")]
+        assert_identical(
+            flats, [torch.cat([b for b in buffers if b.dtype == kind]) for kind in (torch.float, torch.long)]
+        )
+
+
 def test_tensors_that_take_turns_as_a_buffer_keep_their_values(with_layer):
     turns = [torch.full((4, 1, 1), value) for value in (1.0, 2.0)]
 

@@ -41,7 +41,7 @@ def test_every_recipe_trains(recipe, faces, market, tmp_path):
         "face_vit": ["--image_size", 36, "--backbone_args", "depth=1"],
     }.get(recipe, [])
     run = ["--gpus", "cpu", "--num_workers", 0, "--max_steps", 3, "--log_every", 1, "--out_dir", tmp_path]
-    run += ["--no_compile_head"]  # which takes a minute; a test below has it
+    run += ["--no_compile", "--no_compile_head"]  # which takes minutes; a test below has it
 
     class Unsaved(Trainer):  # these backbones are hundreds of megabytes
         def save(self, at_the_end=False):
@@ -76,7 +76,7 @@ def plain_model(name, dim, size, start):
 
 
 def test_one_update_of_face(faces, tmp_path):
-    small = ["--backbone", "iresnet18", "--image_size", 16, "--no_compile_head"]
+    small = ["--backbone", "iresnet18", "--image_size", 16, "--no_compile", "--no_compile_head"]
     start, after, batch = one_update("face", faces / "train", tmp_path, *small)
     backbone, centers = plain_model("iresnet18", 512, (16, 16), start)
     features = backbone((batch.images.permute(0, 3, 1, 2).double() - 127.5) / 127.5)
@@ -92,7 +92,7 @@ def test_one_update_of_face(faces, tmp_path):
 
 @pytest.mark.parametrize("has_compiler", [True, False])
 @pytest.mark.parametrize("recipe", ["face", "glint360k", "adaface"])
-def test_a_face_recipe_sums_in_16_bits_and_compiles_the_head_if_it_can(
+def test_a_face_recipe_sums_in_16_bits_and_compiles_if_it_can(
     recipe, has_compiler, faces, tmp_path, monkeypatch, capsys
 ):
     def fails(*_):
@@ -102,12 +102,36 @@ def test_a_face_recipe_sums_in_16_bits_and_compiles_the_head_if_it_can(
     small = ["--backbone", "tiny", "--image_size", 16, "--batch_size", 8, "--gpus", "cpu", "--out_dir", tmp_path]
     trainer = run_train("--recipe", recipe, "--data_path", faces / "train", *small, trainer=Untrained)
     assert trainer.options.gradient_dtype == "fp16"
-    assert not trainer.replicas.compiled
+    assert trainer.replicas.compiled == has_compiler
     assert (trainer.head.am_branches[0].engine.fused is not None) == has_compiler
     assert ("No working C++ compiler" in capsys.readouterr().err) != has_compiler
     if not has_compiler:
         with refused("--compile: torch.compile fails here"):
             run_train("--recipe", recipe, "--data_path", faces / "train", *small, "--compile", trainer=Untrained)
+
+
+@pytest.mark.parametrize(
+    ("given", "backbone", "head"),
+    [
+        ("", False, False),
+        ("--compile", True, True),
+        ("--compile_head", False, True),
+        ("--no_compile_head --compile", True, False),
+        ("--recipe face_vit", True, True),
+        ("--recipe face --no_compile", False, True),
+        ("--recipe face --no_compile_head", True, False),
+        ("--recipe face --no_compile --no_compile_head", False, False),
+    ],
+)
+def test_what_the_flags_compile(given, backbone, head, flags, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    trainer = run_train(*flags, *given.split(), "--no_grad_checkpointing", trainer=Untrained)
+    assert (trainer.replicas.compiled, trainer.head.am_branches[0].engine.fused is not None) == (backbone, head)
+
+
+def test_compile_turns_the_head_on_in_a_resumed_run_too(flags, tmp_path):
+    run_train(*flags, "--max_steps", 1)
+    assert parse_options(["--resume", str(tmp_path / "run"), "--compile"]).compile_head
 
 
 def test_one_update_of_reid(market, tmp_path):

@@ -151,10 +151,10 @@ def test_nodes_that_disagree_are_told_before_step_1(flags, nodes, faces, tmp_pat
     assert not (tmp_path / "run").exists()
 
 
-def test_on_virtual_gpus_graphs_change_no_bit(flags, tmp_path):
-    flags += ["--no_freeze_bn", "--gpus", "0,1,2,3", "--batch_size", 16, "--max_steps", 3, "--gradient_dtype", "fp16"]
-    flags += ["--num_classes", 200, "--sample_rate", 0.5]
+def test_on_virtual_gpus_compiled_nodes_follow_eager_ones(flags, tmp_path):
+    flags += ["--no_freeze_bn", "--gpus", "0,0,1,1", "--batch_size", 16, "--max_steps", 3, "--gradient_dtype", "fp16"]
+    flags += ["--num_classes", 200, "--sample_rate", 0.5, "--lr", 1e-5]
     command = [*torchrun("--nproc_per_node", 2), "-m", "examples.center_loss", *flags]
-    assert "without CUDA graphs" not in python(*command, prefix=vgpu())
-    python(*command, "--no_cuda_graphs", "--out_dir", tmp_path / "eager", prefix=vgpu())
-    assert_identical(saved(tmp_path / "run"), saved(tmp_path / "eager"))
+    python(*command, "--out_dir", tmp_path / "eager", prefix=vgpu())
+    assert python(*command, "--compile", "--no_compile_head", prefix=vgpu()).count("compiled:") >= 2
+    assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "eager"), rel=1e-3)

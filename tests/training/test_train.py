@@ -247,7 +247,7 @@ def test_compile_reaches_the_backbone_and_the_tiles_but_not_validation(flags, fa
         graphs.append(graph.code)
         return graph
 
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=backend, dynamic=False))
     flags += ["--gpus", "cpu"]  # torch 2.9 compiles each replica apart, even on one device
     run_train(*flags, "--max_steps", 3)
     torch._dynamo.reset()
