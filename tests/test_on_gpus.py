@@ -1,5 +1,9 @@
 """Runs tests/gpu: on real GPUs where there are four, and on virtual ones otherwise."""
 
+import os
+import re
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -37,6 +41,37 @@ def test_a_skipped_test_does_not_count_as_passed(tmp_path):
     (tmp_path / "test_half.py").write_text("import pytest\ndef test_a(): pass\ndef test_b(): pytest.skip()\n")
     with pytest.raises(AssertionError, match="test_b"):
         assert_all_pass(tmp_path / "test_half.py", (), tmp_path / "report.xml")
+
+
+FAKE_PYTHON = """#!/bin/sh
+case "$*" in
+    *device_count*) echo 1 ;;
+    -c*) echo 1 x Card ;;
+    *"--gpus 0,0"*) echo "done at step 3" ;;
+    *"--recipe face"*) echo "error: no room"; exit 1 ;;
+    *pytest*) exec {python} -m pytest -p no:cacheprovider -p gpu.conftest {tests} ;;
+esac
+"""
+
+
+def test_the_script_for_real_gpus_shows_failures_and_time_outs(tmp_path):
+    (tests := tmp_path / "test_two.py").write_text(
+        "import time, pytest\n@pytest.fixture\ndef clean_gpus(): pass\n"
+        "def test_wrong(): assert 1 + 1 == 3\ndef test_hangs(): time.sleep(600)\n"
+    )
+    (fake := tmp_path / "python").write_text(FAKE_PYTHON.format(python=sys.executable, tests=tests))
+    fake.chmod(0o755)
+    settings = {"PYTHON": str(fake), "PARTS": "readme face tests", "LIMIT_SECONDS": "40"}
+    settings["PYTHONPATH"] = f"{ROOT}:{ROOT}/tests:{ROOT}/tests/gpu"
+    command = ["bash", ROOT / "benchmarks/on_gpus.sh", tmp_path / "results"]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "assert (1 + 1) == 3" in done.stdout
+    assert "in test_hangs" in done.stdout
+    table = (tmp_path / "results/summary.md").read_text()
+    assert done.stdout.endswith(table)
+    for row in ["readme . passed", "face . FAILED .*no room", "tests . TIMED OUT", "FAILED .*test_wrong"]:
+        assert re.search(row, table)
 
 
 def test_a_broken_link_is_named_and_routed_around(flags, frozen, tmp_path):

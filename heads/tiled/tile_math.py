@@ -57,8 +57,8 @@ def product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
 
 
 def over_rows(reduce: Callable[[Tensor, int], Tensor], matrix: Tensor) -> Tensor:  # [T, B] -> [B]
-    """`reduce(matrix, 0)`. On a GPU that would allocate up to 132 MiB of scratch memory, so there it has two stages."""
-    if matrix.is_cuda and len(matrix) > ROWS_AT_ONCE**2 // 4:
+    """`reduce(matrix, 0)`. On a GPU that would allocate up to 132 MiB of scratch memory, so there it goes in stages."""
+    if matrix.is_cuda and len(matrix) > 4 * ROWS_AT_ONCE:
         blocks, rest = matrix.tensor_split([len(matrix) // ROWS_AT_ONCE * ROWS_AT_ONCE])
         matrix = torch.cat([reduce(blocks.unflatten(0, (-1, ROWS_AT_ONCE)), 1), rest])
         return over_rows(reduce, matrix)

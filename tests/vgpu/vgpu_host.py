@@ -1,10 +1,9 @@
 """The time that a program's own Python takes on the host, with the kernels and the simulator taken out.
 
-Subtracting the simulator's time would not do, because it also empties the host's caches. So each kind of call is
-simulated once, and from then on it only allocates what it returned then.
+Subtracting the simulator's time would not do, because it also empties the host's caches. So one step is
+simulated, and from then on each kind of call only allocates what it returned then.
 """
 
-import threading
 import time
 from unittest.mock import patch
 
@@ -14,43 +13,45 @@ import torch
 
 def python_seconds(step, repeats):
     """The least CPU time of all threads together for `step`. Afterwards the GPUs' tensors hold garbage."""
-    with (
-        patch.object(torch.cuda.CUDAGraph, "replay", lambda _: None),
-        patch.object(gpu, "has_values", False),
-        patch.object(torch._C, "_nccl_all_reduce", lambda *_: None),
-    ):
-        scalar = torch.zeros((), device="cuda")
-        way_in, _ = _time(lambda: [scalar.neg() for _ in range(200)], repeats)  # from PyTorch into the simulator
-        seconds, operators = _time(step, repeats)
+    scalar = torch.zeros((), device="cuda")
+    way_in, _ = _time(lambda: [scalar.neg() for _ in range(200)], repeats)  # from PyTorch into the simulator
+    seconds, operators = _time(step, repeats)
     return seconds - way_in / 200 * operators
 
 
 def _time(step, repeats):
     simulate, stand_ins, timings = gpu.VirtualGPUs.__torch_dispatch__, {}, []
-    thread = threading.local()
 
-    def dispatch(mode, func, types, args=(), kwargs=None):
-        if getattr(thread, "is_simulating", False):  # a part of a composite operator
-            return simulate(mode, func, types, args, kwargs)
+    def learn(mode, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        kind, result = _kind_of_call(func, args, kwargs), simulate(mode, func, types, args, kwargs)
+        stand_ins[kind] = _stand_in(func, args, kwargs, result)
+        return result
+
+    def stand_in(mode, func, types, args=(), kwargs=None):
         start, kwargs = time.thread_time(), kwargs or {}
-        if func.is_view or func.overloadpacket.__name__ in gpu.NO_KERNEL:
-            result = func(*args, **kwargs)
-        elif (kind := (func, *map(_kind, gpu.leaves((args, kwargs))))) in stand_ins:
-            result = stand_ins[kind](*args, **kwargs)
-        else:
-            thread.is_simulating = True
-            result = simulate(mode, func, types, args, kwargs)
-            thread.is_simulating = False
-            stand_ins[kind] = _stand_in(func, args, kwargs, result)
+        has_no_kernel = func.is_view or func.overloadpacket.__name__ in gpu.NO_KERNEL
+        result = (func if has_no_kernel else stand_ins[_kind_of_call(func, args, kwargs)])(*args, **kwargs)
         inside.append(time.thread_time() - start)
         return result
 
-    with patch.object(gpu.VirtualGPUs, "__torch_dispatch__", dispatch):
-        for _ in range(1 + repeats):
+    with patch.object(gpu.VirtualGPUs, "__torch_dispatch__", learn):
+        step()
+    with (
+        patch.object(gpu.VirtualGPUs, "__torch_dispatch__", stand_in),
+        patch.object(gpu, "has_values", False),
+        patch.object(torch.cuda.CUDAGraph, "replay", lambda _: None),
+        patch.object(torch._C, "_nccl_all_reduce", lambda *_: None),
+    ):
+        for _ in range(repeats):
             inside, start = [], time.process_time()
             step()
             timings.append(time.process_time() - start - sum(inside))
     return min(timings), len(inside)
+
+
+def _kind_of_call(func, args, kwargs):
+    return func, *map(_kind, gpu.leaves((args, kwargs)))
 
 
 def _kind(value):
