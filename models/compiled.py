@@ -21,6 +21,7 @@ class CompiledReplica(PixelsToOutputs):
         self._compiled = torch.compile(run_backbone, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
         self._dynamo_settings = torch._dynamo.config.patch(
             skip_nnmodule_hook_guards=False,  # or a hook that is added later would be ignored
+            use_recursive_dict_tags_for_guards=False,  # it can crash, and is on before torch 2.12
             recompile_limit=8 * replicas,  # each counts by itself
         )
         autograd = torch._functorch.config

@@ -36,7 +36,7 @@ def test_changes_take_effect(compare, monkeypatch, capsys):
             offset = 1.0 * (self.step >= 5)
             config.inner.power = 1 + (self.step >= 6)
             if self.step == 7:
-                backbone.body[0].register_forward_hook(lambda _, __, maps: maps.abs())
+                backbone.body[0].register_forward_hook(lambda _, __, maps: maps.tanh())
             super().train_step(batch)
 
     replays = compare("--gpus", 0, trainer=Changing, layer=lambda: Applies(layer), stops=(9,))

@@ -169,7 +169,8 @@ def test_nan_in_one_place_skips_the_step_everywhere(flags, gpus, tmp_path, monke
     before = saved(run)
 
     def spring(x, backward):
-        return x * torch.nan if x.device == gpus[3] and backward == (where == "backward") else x
+        is_in_the_step = backward or x.requires_grad  # and not in the check of the network, which may share that GPU
+        return x * torch.nan if is_in_the_step and x.device == gpus[3] and backward == (where == "backward") else x
 
     def poisoned(branch, *arguments):
         return sweep(branch, *arguments) * (torch.nan if branch.classes.start == 6 else 1)
