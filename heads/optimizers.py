@@ -300,10 +300,9 @@ def _notice_other_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> Non
         if not waiting:
             continue
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        holds_only_the_head = held <= set(map(id, head.parameters()))
         for branch in waiting:
             if id(branch.weight) in held:
-                if holds_only_the_head:
+                if held <= set(map(id, head.parameters())):
                     raise RuntimeError(OTHER_OPTIMIZER)
                 branch.engine.was_skipped = True
 

@@ -29,7 +29,7 @@ class FlatGradient:
 
     def collect(self) -> None:
         """Move each `.grad` into the buffer. An unused parameter gets zeros."""
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+        gradients = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in self.parameters]
         if gradients:
             torch._foreach_copy_(self.views, gradients)
         for parameter, view in zip(self.parameters, self.views, strict=True):

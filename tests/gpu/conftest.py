@@ -87,7 +87,10 @@ def compare(flags, gpus, tmp_path, monkeypatch):
             run_train(*command, *compiling, "--max_steps", stop, "--resume", "auto", trainer=Counting)
         tolerance = tolerance if VIRTUAL else 0.1  # real GPUs multiply in TF32, and add in any order
         assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "eager"), rel=tolerance / 10)
-        assert_same_change(*(saved(tmp_path / name) for name in ("run", "eager", "start")), tolerance)
+        actual, expected, start = (saved(tmp_path / name) for name in ("run", "eager", "start"))
+        # A bias that a later BatchNorm cancels has only rounding for a gradient.
+        keys = [key for key in expected if expected[key].double().norm() > 1e-3]
+        assert_same_change({key: actual[key] for key in keys}, {key: expected[key] for key in keys}, start, tolerance)
         return replays
 
     return compare

@@ -62,7 +62,9 @@ def test_margins_for_each_class_give_the_cpu_s_result(flags, smooth, tmp_path, l
 
     more = ["--loss", loss, "--lr", 1e-5, *smooth]
     run_train(*flags, *more, "--max_steps", 3, trainer=ByClass)
-    run_train(*flags, *more, "--gpus", "cpu,cpu", "--max_steps", 3, "--out_dir", tmp_path / "cpu", trainer=ByClass)
+    run_train(
+        *flags, *more, "--gpus", "cpu,cpu,cpu,cpu", "--max_steps", 3, "--out_dir", tmp_path / "cpu", trainer=ByClass
+    )
     assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "cpu"), rel=5e-3)
 
 
