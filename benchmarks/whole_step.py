@@ -167,7 +167,7 @@ def main() -> None:
         "--ours_only", action="store_const", dest="steps", const=["shardhead"], help="--steps shardhead"
     )
     args = parser.parse_args()
-    devices, rows = parse_devices(args.gpus), []
+    devices, rows = parse_devices(args.gpus), list[dict]()
     names = [name for name in STEPS if devices[0].type == "cuda" or name not in NEED_GPUS]
     if not set(args.steps or ()) <= set(names):
         parser.error(f"--steps {' and '.join(NEED_GPUS)} need GPUs: without any, run this under tests/vgpu/vgpu")
