@@ -46,7 +46,7 @@ class Branch(nn.Module):
     def target_logits(self, scaled_features: Tensor, target_index: Tensor, tiled: bool = True) -> Tensor:
         """[B] each sample's target logit before the margin, never in half precision. 0 for other shards' classes."""
         if tiled:
-            return self.engine.target_logits(self.logits_of_targets, self.weight, scaled_features, target_index)
+            return self.logits_of_targets(scaled_features, *self.engine.target_centers(self.weight, target_index))
         return self.logits_of_targets(scaled_features, *target_centers(self.weight, target_index, self.sub_centers))
 
     def logits_of_targets(self, scaled_features: Tensor, centers: Tensor, is_here: Tensor) -> Tensor:

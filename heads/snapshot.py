@@ -14,8 +14,7 @@ class Snapshot:
     then stand in for those that were saved.
     """
 
-    def __init__(self, tensors: Sequence[Tensor] = (), on_host: bool = False) -> None:
-        self._on_host = on_host
+    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
         self._layout: list[tuple] = []
         self._copies: list[Tensor] = []
         self.save(tensors)
@@ -30,7 +29,7 @@ class Snapshot:
         """It allocates nothing if the tensors are like the last ones."""
         if not self.fits(tensors):
             self._layout = _layout(tensors)
-            self._copies = [torch.empty_like(tensor, device="cpu" if self._on_host else None) for tensor in tensors]
+            self._copies = [torch.empty_like(tensor) for tensor in tensors]
         self._tensors = tensors
         copy_all(self._copies, tensors)
 
@@ -49,13 +48,13 @@ class Snapshot:
 
 
 @torch.no_grad()
-def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor], non_blocking: bool = False) -> None:
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """In one launch for each device and dtype."""
     groups = defaultdict(list)
     for target, source in zip(targets, sources, strict=True):
-        groups[target.device, source.device, source.dtype].append((target, source))
+        groups[source.device, source.dtype].append((target, source))
     for pairs in groups.values():
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs], non_blocking)
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def _layout(tensors: Sequence[Tensor]) -> list[tuple]:

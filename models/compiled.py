@@ -1,22 +1,23 @@
 """`--compile`: a replica's forward and backward pass, fused by torch.compile and replayed as PyTorch's CUDA graphs."""
 
 import time
+from uuid import uuid4
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from heads.links import wait_for_gpus
 from utils.messages import say
 
 from .backbone import Backbone
-from .outputs import Inputs, NeckCall, Outputs, PixelsToOutputs, run_backbone
+from .outputs import Inputs, NeckListener, Outputs, PixelsToOutputs, run_backbone
 
 
 class CompiledReplica(PixelsToOutputs):
     """PyTorch compiles it in its first call, and again whenever a value that it read has changed."""
 
     def __init__(self, backbone: Backbone, cuda_graphs: bool, position: int, replicas: int) -> None:
-        super().__init__(backbone)
+        super().__init__(backbone, _CompiledNeckListener())
         self._name = f"replica {position + 1} of {replicas}"
         self._compiled = torch.compile(run_backbone, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
         self._dynamo_settings = torch._dynamo.config.patch(
@@ -29,7 +30,6 @@ class CompiledReplica(PixelsToOutputs):
         autograd.force_non_lazy_backward_lowering = True  # compile both passes at once
         autograd.donated_buffer = False  # a side loss goes backward a second time
         self._buffer_tables = [layer._buffers for layer in backbone.modules() if layer._buffers]
-        self._keeps_neck: bool | None = None
 
     def _run(self, pixels: Tensor, inputs: Inputs) -> Outputs:
         start, compilations = time.perf_counter(), _compilations()
@@ -40,20 +40,31 @@ class CompiledReplica(PixelsToOutputs):
             outputs = self._compiled(self.backbone, pixels, inputs)
         if _compilations() > compilations:
             say(f"compiled:   {self._name}, on {pixels.device}, in {time.perf_counter() - start:.0f} s")
-            self._keeps_neck = None
         for table, before in zip(self._buffer_tables, buffers, strict=True):
             for name, buffer in table.items():
                 if buffer is not None and buffer is not before.get(name):
                     table[name] = buffer.clone()  # a buffer that the pass has replaced would lie in the graph's memory
         return outputs
 
-    def _is_unchanged(self, neck: NeckCall) -> bool:
-        """Compiled code keeps no versions. So this compares the values, which waits, once after each compilation."""
-        if neck.copy is None:
-            return super()._is_unchanged(neck)
-        if self._keeps_neck is None:
-            self._keeps_neck = torch.allclose(neck.after.detach(), neck.copy, rtol=0, atol=0, equal_nan=True)
-        return self._keeps_neck
+
+class _CompiledNeckListener(NeckListener):
+    """Compiled code keeps no versions. So this compares the values, which waits, but only once for each compilation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._name_of_compilation = torch.compiler.assume_constant_result(lambda: uuid4().hex)
+        self._copies: dict[str, Tensor] = {}  # of the last output, under that name
+        self._verdicts: dict[str, bool] = {}
+
+    def __call__(self, neck: nn.Module, arguments: tuple[Tensor, ...], result: Tensor) -> None:
+        super().__call__(neck, arguments, result)
+        self._copies = {self._name_of_compilation(): result.detach().clone()} if torch.compiler.is_compiling() else {}
+
+    def is_unchanged(self, result: Tensor) -> bool:
+        for name, copy in self._copies.items():
+            if name not in self._verdicts:
+                self._verdicts[name] = torch.allclose(result.detach(), copy, rtol=0, atol=0, equal_nan=True)
+        return super().is_unchanged(result) and all(self._verdicts[name] for name in self._copies)
 
 
 def _compilations() -> int:

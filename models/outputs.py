@@ -68,22 +68,19 @@ def after_the_neck(backbones: Sequence[Backbone]) -> Iterator[None]:
             backbone.embed_before_neck = usually
 
 
-class NeckCall(NamedTuple):
-    before: Tensor
-    after: Tensor
-    copy: Tensor | None  # of `after`, in compiled code
-
-
-class _NeckListener:
+class NeckListener:
     """A hook that stays on a replica's neck. It does not refer to the backbone, which would make a cycle."""
 
     def __init__(self) -> None:
-        self.calls: list[NeckCall] | None = None  # while someone listens
+        self.calls: list[tuple[Tensor, Tensor]] | None = None  # the neck's input and output, while someone listens
 
     def __call__(self, neck: nn.Module, arguments: tuple[Tensor, ...], result: Tensor) -> None:
         if self.calls is not None:
-            copy = result.detach().clone() if torch.compiler.is_compiling() else None
-            self.calls.append(NeckCall(arguments[0], result, copy))
+            self.calls.append((arguments[0], result))
+
+    def is_unchanged(self, result: Tensor) -> bool:
+        """Whether nothing has changed the neck's last output in place."""
+        return not result.is_inference() and result._version == 0
 
 
 def run_backbone(backbone: Backbone, pixels: Tensor, inputs: Inputs) -> Outputs:
@@ -97,14 +94,14 @@ class PixelsToOutputs:
     with the statistics of the whole batch.
     """
 
-    def __init__(self, backbone: Backbone) -> None:
-        self.backbone, self._listener = backbone, _NeckListener()
+    def __init__(self, backbone: Backbone, listener: NeckListener | None = None) -> None:
+        self.backbone, self._listener = backbone, listener or NeckListener()
         self._hook = backbone.neck.register_forward_hook(self._listener, prepend=True)
 
     def __call__(self, pixels: Tensor, inputs: Inputs) -> Outputs:
         """uint8 [B, H, W, 3] -> the outputs, with half precision turned into float32."""
         backbone = self.backbone
-        calls: list[NeckCall] = []
+        calls: list[tuple[Tensor, Tensor]] = []
         self._listener.calls = calls
         try:
             outputs = self._run(pixels, inputs)
@@ -112,10 +109,10 @@ class PixelsToOutputs:
             self._listener.calls = None
         from_batch_norm = False
         if calls:
-            before, after, _ = calls[-1]
+            before, after = calls[-1]
             is_straight = outputs.setdefault(BEFORE_NECK, before) is before and outputs[FEATURES] is after
             if is_straight and type(backbone.neck) is nn.BatchNorm1d and backbone.neck.training:
-                from_batch_norm = self._is_unchanged(calls[-1])
+                from_batch_norm = self._listener.is_unchanged(after)
         outputs = {name: _in_full_precision(output) for name, output in outputs.items()}
         outputs[FEATURES].from_batch_norm = from_batch_norm  # type: ignore[attr-defined]
         return outputs
@@ -125,10 +122,6 @@ class PixelsToOutputs:
 
     def _run(self, pixels: Tensor, inputs: Inputs) -> Outputs:
         return run_backbone(self.backbone, pixels, inputs)
-
-    def _is_unchanged(self, neck: NeckCall) -> bool:
-        """Whether nothing has changed the neck's output in place."""
-        return not neck.after.is_inference() and neck.after._version == 0
 
 
 class JoinedOutputs(Mapping[str, Tensor]):

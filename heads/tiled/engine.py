@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,8 +15,6 @@ from .gradients import PendingGradient, SweepFunction, collect
 from .sweep import Sweep
 from .tile_math import NegativeLogits
 from .tiles import Job, Tile, Workspace
-
-LogitsOfTargets = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `Branch.logits_of_targets`
 
 OTHER_OPTIMIZER = (
     "another optimiser holds the head's centres, but their gradient goes to a HeadSGD or HeadAdamW that is still "
@@ -45,13 +43,12 @@ class Engine:
 
     # Forward
 
-    def target_logits(
-        self, logits_of: LogitsOfTargets, weight: Tensor, scaled_features: Tensor, target_index: Tensor
-    ) -> Tensor:
+    def target_centers(self, weight: Tensor, target_index: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sample's own centres [B, K, D], and whether its class is this branch's [B]."""
         if not self.defers(weight):
-            return logits_of(scaled_features, *target_centers(weight, target_index, self.sub_centers))
+            return target_centers(weight, target_index, self.sub_centers)
         centers, is_here = target_centers(weight.detach(), target_index, self.sub_centers)
-        return logits_of(scaled_features, collect(centers, target_index, self.pending.targets, weight), is_here)
+        return collect(centers, target_index, self.pending.targets, weight), is_here
 
     def sweep(
         self,

@@ -89,16 +89,12 @@ class Sweep:
     def recall(self, tile: Tile, weights: Tensor) -> tuple[Kept, Tensor | None]:
         """What forward kept of this tile if that is still there, or else the same anew; and `dtotal_dproduct`."""
         is_own_tile = tile.workspace is self.workspace and self.walked(tile)
-        if is_own_tile and tile.start in self._kept and self.holds(tile.workspace):
+        if is_own_tile and tile.start in self._kept and self.workspace.claim is self.claim:  # no later sweep's
             return self._kept[tile.start], None
         centers, norms = self._unit_centers(tile, weights)
         # From the same maximum it is the same in every bit, so no result depends on how much was kept.
         terms = self._terms(tile, centers, self._maxima[tile.start] if is_own_tile else self.running_max, None)
         return Kept(terms.dexp_dproduct, terms.running_max, norms), terms.dtotal_dproduct
-
-    def holds(self, workspace: Workspace) -> bool:
-        """Whether no later sweep has overwritten what this one kept there."""
-        return workspace.claim is self.claim
 
     def walked(self, tile: Tile) -> bool:
         """Whether the tile is cut from the classes that this sweep walked, and not from a wider set."""

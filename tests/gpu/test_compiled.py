@@ -114,10 +114,19 @@ def test_a_change_in_place_after_the_neck_is_not_lost(compare, monkeypatch, brea
         hidden = self.body(images)
         if breaks_the_graph:
             print(end="")
-        return self.neck(hidden).relu_()
+        features = self.neck(hidden)
+        return features.relu_() if clips else features
 
+    class Alternating(Trainer):
+        def train_step(self, batch):
+            nonlocal clips
+            clips = self.step % 2 == 1
+            super().train_step(batch)
+            clips = True
+
+    clips = True
     monkeypatch.setattr(Backbone, "forward", forward)
-    assert compare("--gpus", "0,0", stops=(3,))[-1] >= 4
+    assert compare("--gpus", "0,0", trainer=Alternating, stops=(5,))[-1] >= 4
 
 
 def test_a_float32_layer_gets_a_float32_gradient(flags, monkeypatch):

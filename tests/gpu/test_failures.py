@@ -21,9 +21,11 @@ from helpers import (
 from torch import nn
 
 import utils.devices
+import utils.training.optimizers
 from heads.branch import Branch
 from heads.links import routes
 from models import BACKBONES, Backbone
+from train import Trainer
 
 
 def limit_memory(mib):
@@ -95,6 +97,26 @@ def test_a_step_that_runs_out_is_undone_whole(flags, gpus, tmp_path, monkeypatch
     run_train(*flags)
     # Real GPUs' kernels add in any order, so not in every bit.
     assert_same_change(saved(tmp_path / "run"), saved(tmp_path / "in_pieces"), saved(tmp_path / "start"), 1e-3)
+
+
+def test_the_momentum_of_a_thawed_body_is_allocated_while_the_step_can_be_undone(flags, monkeypatch, capsys):
+    class Thawing(Trainer):
+        def build(self):
+            super().build()
+            self.replicas.requires_grad_(False)
+
+        def train_step(self, batch):
+            self.replicas.requires_grad_(self.step > 1)
+            super().train_step(batch)
+
+    def tight(*arguments):
+        monkeypatch.setattr(utils.training.optimizers, "_zero_state", zero_state)
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    zero_state = utils.training.optimizers._zero_state
+    monkeypatch.setattr(utils.training.optimizers, "_zero_state", tight)
+    run_train(*flags, "--max_steps", 2, trainer=Thawing)
+    assert "going on with --micro_batches 2" in capsys.readouterr().err
 
 
 def test_cudnn_s_failure_is_retried_but_not_blamed_on_memory_alone(flags, monkeypatch, capsys):

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from dense import DenseHead, error, whole
+from gpu_helpers import Applies, small
 from head_helpers import check_contract, make_batch, make_head, run, run_dense
 from helpers import after_each_step, assert_identical, call, refused, run_train, saved, series
 from torch import nn
@@ -75,6 +76,16 @@ def test_a_backbone_with_a_bound_method_and_a_lambda_trains_as_on_the_cpu(flags,
     assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "cpu"), rel=5e-3)  # TF32, on real GPUs
     for backbone in seen[-1][1:]:
         assert_identical(*([p.cpu() for p in each.parameters()] for each in (backbone, seen[-1][0])))
+
+
+def test_micro_batches_of_two_replicas_on_one_gpu_draw_their_own_numbers_again(flags, gpus, monkeypatch):
+    draws = []
+    noisy = Applies(lambda _, x: draws.append(torch.rand((), device=x.device)) or x if x.requires_grad else x)
+    monkeypatch.setitem(BACKBONES, "noisy", lambda dim, _: small(dim, noisy))
+    flags += ["--backbone", "noisy", "--gpus", f"{gpus[0].index},{gpus[0].index}"]
+    run_train(*flags, "--micro_batches", 2, "--max_steps", 1)
+    assert len({draw.item() for draw in draws}) == 4
+    assert_identical(draws[:4], draws[4:])
 
 
 def test_an_fp16_run_whose_first_step_overflows_goes_on_to_learn(flags, gpus, tmp_path):

@@ -134,7 +134,7 @@ def test_what_the_examples_import_is_public():
 
 
 def test_a_batch_takes_the_way_that_the_code_s_page_shows(flags):
-    way = (ROOT / "docs/code.md").read_text().split("### On GPUs")[0]
+    way = (ROOT / "docs/code.md").read_text().split("### Other ways")[0]
     shown = re.findall(r"^\| `(\S+\.py)` \| `(\S+)` \|", way, re.MULTILINE)
     called = {}
 

@@ -221,7 +221,7 @@ def finish(components: Components, options: Options, processes: int) -> None:
 def _compile(components: Components, options: Options) -> None:
     """The work itself is done in the first step."""
     if options.compile:
-        note("the first step compiles the backbone for each GPU in turn, which can take minutes; --no_compile does not")
+        note("the first step compiles the backbone for each GPU, which can take minutes; --no_compile skips that")
         for replicas in components.replicas():
             replicas.compile(options.cuda_graphs)
     if options.compile_head:

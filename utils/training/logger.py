@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -94,7 +95,7 @@ class Logger:
             seconds = time.perf_counter() - self._since
             line["speed/samples_per_second"] = self._steps * self._options.batch_size / seconds
             line["speed/share_waiting_for_data"] = self._waited / seconds
-            line |= {f"memory/{str(device).replace(':', '')}": _peak_gib(device) for device in self._devices}
+            line |= {f"memory/{str(device).replace(':', '')}": gib for device, gib in _peaks_gib(self._devices).items()}
             self._scalars(step, line)
             for tag, vector in vectors.items():
                 with self._drawing(tag):
@@ -194,13 +195,15 @@ def _numbers(scalars: Mapping[str, Any]) -> dict[str, float]:
     return {tag: as_number(value, f'self.scalars["{tag}"]') for tag, value in scalars.items()}
 
 
-def _peak_gib(device: torch.device) -> float:
-    if device.type != "cuda":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-    # A CUDA graph's replay allocates nothing. It works in a pool, which holds its memory all the time.
-    pools = [s for s in torch.cuda.memory_snapshot() if s["device"] == device.index and any(s["segment_pool_id"])]
-    held = torch.cuda.memory_allocated(device) + sum(s["total_size"] - s["allocated_size"] for s in pools)
-    return max(torch.cuda.max_memory_allocated(device), held) / 2**30
+def _peaks_gib(devices: list[torch.device]) -> dict[torch.device, float]:
+    if devices[0].type != "cuda":
+        unit = 2**30 if sys.platform == "darwin" else 2**20
+        return {devices[0]: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit}
+    held = Counter({device.index: torch.cuda.memory_allocated(device) for device in devices})
+    for segment in torch.cuda.memory_snapshot():
+        if any(segment["segment_pool_id"]):  # a CUDA graph's replay allocates nothing, but its pool holds this much
+            held[segment["device"]] += segment["total_size"] - segment["allocated_size"]
+    return {device: max(torch.cuda.max_memory_allocated(device), held[device.index]) / 2**30 for device in devices}
 
 
 def step_profiler(run: Path, steps: int) -> profile:

@@ -37,7 +37,7 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
     backbone = " ".join([options.backbone, *(f"{key}={value}" for key, value in options.backbone_settings.items())])
     more = f"up to {size_text(working)} more"
     if options.workspace_mib is None and working >= options.own_workspace_mib * 2**20:
-        more += ", plus up to an eighth of its device where that saves time"
+        more += "; if it leaves half of its device free, it may take an eighth of that device to save time"
     lines = {
         "devices": f"{', '.join(names)}; {options.precision}",
         "data": f"{images:,} images of {len(datasets.train.class_names):,} classes, {paths}",
