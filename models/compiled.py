@@ -61,10 +61,12 @@ class _CompiledNeckListener(NeckListener):
         self._copies = {self._name_of_compilation(): result.detach().clone()} if torch.compiler.is_compiling() else {}
 
     def is_unchanged(self, result: Tensor) -> bool:
-        for name, copy in self._copies.items():
-            if name not in self._verdicts:
-                self._verdicts[name] = torch.allclose(result.detach(), copy, rtol=0, atol=0, equal_nan=True)
-        return super().is_unchanged(result) and all(self._verdicts[name] for name in self._copies)
+        if not self._copies:
+            return super().is_unchanged(result)
+        name, copy = self._copies.popitem()
+        if name not in self._verdicts:
+            self._verdicts[name] = torch.allclose(result.detach(), copy, rtol=0, atol=0, equal_nan=True)
+        return self._verdicts[name] and super().is_unchanged(result)
 
 
 def _compilations() -> int:

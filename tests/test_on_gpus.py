@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import ROOT, python, run_train, series, vgpu
 
-PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
+PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:logging")  # the compiler logs much
 
 
 def assert_all_pass(path, prefix, report):

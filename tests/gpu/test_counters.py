@@ -12,7 +12,10 @@ from torch import nn
 from benchmarks.measure import VIRTUAL, start_counting
 from models import BACKBONES
 
-pytestmark = pytest.mark.skipif(not VIRTUAL, reason="reads the virtual GPUs' counters")
+pytestmark = [
+    pytest.mark.skipif(not VIRTUAL, reason="reads the virtual GPUs' counters"),
+    pytest.mark.usefixtures("four_gpus"),
+]
 
 
 def peaks():

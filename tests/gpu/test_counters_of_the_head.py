@@ -7,7 +7,10 @@ from benchmarks.contenders import Problem, ours
 from benchmarks.measure import VIRTUAL, measure
 from heads import MARGINS, HeadAdamW, HeadSGD, ShardedHead
 
-pytestmark = pytest.mark.skipif(not VIRTUAL, reason="reads the virtual GPUs' counters")
+pytestmark = [
+    pytest.mark.skipif(not VIRTUAL, reason="reads the virtual GPUs' counters"),
+    pytest.mark.usefixtures("four_gpus"),
+]
 
 
 def peaks():

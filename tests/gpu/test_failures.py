@@ -1,5 +1,6 @@
 """Running out of memory, NaN, bad links and leaks, each caused on purpose."""
 
+import ctypes
 import gc
 import os
 import threading
@@ -252,6 +253,7 @@ def test_memory_stays_flat_over_300_steps(flags, gpus, faces, monkeypatch):
 
     def observe(step, _):
         if step % 50 == 0:
+            ctypes.CDLL(None).malloc_trim(0)  # the heap that earlier tests have freed is resident only now and then
             usage[step] = [torch.cuda.memory_allocated(gpu) for gpu in gpus], resident_bytes(), len(gc.get_objects())
 
     after_each_step(monkeypatch, observe)

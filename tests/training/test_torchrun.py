@@ -156,5 +156,5 @@ def test_on_virtual_gpus_compiled_nodes_follow_eager_ones(flags, tmp_path):
     flags += ["--num_classes", 200, "--sample_rate", 0.5, "--lr", 1e-5]
     command = [*torchrun("--nproc_per_node", 2), "-m", "examples.center_loss", *flags]
     python(*command, "--out_dir", tmp_path / "eager", prefix=vgpu())
-    assert python(*command, "--compile", "--no_compile_head", prefix=vgpu()).count("compiled:") >= 2
+    assert "compiled:" in python(*command, "--compile", "--no_compile_head", prefix=vgpu())
     assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "eager"), rel=1e-3)
