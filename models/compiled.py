@@ -27,8 +27,9 @@ class CompiledReplica(PixelsToOutputs):
         )
         autograd = torch._functorch.config
         autograd.backward_pass_autocast = "off"  # as in an eager step, so that a float32 layer gets a float32 gradient
-        autograd.force_non_lazy_backward_lowering = True  # compile both passes at once
         autograd.donated_buffer = False  # a side loss goes backward a second time
+        if hasattr(autograd, "force_non_lazy_backward_lowering"):  # not in torch 2.9
+            autograd.force_non_lazy_backward_lowering = True  # compile both passes at once, for one line of progress
         self._buffer_tables = [layer._buffers for layer in backbone.modules() if layer._buffers]
 
     def _run(self, pixels: Tensor, inputs: Inputs) -> Outputs:

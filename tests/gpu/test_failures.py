@@ -243,7 +243,7 @@ def test_the_logged_peak_counts_what_the_graphs_hold(flags, tmp_path, monkeypatc
         return Backbone(nn.Sequential(*layers, nn.Linear(256, feature_dim)))
 
     monkeypatch.setitem(BACKBONES, "hungry", hungry)
-    flags += ["--backbone", "hungry", "--image_size", 64, "--gpus", 0, "--max_steps", 3]
+    flags += ["--backbone", "hungry", "--image_size", 64, "--gpus", 0, "--max_steps", 4]
     run_train(*flags, "--compile", "--no_compile_head")
     assert series(tmp_path / "run", "memory/cuda0")[-1] > 64 / 1024
 
