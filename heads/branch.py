@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from .centers import Centers, initial_centers, target_centers
+from .negatives import NegativeLogits
 from .tiled.engine import Engine
 from .tiled.sweep import Sweep
-from .tiled.tile_math import NegativeLogits, best_sub_center, row_norms
+from .tiled.tile_math import best_sub_center, row_norms
 
 
 class Branch(nn.Module):

@@ -13,6 +13,7 @@ from .centers import nearest_classes, recut, take_rows
 from .links import Nodes, even_ranges, move
 from .losses import MagFace, Margin, Softmax, Targets, make_margin
 from .memory import use_spare_memory
+from .negatives import NegativeLogits
 from .reduction import (
     LossTerms,
     ShardLogits,
@@ -25,7 +26,7 @@ from .reduction import (
 from .snapshot import Snapshot
 from .tiled.engine import Engine, sample_size
 from .tiled.fused import Fused
-from .tiled.tile_math import TINY_NORM, NegativeLogits
+from .tiled.tile_math import TINY_NORM
 from .tiled.tiles import WORKSPACE_MIB, in_rounds
 
 

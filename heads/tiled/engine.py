@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..centers import target_centers
+from ..negatives import NegativeLogits
 from .fused import Fused
 from .gradients import PendingGradient, SweepFunction, collect
 from .sweep import Sweep
-from .tile_math import NegativeLogits
 from .tiles import Job, Tile, Workspace
 
 OTHER_OPTIMIZER = (

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from .tile_math import NegativeLogits, TileTerms, best_sub_center, raised_max, round_stochastically, row_norms
+from ..negatives import NegativeLogits
+from .tile_math import TileTerms, best_sub_center, raised_max, round_stochastically, row_norms
 
 # (weights, gradient, optimiser state, step count, rate, settings) -> the new weights, then the new state
 Rule = Callable[[Tensor, Tensor, Sequence[Tensor], Any, Tensor, dict[str, Any]], Sequence[Tensor]]

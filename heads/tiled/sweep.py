@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..negatives import NegativeLogits
 from .fused import Fused
-from .tile_math import NegativeLogits, TileTerms, over_rows, product, row_norms, tile_terms
+from .tile_math import TileTerms, over_rows, product, row_norms, tile_terms
 from .tiles import Tile, Workspace, walk
 
 
