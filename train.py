@@ -20,7 +20,8 @@ from torch.profiler import record_function
 
 from data import Batch, BatchSampler, Order, Sampler
 from data.seeding import seed_global_generators
-from heads import LossScale, batch_hard_triplet
+from heads import Branch, LossScale, batch_hard_triplet
+from heads.negatives import NeedsPlainHead
 from models import Backbone, MovingAverage, Replicas, build_backbone
 from utils.checkpoint.run_folder import claim_folder
 from utils.cluster import Cluster, join_cluster
@@ -34,7 +35,7 @@ from utils.devices import (
     seed_devices,
     seed_python,
 )
-from utils.errors import report_errors_in_one_line
+from utils.errors import UserError, report_errors_in_one_line
 from utils.evaluation.validation import validate_during_training
 from utils.options import DTYPES
 from utils.options import Options as BaseOptions
@@ -64,6 +65,7 @@ Module = TypeVar("Module", bound=nn.Module | Replicas)
 
 class Trainer:
     Options: TypeAlias = BaseOptions  # every flag; a subclass of it adds your own
+    branch_type = Branch  # one shard of the head; a subclass of it may derive its `centers`
 
     def __init__(self, options: Options, devices: list[torch.device], cluster: Cluster) -> None:
         self.options = options
@@ -119,7 +121,8 @@ class Trainer:
         network = options.backbone, options.feature_dim, options.size, options.backbone_settings
         self.replicas = self.add("backbone", self.replicate(lambda: build_backbone(*network)))
         build.load_pretrained(self.replicas, options)
-        self.head = self.add("head", build.head(options, self.datasets, self.devices, self.cluster.nodes))
+        head = build.head(options, self.datasets, self.devices, self.cluster.nodes, self.branch_type)
+        self.head = self.add("head", head)
         if options.keep_centers and not options.resume:
             keep_centers(self.head, self.replicas, self.datasets, options, self.workers)
         self.loss_scale = self.add("loss_scale", LossScale(enabled=options.precision == "fp16"))
@@ -136,7 +139,7 @@ class Trainer:
     def compute_loss(self, features: Tensor, batch: Batch) -> Tensor:
         """features [B, D], batch.labels [B], batch.columns and self.replicas.outputs are all on the first GPU."""
         options = self.options
-        out = self.head.plain(features, batch.labels) if options.plain_head else self.head(features, batch.labels)
+        out = self.head(features, batch.labels)
         self.scalars["train/accuracy"] = out.accuracy
         self.histograms |= {"train/target_cos": out.target_cos, "train/hardest_negative": out.hardest_negative}
         loss = out.loss
@@ -280,6 +283,8 @@ class Trainer:
                     self.save()
                 if is_due(self.step, options.eval_every):
                     self._validate_and_log()
+        except NeedsPlainHead as error:
+            raise UserError(str(error)) from None
         except Exception as error:
             if between_steps:
                 self.checkpoints.save_after(error, self.step, self.skips)

@@ -1,5 +1,6 @@
 """The sharded classification head. It imports only torch, so the folder can be copied anywhere."""
 
+from .branch import Branch
 from .head import HeadOutput, ShardedHead
 from .links import Nodes
 from .losses import MARGINS, Margin, Targets, batch_hard_triplet, make_margin, margins_by_size, register
@@ -8,6 +9,7 @@ from .reduction import parallel_cross_entropy
 
 __all__ = [
     "MARGINS",
+    "Branch",
     "HeadAdam",
     "HeadAdamW",
     "HeadOutput",

@@ -1,20 +1,23 @@
 """One shard of the last layer: a contiguous range of classes on one device."""
 
+from collections.abc import Generator
+
 import torch
 from torch import Tensor, nn
 
-from .centers import Centers, initial_centers, target_centers
+from .centers import Centers, initial_centers
 from .negatives import NegativeLogits
+from .reduction import summarize
 from .tiled.engine import Engine
-from .tiled.sweep import Sweep
 from .tiled.tile_math import best_sub_center, row_norms
 
 
 class Branch(nn.Module):
     """Its methods take `scaled_features` [B, D]: features scaled so that a product with a centre is a logit.
 
-    `target_index` [B] is the labels, counted from this branch's first class. Most lie outside it.
-    A parameter or buffer that you add must have a row for each class, so that it can be cut into other shards.
+    `centers` is what the method of that name gave. `target_index` [B] is the labels, counted from this branch's first
+    class. Most lie outside it. A parameter or buffer that you add must have a row for each class, so that it can be cut
+    into other shards.
     """
 
     def __init__(
@@ -44,40 +47,52 @@ class Branch(nn.Module):
     def compute_dtype(self) -> torch.dtype:
         return torch.promote_types(self.weight.dtype, torch.float32)
 
-    def target_logits(self, scaled_features: Tensor, target_index: Tensor, tiled: bool = True) -> Tensor:
-        """[B] each sample's target logit before the margin, never in half precision. 0 for other shards' classes."""
-        if tiled:
-            return self.logits_of_targets(scaled_features, *self.engine.target_centers(self.weight, target_index))
-        return self.logits_of_targets(scaled_features, *target_centers(self.weight, target_index, self.sub_centers))
+    def centers(self) -> Tensor:
+        """[classes * K, D], asked for once a batch. Anything derived from `weight` gives it a dense gradient."""
+        return self.weight
 
-    def logits_of_targets(self, scaled_features: Tensor, centers: Tensor, is_here: Tensor) -> Tensor:
-        """`centers` [B, K, D] are each sample's own, where `is_here` [B] says that its class is this branch's."""
-        products = (centers * scaled_features[:, None]).sum(2, keepdim=True)
+    def target_logits(self, centers: Tensor, scaled_features: Tensor, target_index: Tensor, tiled: bool) -> Tensor:
+        """[B] each sample's target logit before the margin, never in half precision. 0 for other shards' classes."""
+        own, is_here = self.engine.target_centers(centers, target_index, tiled and self._defers(centers))  # [B, K, D]
+        products = (own * scaled_features[:, None]).sum(2, keepdim=True)
         if self.normalize:
-            products = products / row_norms(centers)
+            products = products / row_norms(own)
         return best_sub_center(products.view(-1, 1), self.sub_centers).view(-1) * is_here
 
     def sweep(
         self,
+        centers: Tensor,
         scaled_features: Tensor,
         target_index: Tensor,
         adjust: NegativeLogits | None,
         rate: float,
         dtype: torch.dtype,
-    ) -> Sweep:
-        """This batch's pass over that share of the negatives, with products in `dtype`. It has yet to be run."""
-        return self.engine.sweep(self.weight, scaled_features, target_index, self.normalize, adjust, rate, dtype)
+        tiled: bool,
+    ) -> Generator[None, None, Tensor]:
+        """The pass over that share of the negatives, with products in `dtype`. `in_rounds` runs it.
 
-    def forward(self, sweep: Sweep) -> Tensor:
-        """The summary [3, B] of a sweep that has run, differentiable in its features and the weights."""
-        return self.engine.summary(self.weight, sweep)
+        It returns the differentiable summary [3, B] that `merge_shards` takes.
+        """
+        if tiled:
+            arguments = scaled_features, target_index, self.normalize, adjust, rate, dtype, self._defers(centers)
+            return (yield from self.engine.sweep(centers.contiguous(), *arguments))
+        products, is_target = self.products(centers, scaled_features.to(dtype)), self.is_target(target_index)
+        hardest = products.detach().masked_fill(is_target, torch.finfo(products.dtype).min).amax(0)
+        return summarize(adjust(products) if adjust else products, is_target, hardest)
 
-    def products(self, scaled_features: Tensor, rows: slice = slice(None)) -> Tensor:
-        """[classes, B], all at once and differentiable. Only the plain path and the head's `topk` run this."""
-        centers = self.weight[rows].to(self.compute_dtype)
+    def products(self, centers: Tensor, scaled_features: Tensor, rows: slice = slice(None)) -> Tensor:
+        """[classes, B], all at once and differentiable. The tiled path does not run this."""
+        centers = centers[rows].to(self.compute_dtype)
         if self.normalize:
             centers = centers / row_norms(centers)
-        return best_sub_center((centers @ scaled_features.T).to(scaled_features.dtype), self.sub_centers)
+        products = centers.to(scaled_features.dtype) @ scaled_features.T
+        return best_sub_center(products.to(self.compute_dtype), self.sub_centers)
+
+    def is_target(self, target_index: Tensor) -> Tensor:  # [classes, B]
+        return torch.arange(len(self.classes), device=self.device)[:, None] == target_index
+
+    def _defers(self, centers: Tensor) -> bool:
+        return centers is self.weight and self.engine.defers(centers)
 
     def state_by_class(self) -> dict[str, Tensor]:
         """The centres, and whatever else the state dict has. Each is cut into shards along its first dimension."""

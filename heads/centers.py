@@ -54,7 +54,7 @@ def initial_centers(
 
 
 class Shard(Protocol):
-    """Some classes on one device. A `Branch` is one."""
+    """Some classes on one device."""
 
     classes: range
     sub_centers: int

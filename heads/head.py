@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,15 +16,7 @@ from .links import Nodes, even_ranges, move
 from .losses import MagFace, Margin, Softmax, Targets, make_margin
 from .memory import use_spare_memory
 from .negatives import NegativeLogits
-from .reduction import (
-    LossTerms,
-    ShardLogits,
-    cross_entropy,
-    flag_unknown_labels,
-    merge_shards,
-    parallel_cross_entropy,
-    sum_shards,
-)
+from .reduction import LossTerms, ShardLogits, flag_unknown_labels, merge_shards, sum_shards
 from .snapshot import Snapshot
 from .tiled.engine import Engine, sample_size
 from .tiled.fused import Fused
@@ -43,8 +37,10 @@ class HeadOutput(NamedTuple):
 class ShardedHead(nn.Module):
     """`am_branches[i]` holds a range of the classes on `devices[i]`. docs/head.md has the arguments."""
 
+    tiled = True  # False: each branch builds all its logits at once, and none samples
+
     def forward(self, features: Tensor, labels: Tensor) -> HeadOutput:  # [B, D], [B]
-        """The loop over `am_branches`. It works within a fixed workspace. docs/extend/head.md shows edits to it."""
+        """The loop over `am_branches`. docs/extend/head.md shows edits to it."""
         branches, first = self.am_branches, self.am_branches[0].device
         rate, dtype = self._rate(), self._product_dtype()
         _require_labels_for(features, labels)
@@ -56,39 +52,44 @@ class ShardedHead(nn.Module):
             copies = [move(scaled_features, branch.device) for branch in branches]  # features.cuda(i)
             shard_labels = [move(labels.long(), branch.device) for branch in branches]  # labels.cuda(i)
             indices = [y - branch.classes.start for branch, y in zip(branches, shard_labels, strict=True)]
+            centers = [branch.centers() for branch in branches]
+            shards = list(zip(branches, centers, copies, indices, strict=True))
 
             # The target logits. One shard has each sample's class, and the others give 0.
-            by_shard = [branch.target_logits(x, y) for branch, x, y in zip(branches, copies, indices, strict=True)]
+            by_shard = [branch.target_logits(w, x, y, self.tiled) for branch, w, x, y in shards]
             target_cos = sum_shards(by_shard, first, self.nodes) / scale  # [B]
 
             # The margin.
             targets = Targets(target_cos, norm, shard_labels[0])
             self._update_margin(targets)
-            adjustments = self._adjustments(targets, scale)  # what it does to the negatives; for most losses, None
+            adjustment = self._adjustment(targets, scale)  # what it does to the negatives; for most losses, None
+            adjustments = self._for_branches(adjustment, self.tiled)
             target_logit = scale * self.margin.target(targets)  # [B]
 
-            # Each branch's pass over its negatives, a tile of classes at a time.
-            sweeps = [
-                branch.sweep(x, y, adjust, rate, dtype)
-                for branch, x, y, adjust in zip(branches, copies, indices, adjustments, strict=True)
-            ]
-            in_rounds(sweep.forward() for sweep in sweeps)
-            summaries = [branch(sweep) for branch, sweep in zip(branches, sweeps, strict=True)]  # [3, B] from each
+            # Each branch's pass over its negatives, a tile of classes at a time, gives [3, B].
+            summaries = in_rounds(
+                branch.sweep(w, x, y, adjust, rate, dtype, self.tiled)
+                for (branch, w, x, y), adjust in zip(shards, adjustments, strict=True)
+            )
 
             # The reduction.
             negatives, total, hardest = merge_shards(summaries, first, self.nodes)  # [B] each
-            losses = cross_entropy(target_logit, negatives)
+            losses = self.margin.loss(target_logit, negatives)
 
             if self.label_smoothing:  # the branches' total counted the target class as one more negative
-                without_margin, adjust = scale * target_cos, adjustments[0]
-                total = total + target_logit - (adjust(without_margin[None])[0] if adjust else without_margin)
+                counted = scale * target_cos
+                total = total + target_logit - (adjustment.copy_on(first)(counted[None])[0] if adjustment else counted)
                 classes = sum(sample_size(len(shard), rate, len(labels)) for shard in self._all_shards)
                 losses = losses + self.label_smoothing * (target_logit - total / classes)
             penalty = self.margin.penalty(targets)
             if penalty is not None:
                 losses = losses + penalty
             losses = flag_unknown_labels(losses, labels, self.num_classes)
-            return _output(losses, target_cos, hardest, scale, features.device)
+
+            with torch.no_grad():
+                cos, hardest = target_cos.detach(), hardest / scale
+                accuracy = (cos > hardest).mean(dtype=cos.dtype)
+            return HeadOutput(*(move(x, features.device) for x in (losses.mean(), accuracy, losses, cos, hardest)))
 
     def __init__(
         self,
@@ -108,6 +109,7 @@ class ShardedHead(nn.Module):
         center_std: float = 0.01,
         class_sizes: Tensor | None = None,
         nodes: Nodes | None = None,
+        branch_type: type[Branch] = Branch,
     ) -> None:
         super().__init__()
         self.nodes = nodes or Nodes()
@@ -119,6 +121,11 @@ class ShardedHead(nn.Module):
             (len(devices) > 0, "devices is empty: name at least one"),
             (num_classes >= shards, f"{num_classes} classes can't fill {shards} shards: use fewer devices"),
             (0 <= label_smoothing < 1, f"label_smoothing must be in [0, 1), not {label_smoothing}"),
+            (
+                not label_smoothing or type(self.margin).loss is Margin.loss,
+                f"{type(self.margin).__name__} replaces the cross-entropy, so it takes no label smoothing: "
+                "pass --label_smoothing 0",
+            ),
             (0 < sample_rate <= 1, f"sample_rate must be in (0, 1], not {sample_rate}"),
             (min(feature_dim, sub_centers) >= 1, "feature_dim and sub_centers must be at least 1"),
             (center_dtype != torch.float16, "center_dtype can be torch.bfloat16, but float16 has too small a range"),
@@ -137,7 +144,7 @@ class ShardedHead(nn.Module):
         seed = int(torch.randint(2**31, ()))
         adjusts = self.margin.changes_negatives or negative_filter is not None
         branches = nn.ModuleList(
-            Branch(
+            branch_type(
                 self._all_shards[shard], feature_dim, torch.device(device), seed,
                 Engine(sub_centers, adjusts, label_smoothing > 0, int(workspace_mib * 2**20)),
                 sub_centers=sub_centers,
@@ -150,28 +157,48 @@ class ShardedHead(nn.Module):
         self.am_branches = cast(Sequence[Branch], branches)
         if class_sizes is not None:
             self.margin.set_class_sizes(torch.as_tensor(class_sizes, dtype=torch.get_default_dtype(), device="cpu"))
+        self.margin.set_num_classes(num_classes, sample_rate)
         margins = self._margin_vector()
         if margins is not None and not margins.requires_grad:  # now, and not in every step
             self.margin.margin = margins.to(self.am_branches[0].device, copy=True)
         self.take_class_margins()
 
+    def plain(self, features: Tensor, labels: Tensor) -> HeadOutput:
+        """`forward`, as if `tiled` were False."""
+        tiled, self.tiled = self.tiled, False
+        try:
+            return self(features, labels)
+        finally:
+            self.tiled = tiled
+
     def logits(self, features: Tensor, labels: Tensor | None = None) -> list[Tensor]:
-        """The plain path: [B, classes of the shard] on each device, differentiable and never sampled.
+        """[B, classes of the shard] on each device, differentiable and never sampled.
 
         With labels the margin is applied, and moves its state.
         """
-        if labels is not None:
-            return self._plain_logits(features, labels)[0]
-        scaled_features, _, _ = self._scale_features(features)
-        return [branch.products(x).T for branch, x in zip(self.am_branches, self._copies(scaled_features), strict=True)]
-
-    def plain(self, features: Tensor, labels: Tensor) -> HeadOutput:
-        """What `forward` returns, computed by the plain path."""
-        logits, target_cos, hardest, scale = self._plain_logits(features, labels)
-        losses = parallel_cross_entropy(logits, labels, reduction="none")
-        by_shard = torch.stack([move(part, losses.device) for part in hardest])
-        by_node = self.nodes.gather(by_shard.amax(0, keepdim=True), self.nodes.count)
-        return _output(losses, target_cos, by_node.amax(0), scale, features.device)
+        branches, (scaled_features, norm, scale) = self.am_branches, self._scale_features(features)
+        shards = [(branch, branch.centers(), move(scaled_features, branch.device)) for branch in branches]
+        if labels is None:
+            return [branch.products(w, x).T for branch, w, x in shards]
+        _require_labels_for(features, labels)
+        shard_labels = [move(labels.long(), branch.device) for branch in branches]
+        indices = [y - branch.classes.start for branch, y in zip(branches, shard_labels, strict=True)]
+        by_shard = [branch.target_logits(w, x, y, False) for (branch, w, x), y in zip(shards, indices, strict=True)]
+        targets = Targets(sum_shards(by_shard, norm.device, self.nodes) / scale, norm, shard_labels[0])
+        with self._margins_of(labels):
+            self._update_margin(targets)
+            adjustments = self._for_branches(self._adjustment(targets, scale), tiled=False)
+            target_logit = flag_unknown_labels(scale * self.margin.target(targets), labels, self.num_classes)
+            penalty = self.margin.penalty(targets)
+        target_logit = self.nodes.share(target_logit)
+        target_logits, logits = [move(target_logit, branch.device) for branch in branches], ShardLogits()
+        for (branch, w, x), y, adjust, own in zip(shards, indices, adjustments, target_logits, strict=True):
+            products = branch.products(w, x)  # [classes, B]
+            logits.append(torch.where(branch.is_target(y), own, adjust(products) if adjust else products).T)
+        loss = self._margins_of(labels)(self.margin.loss)  # which then runs inside that block
+        first_class = branches[0].classes.start
+        logits.terms = LossTerms(self.num_classes, first_class, self.label_smoothing, penalty, self.nodes, loss)
+        return logits
 
     @torch.no_grad()
     def topk(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -181,7 +208,13 @@ class ShardedHead(nn.Module):
         scaled_features, _, scale = self._scale_features(features)
         class_bytes = 3 * self.sub_centers * scaled_features.itemsize * sum(scaled_features.shape)
         tile_classes = max(1, self.am_branches[0].engine.workspace_bytes // 2 // class_bytes)
-        products, classes = nearest_classes(scaled_features, self.am_branches, k, tile_classes, self.nodes)
+        shards = [
+            SimpleNamespace(
+                classes=b.classes, sub_centers=b.sub_centers, device=b.device, products=partial(b.products, b.centers())
+            )
+            for b in self.am_branches
+        ]
+        products, classes = nearest_classes(scaled_features, shards, k, tile_classes, self.nodes)
         return move((products.T / scale).T, features.device), move(classes, features.device)
 
     def take_class_margins(self) -> None:
@@ -195,7 +228,7 @@ class ShardedHead(nn.Module):
     def reserve(self, batch_size: int, *, plain: bool = False) -> None:
         """Allocate the workspaces now, not in the first step. Call it under the step's autocast."""
         for branch in self.am_branches:
-            if plain:
+            if plain or not self.tiled:
                 branch.engine.reserve_for_update(branch.weight)
             else:
                 branch.engine.reserve(branch.weight, batch_size, self._rate(), self._product_dtype())
@@ -285,9 +318,6 @@ class ShardedHead(nn.Module):
         factor = scale / divisor if self.margin.normalize else torch.ones_like(norm) * scale
         return self.nodes.share(features * factor[:, None]), norm, scale
 
-    def _copies(self, tensor: Tensor) -> list[Tensor]:
-        return [move(tensor, branch.device) for branch in self.am_branches]
-
     def _margin_vector(self) -> Tensor | None:
         """None if the margin is one number."""
         margin = self.margin
@@ -325,12 +355,17 @@ class ShardedHead(nn.Module):
             if plain is None:
                 del attributes["margin"]
 
-    def _adjustments(self, targets: Targets, scale: Tensor | float) -> list[NegativeLogits | None]:
-        """For each branch, the function from its products to its negatives' logits. None leaves them as they are."""
-        if not self.margin.changes_negatives and self.negative_filter is None:
-            return [None] * len(self.am_branches)
-        adjust = NegativeLogits(self.margin, targets, scale, self.negative_filter)
-        return [adjust.copy_on(branch.device) for branch in self.am_branches]
+    def _adjustment(self, targets: Targets, scale: Tensor | float) -> NegativeLogits | None:
+        """The function from products to the negatives' logits. None leaves them as they are."""
+        adjusts = self.margin.changes_negatives or self.negative_filter is not None
+        return NegativeLogits(self.margin, targets, scale, self.negative_filter) if adjusts else None
+
+    def _for_branches(self, adjustment: NegativeLogits | None, tiled: bool) -> list[NegativeLogits | None]:
+        if adjustment and tiled:
+            adjustment = adjustment.for_tiles()
+        if adjustment and self.nodes.count > 1:
+            adjustment = adjustment.copy(self.nodes.share)
+        return [adjustment and adjustment.copy_on(branch.device) for branch in self.am_branches]
 
     @torch.no_grad()
     def _update_margin(self, batch: Targets) -> None:
@@ -345,34 +380,8 @@ class ShardedHead(nn.Module):
             is_spoilt = (batch.cos @ batch.norm).mul_(0) != 0  # zero times inf or NaN is NaN
             before.restore_if({is_spoilt.device: is_spoilt}, [self.margin.get_buffer(name) for name in buffers])
 
-    def _plain_logits(
-        self, features: Tensor, labels: Tensor
-    ) -> tuple[ShardLogits, Tensor, list[Tensor], Tensor | float]:
-        """The logits, the target cosines [B], each shard's largest negative product [B], and the scale."""
-        _require_labels_for(features, labels)
-        scaled_features, norm, scale = self._scale_features(features)
-        copies, shard_labels = self._copies(scaled_features), self._copies(labels.long())
-        indices = [y - branch.classes.start for branch, y in zip(self.am_branches, shard_labels, strict=True)]
-        shards = list(zip(self.am_branches, copies, indices, strict=True))
-        by_shard = [branch.target_logits(x, y, tiled=False) for branch, x, y in shards]
-        targets = Targets(sum_shards(by_shard, norm.device, self.nodes) / scale, norm, shard_labels[0])
-        with self._margins_of(labels):
-            self._update_margin(targets)
-            adjustments, penalty = self._adjustments(targets, scale), self.margin.penalty(targets)
-            target_logit = flag_unknown_labels(scale * self.margin.target(targets), labels, self.num_classes)
-        target_logits = self._copies(self.nodes.share(target_logit))
-        logits, hardest = ShardLogits(), []
-        for (branch, x, y), adjust, own in zip(shards, adjustments, target_logits, strict=True):
-            products = branch.products(x)  # [classes, B]
-            is_target = torch.arange(len(branch.classes), device=branch.device)[:, None] == y
-            logits.append(torch.where(is_target, own, adjust(products) if adjust else products).T)
-            hardest.append(products.detach().masked_fill(is_target, -torch.inf).amax(0))
-        first_class = self.am_branches[0].classes.start
-        logits.terms = LossTerms(self.num_classes, first_class, self.label_smoothing, penalty, self.nodes)
-        return logits, targets.cos, hardest, scale
-
     def _rate(self) -> float:
-        return self.sample_rate if self.training else 1.0
+        return self.sample_rate if self.training and self.tiled else 1.0
 
     def _product_dtype(self) -> torch.dtype:
         first = self.am_branches[0]
@@ -393,12 +402,3 @@ class ShardedHead(nn.Module):
 def _require_labels_for(features: Tensor, labels: Tensor) -> None:
     if labels.shape != features.shape[:1] or labels.is_floating_point():
         raise ValueError(f"labels must be {len(features)} class indices, not {labels.dtype} {list(labels.shape)}")
-
-
-def _output(
-    losses: Tensor, target_cos: Tensor, hardest_product: Tensor, scale: Tensor | float, device: torch.device
-) -> HeadOutput:
-    with torch.no_grad():
-        cos, hardest = target_cos.detach(), hardest_product / scale
-        accuracy = (cos > hardest).mean(dtype=cos.dtype)
-    return HeadOutput(*(move(field, device) for field in (losses.mean(), accuracy, losses, cos, hardest)))

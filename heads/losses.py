@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .reduction import cross_entropy
+
 
 class Targets(NamedTuple):
     """What a loss knows of the whole batch."""
@@ -18,10 +20,10 @@ class Targets(NamedTuple):
 
 
 class Margin(nn.Module):
-    """A softmax loss whose target logit is `scale * target(batch)`.
+    """A loss whose target logit is `scale * target(batch)`.
 
-    Override `target`, and where needed `update`, `negatives` and `penalty`. A public class
-    attribute of a subclass is a setting, which `--loss_args name=value` overrides.
+    Override `target`, and where needed `update`, `negatives`, `loss` and `penalty`. Autograd differentiates all that
+    they read. A public class attribute of a subclass is a setting, which `--loss_args name=value` overrides.
 
     `margin` is a number, or a tensor [C] with one for each class. Inside those methods, it is then the batch's [B].
     """
@@ -39,8 +41,6 @@ class Margin(nn.Module):
             raise ValueError(f"the scale must be positive, not {scale}")
         self.margin: Any = self.default_margin if margin is None else margin
         self.scale: Any = self.default_scale if scale is None else scale
-        if self.scale is None and self.changes_negatives:
-            raise ValueError(f"{name} changes negatives, so it needs a fixed scale")
         known = [key for key in dir(type(self)) if key[0] != "_" and not hasattr(Margin, key)]
         for key, value in settings.items():
             if key not in known:
@@ -52,6 +52,9 @@ class Margin(nn.Module):
     def set_class_sizes(self, sizes: Tensor) -> None:
         """Override it to be told each class's number of images, once. `sizes` is [C], of floats on the host."""
 
+    def set_num_classes(self, num_classes: int, sample_rate: float) -> None:
+        """Override it to make parameters that start from these. The head calls it once, when it is built."""
+
     def target(self, batch: Targets) -> Tensor:
         """The target cosine after the margin [B]."""
         return batch.cos
@@ -60,11 +63,12 @@ class Margin(nn.Module):
         """Move running state, kept in buffers. Called without gradient, before `target`."""
 
     def negatives(self, cos: Tensor, batch: Targets) -> Tensor:
-        """Change other classes' cosines [classes, B], elementwise and not in place.
-
-        This runs on each shard, where `batch` and the margin's own tensors are constants.
-        """
+        """Change other classes' cosines [classes, B], elementwise and not in place. It runs on each shard."""
         return cos
+
+    def loss(self, target_logit: Tensor, negatives: Tensor) -> Tensor:
+        """Each sample's loss [B], from its target logit [B] and the log-sum-exp of the other classes' logits [B]."""
+        return cross_entropy(target_logit, negatives)
 
     def penalty(self, batch: Targets) -> Tensor | None:
         """A term added to each sample's loss, [B] or a scalar."""
@@ -145,6 +149,18 @@ def falling_cos(theta: Tensor) -> Tensor:
     return (theta - half_turns * math.pi).cos() - 2 * half_turns
 
 
+def add_angle(cos: Tensor, margin: Any) -> Tensor:
+    """cos(theta + margin), and past pi a line that keeps falling. The margin is a number or a tensor."""
+    trigonometry: Any = torch if isinstance(margin, Tensor) else math
+    past_pi = cos <= trigonometry.cos(math.pi - margin)
+    return torch.where(past_pi, cos - margin * trigonometry.sin(margin), (angle(cos) + margin).cos())
+
+
+def softplus(x: Tensor) -> Tensor:
+    """ln(1 + e^x). It stays above e^-60, so that its logarithm is finite."""
+    return F.softplus(x.clamp(min=-60), threshold=40)
+
+
 @register("softmax")
 class Softmax(Margin):
     """A linear layer without bias, and cross-entropy."""
@@ -176,10 +192,7 @@ class ArcFace(Margin):
     default_margin = 0.5
 
     def target(self, batch: Targets) -> Tensor:
-        trigonometry: Any = torch if isinstance(self.margin, Tensor) else math
-        past_pi = batch.cos <= trigonometry.cos(math.pi - self.margin)
-        with_margin = (angle(batch.cos) + self.margin).cos()
-        return torch.where(past_pi, batch.cos - self.margin * trigonometry.sin(self.margin), with_margin)
+        return add_angle(batch.cos, self.margin)
 
 
 @register("combined")
@@ -291,3 +304,76 @@ class Circle(Margin):
 
     def negatives(self, cos: Tensor, batch: Targets) -> Tensor:
         return (cos.detach() + self.margin).relu() * (cos - self.margin)
+
+
+@register("elastic_cosface")
+class ElasticCosFace(Margin):
+    """CosFace, with each sample's margin drawn from a normal distribution (Boutros et al., 2022)."""
+
+    default_margin = 0.35
+    std = 0.05
+
+    def _draw(self, batch: Targets) -> Tensor:
+        return self.margin + self.std * torch.randn_like(batch.cos) if self.training else self.margin
+
+    def target(self, batch: Targets) -> Tensor:
+        return batch.cos - self._draw(batch)
+
+
+@register("elastic_arcface")
+class ElasticArcFace(ElasticCosFace):
+    """ArcFace, with the margins drawn likewise."""
+
+    default_margin = 0.5
+
+    def target(self, batch: Targets) -> Tensor:
+        return add_angle(batch.cos, self._draw(batch))
+
+
+@register("uniface")
+class UniFace(CosFace):
+    """A binary loss for each class, all with one learnt threshold (Zhou et al., 2023).
+
+    A negative's logit is the logarithm of its own loss, so the exponential of their log-sum-exp is the sum of those.
+    """
+
+    negative_weight = 1.0
+
+    def set_num_classes(self, num_classes: int, sample_rate: float) -> None:
+        self.bias = nn.Parameter(torch.tensor(math.log(10 * sample_rate * num_classes)))
+
+    def negatives(self, cos: Tensor, batch: Targets) -> Tensor:
+        return softplus(self.scale * cos - self.bias).log() / self.scale
+
+    def loss(self, target_logit: Tensor, negatives: Tensor) -> Tensor:
+        return softplus(self.bias - target_logit) + self.negative_weight * negatives.exp()
+
+
+@register("sphereface2")
+class SphereFace2(Margin):
+    """Binary losses as in UniFace, on stretched cosines and with a margin on both sides (Wen et al., 2022)."""
+
+    default_margin, default_scale = 0.4, 40.0
+    t, alpha, weight = 3.0, 0.7, 50.0
+
+    def set_num_classes(self, num_classes: int, sample_rate: float) -> None:
+        """The bias starts where its gradient is 0 if all cosines are 0."""
+        root = math.sqrt(self.alpha / ((1 - self.alpha) * max(num_classes - 1, 1)))
+        margin, at_zero = torch.as_tensor(self.margin).mean().item(), 2 * 0.5**self.t - 1
+        shift = math.asinh(math.exp(self.scale * margin) * (1 / root - root) / 2)
+        self.bias = nn.Parameter(torch.tensor(math.log(root) - self.scale * at_zero - shift))
+
+    def _stretch(self, cos: Tensor) -> Tensor:
+        """Its slope is 1 in the backward pass, as in the authors' code."""
+        fixed = cos.detach()
+        return cos + (2 * ((fixed + 1) / 2).relu() ** self.t - 1 - fixed)
+
+    def target(self, batch: Targets) -> Tensor:
+        return self._stretch(batch.cos) - self.margin
+
+    def negatives(self, cos: Tensor, batch: Targets) -> Tensor:
+        return softplus(self.scale * (self._stretch(cos) + self.margin) + self.bias).log() / self.scale
+
+    def loss(self, target_logit: Tensor, negatives: Tensor) -> Tensor:
+        losses = self.alpha * softplus(-target_logit - self.bias) + (1 - self.alpha) * negatives.exp()
+        return self.weight / self.scale * losses

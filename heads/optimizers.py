@@ -1,7 +1,7 @@
 """Optimisers that form each tile's gradient, apply it and drop it, so that no full `.grad` exists; and loss scaling."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import cache
 from typing import Any
 
@@ -29,7 +29,7 @@ class TiledOptimizer(torch.optim.Optimizer):
     """The walk over the tiles. A subclass names its state, and gives its update in two forms.
 
     `_update` calls PyTorch's own fused kernel. `_rule` is the same as plain arithmetic, which `head.compile()`
-    fuses with the rest of the tile's work.
+    fuses with the rest of the tile's work. `after_update` follows both.
     """
 
     _rule: Any
@@ -70,6 +70,11 @@ class TiledOptimizer(torch.optim.Optimizer):
         in_rounds(self._step_one(p, group, flags[p.device]) for group in self.param_groups for p in group["params"])
         return loss
 
+    @staticmethod
+    def after_update(centers: Tensor) -> Tensor:
+        """A tile's centres [rows, D] as they are to be stored. A skipped step discards the result."""
+        return centers
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self.head.zero_grad(set_to_none)
@@ -103,7 +108,7 @@ class TiledOptimizer(torch.optim.Optimizer):
             )
         return getattr(self, "grad_scale", None), torch.as_tensor(self.found_inf)  # type: ignore[attr-defined]
 
-    def _step_one(self, parameter: Tensor, group: dict[str, Any], flags: Tensor) -> Iterator[None]:
+    def _step_one(self, parameter: Tensor, group: dict[str, Any], flags: Tensor) -> Generator[None, None, None]:
         """`flags` are found_inf and the loss scale. It yields after each tile."""
         states, count = self._state_of(parameter, group), self.state[parameter].get("step")
         settings = {name: group[name] for name in self.defaults if name in _SETTINGS}
@@ -124,9 +129,12 @@ class TiledOptimizer(torch.optim.Optimizer):
         branch.engine.drop_pending()
 
     def _eager_tiles(self, branch: Branch, states: list[Tensor], count: Any, *arguments: Any) -> Iterator[None]:
+        flags, lr, settings = arguments
         for tile, weights, gradient in branch.engine.tile_gradients(branch.weight):
             tile_states = [tile.read(state, f"state{i}") for i, state in enumerate(states)]
-            self._update(weights, gradient, tile_states, count, *arguments)
+            self._update(weights, gradient, tile_states, count, flags, lr, settings)
+            if (changed := self.after_update(weights)) is not weights:
+                torch.where(flags[0] != 0, weights, changed, out=weights)
             if branch.weight.dtype == torch.bfloat16:
                 noise = rounding_noise(len(weights), weights.shape[1], weights.device)
                 weights.copy_(round_stochastically(weights, noise))
@@ -147,7 +155,7 @@ class TiledOptimizer(torch.optim.Optimizer):
             noise = rounding_noise(rows, columns, branch.device) if branch.weight.dtype == torch.bfloat16 else None
             terms, slots = gradient.terms(tile, matrices[0]), targets.slots(tile)
             sweep.fused.update_tile(
-                matrices, terms, targets.table, slots, noise, flags, self._rule, count, lr, settings
+                matrices, terms, targets.table, slots, noise, flags, self._rule, self.after_update, count, lr, settings
             )
             for whole, matrix in zip(wholes.values(), matrices, strict=True):
                 tile.write(whole, matrix)
@@ -178,7 +186,9 @@ class TiledOptimizer(torch.optim.Optimizer):
 
 def _as_flag(flag: Tensor | None, default: float, head: ShardedHead) -> Tensor:
     device = head.am_branches[0].device
-    return torch.full((), default, device=device) if flag is None else move(flag.float().view(()), device)
+    if flag is None:
+        return torch.full((), default, dtype=torch.float32, device=device)  # as the fused kernels require
+    return move(flag.float().view(()), device)
 
 
 def _count_step(count: Tensor | None, flags: Tensor) -> None:
@@ -328,7 +338,7 @@ class LossScale(nn.Module):
     def __init__(self, enabled: bool = True, initial: float = 2.0**16, growth_interval: int = 2000) -> None:
         super().__init__()
         self.enabled, self.growth_interval = enabled, growth_interval
-        self.register_buffer("scale", torch.tensor(initial if enabled else 1.0))
+        self.register_buffer("scale", torch.tensor(initial if enabled else 1.0, dtype=torch.float32))
         self.register_buffer("good_steps", torch.tensor(0, dtype=torch.int32))
 
     def forward(self, loss: Tensor) -> Tensor:

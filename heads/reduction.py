@@ -1,6 +1,6 @@
 """The hand-written reduction: from a few [B] vectors a shard to the loss. See docs/derivation.md."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,6 +13,12 @@ from .links import Nodes, move
 def sum_shards(parts: Sequence[Tensor], device: torch.device, nodes: Nodes) -> Tensor:
     """Add up one [B] vector a shard."""
     return nodes.sum(torch.stack([move(part, device) for part in parts]).sum(0))
+
+
+def summarize(logits: Tensor, is_target: Tensor, hardest: Tensor) -> Tensor:
+    """A shard's [3, B] for `merge_shards`, from all its logits [classes, B] at once."""
+    negatives = logits.masked_fill(is_target, torch.finfo(logits.dtype).min)
+    return torch.stack([negatives.logsumexp(0), logits.sum(0), hardest])
 
 
 def merge_shards(summaries: Sequence[Tensor], device: torch.device, nodes: Nodes) -> tuple[Tensor, ...]:
@@ -55,6 +61,7 @@ class LossTerms:
     label_smoothing: float = 0.0
     penalty: Tensor | None = None
     nodes: Nodes = field(default_factory=Nodes)
+    loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy
 
 
 class ShardLogits(list[Tensor]):
@@ -66,7 +73,7 @@ class ShardLogits(list[Tensor]):
 def parallel_cross_entropy(logits: Sequence[Tensor], labels: Tensor, *, reduction: str = "mean") -> Tensor:
     """Cross-entropy of logits that stay on their GPUs, side by side in class order.
 
-    The list from `head.logits` brings the head's label smoothing and the margin's penalty with it.
+    The list from `head.logits` brings the head's label smoothing with it, and the margin's `loss` and `penalty`.
     `reduction` is "mean", or "none" for each sample's loss. The result is on the first shard's device.
     """
     if reduction not in ("mean", "none"):
@@ -77,16 +84,13 @@ def parallel_cross_entropy(logits: Sequence[Tensor], labels: Tensor, *, reductio
     for shard, shard_labels in zip(logits, [move(labels, s.device) for s in logits], strict=True):
         shard = shard.to(torch.promote_types(shard.dtype, torch.float32))  # [B, classes]
         is_target = shard_labels[:, None] == torch.arange(first, first + shard.shape[1], device=shard.device)
-        negatives = shard.masked_fill(is_target, torch.finfo(shard.dtype).min)
-        maximum = negatives.detach().amax(1)
-        sum_of_exps = (negatives - maximum[:, None]).exp().sum(1)
-        summaries.append(torch.stack([maximum + sum_of_exps.log(), shard.sum(1), maximum]))
+        summaries.append(summarize(shard.T, is_target.T, hardest=shard.new_zeros(len(shard))))
         target_logits.append(torch.where(is_target, shard, 0).sum(1))
         first += shard.shape[1]
 
     target_logit = sum_shards(target_logits, device, terms.nodes)
     log_sum_exp, total, _ = merge_shards(summaries, device, terms.nodes)
-    losses = cross_entropy(target_logit, log_sum_exp)
+    losses = terms.loss(target_logit, log_sum_exp)
     if terms.label_smoothing:
         losses = losses + terms.label_smoothing * (target_logit - total / terms.num_classes)
     if terms.penalty is not None:

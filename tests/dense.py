@@ -2,11 +2,25 @@
 
 import copy
 import math
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 
-from heads import Targets
+from heads import Margin, Targets
+
+
+def noise(like):
+    return (2.5 * torch.arange(like.numel(), dtype=like.dtype, device=like.device)).sin().view_as(like)
+
+
+def fixed_noise():
+    """For a loss that draws at random: then all runs draw the same, in any dtype and on any device."""
+    return patch("torch.randn_like", noise)
+
+
+def sp(x):
+    return torch.logaddexp(x, torch.zeros_like(x))
 
 
 def psi(theta):
@@ -14,8 +28,9 @@ def psi(theta):
     return (-1) ** k * theta.cos() - 2 * k
 
 
-def arc(c):
-    return torch.where(c > math.cos(math.pi - 0.5), torch.cos(c.acos() + 0.5), c - 0.5 * math.sin(0.5))
+def arc(c, m=0.5):
+    m = m + torch.zeros_like(c)
+    return torch.where(c > torch.cos(math.pi - m), torch.cos(c.acos() + m), c - m * m.sin())
 
 
 # Each takes the own cosines c [B], all cosines [B, C], the norms a [B] and its running state, and
@@ -60,6 +75,22 @@ FORMULAS = {
     "magface": magface,
     "curricularface": curricularface,
     "circle": circle,
+    "elastic_cosface": lambda c, cos, a, state: (64 * (c - 0.35 - 0.05 * noise(c)), 64 * cos, 0),
+    "elastic_arcface": lambda c, cos, a, state: (64 * arc(c, 0.5 + 0.05 * noise(c)), 64 * cos, 0),
+}
+
+
+def stretched(c):
+    return (2 * ((c + 1) / 2) ** 3 - 1).detach() + (c - c.detach())
+
+
+# From c, all cosines and the learnt bias, each gives the own class's loss [B] and every other class's [B, C].
+BINARY = {
+    "uniface": lambda c, cos, b: (sp(b - 64 * (c - 0.4)), sp(64 * cos - b)),
+    "sphereface2": lambda c, cos, b: (
+        50 / 40 * 0.7 * sp(-40 * (stretched(c) - 0.4) - b),
+        50 / 40 * 0.3 * sp(40 * (stretched(cos) + 0.4) + b),
+    ),
 }
 
 
@@ -67,7 +98,7 @@ class DenseHead:
     """Copies a head's weights. A loss with no formula above is evaluated densely from its own methods."""
 
     def __init__(self, head, loss=None):
-        self.head, self.formula, self.state = head, FORMULAS.get(loss), {}
+        self.head, self.formula, self.binary, self.state = head, FORMULAS.get(loss), BINARY.get(loss), {}
         self.weight = whole(head).double().requires_grad_()
         self.margin = copy.deepcopy(head.margin).to("cpu", torch.float64)
 
@@ -80,6 +111,7 @@ class DenseHead:
             features, weight = F.normalize(features), F.normalize(weight)
         return (features @ weight.T).unflatten(1, (-1, self.head.sub_centers)).amax(2)
 
+    @fixed_noise()
     def losses(self, features, labels, classes=None):
         """`classes`: the sampled ones."""
         cos, a = self.cosines(features), features.norm(dim=1)
@@ -87,6 +119,9 @@ class DenseHead:
         c = cos[is_own]
         if self.head.negative_filter is not None:
             cos = cos * (cos <= self.head.negative_filter)
+        if self.binary:
+            own, others = self.binary(c, cos, self.margin.bias)
+            return own + (others * ~is_own)[:, slice(None) if classes is None else classes].sum(1)
         if self.formula:
             own, others, penalty = self.formula(c, cos, a, self.state)
         else:
@@ -99,18 +134,19 @@ class DenseHead:
             return (
                 F.cross_entropy(logits, columns, reduction="none", label_smoothing=self.head.label_smoothing) + penalty
             )
+        if type(self.margin).loss is not Margin.loss:
+            return self.margin.loss(own, logits.masked_fill(is_own, -1e300).logsumexp(1)) + penalty
         # F.cross_entropy rounds a loss below 1e-16 to zero, and features near their centres get there.
         excess = (logits - own[:, None]).masked_fill(is_own, -1e300).logsumexp(1)
         return torch.logaddexp(torch.zeros_like(excess), excess) + penalty
 
     def from_methods(self, batch, cos):
-        margin, constants = self.margin, Targets(*(vector.detach() for vector in batch))
+        margin = self.margin
         scale = batch.norm if margin.scale is None else margin.scale * 1
         with torch.no_grad():
-            margin.update(constants)
+            margin.update(Targets(*(vector.detach() for vector in batch)))
         self.state = dict(margin.named_buffers())
-        frozen, penalty = copy.deepcopy(margin).requires_grad_(False), margin.penalty(batch)
-        others = (scale * frozen.negatives(cos.T, constants)).T
+        others, penalty = (scale * margin.negatives(cos.T, batch)).T, margin.penalty(batch)
         return scale * margin.target(batch), others, 0 if penalty is None else penalty
 
 

@@ -4,9 +4,10 @@ import math
 
 import torch
 import torch.nn.functional as F
-from dense import DenseHead, error, whole
+from dense import DenseHead, error, fixed_noise, whole
 
 from heads import (
+    MARGINS,
     HeadSGD,
     Margin,
     ShardedHead,
@@ -23,6 +24,11 @@ def make_head(classes=53, shards=3, dtype=torch.float64, dim=16, devices=None, s
     return ShardedHead(dim, classes, devices or ["cpu"] * shards, **options).to(dtype)
 
 
+def smoothing_for(loss, share=0.1):
+    """Only the cross-entropy has any."""
+    return share if MARGINS[loss].loss is Margin.loss else 0
+
+
 def make_batch(head, size=12, near=False, label_range=None):
     labels = torch.randint(label_range or head.num_classes, (size,))
     labels[1] = labels[0]
@@ -32,13 +38,14 @@ def make_batch(head, size=12, near=False, label_range=None):
     return (directions * (5 + 30 * torch.rand(size, 1))).to(head.am_branches[0].weight.dtype), labels
 
 
+@fixed_noise()
 def run(head, path, features, labels):
     device = head.am_branches[0].device
     features, labels = features.to(device, copy=True).requires_grad_(), labels.to(device)
-    if path == "tiled":
-        loss = head(features, labels).loss
-    else:
+    if path == "logits":
         loss = parallel_cross_entropy(head.logits(features, labels), labels)
+    else:
+        loss = {"tiled": head, "plain": head.plain}[path](features, labels).loss
     loss.backward()
     return loss, features.grad
 
@@ -51,7 +58,7 @@ def run_dense(dense, features, labels, classes=None):
 
 
 def check_contract(head, loss, path, **batch):
-    """Both gradients through .grad; then three steps of HeadSGD."""
+    """Every gradient through .grad; then three steps of HeadSGD."""
     tolerance = TOLERANCE[head.am_branches[0].weight.dtype]
     dense, start = DenseHead(head, loss), whole(head)
 
@@ -59,6 +66,8 @@ def check_contract(head, loss, path, **batch):
         features, labels = make_batch(head, **batch)
         for actual, expected in zip(run(head, path, features, labels), run_dense(dense, features, labels), strict=True):
             assert error(actual, expected) < tolerance
+        for ours, theirs in zip(head.margin.parameters(), dense.margin.parameters(), strict=True):
+            assert error(ours.grad, theirs.grad) < tolerance
         assert dense.state.keys() == dict(head.margin.named_buffers()).keys()
         for name, value in dense.state.items():
             assert error(getattr(head.margin, name), value) < tolerance
@@ -94,7 +103,7 @@ class Learned(Margin):
         return batch.cos - self.shift
 
     def negatives(self, cos, batch):
-        return cos + 0.01 * self.mean * (cos - batch.cos).sigmoid()
+        return cos + 0.01 * self.mean * (cos - batch.cos + self.shift).sigmoid()
 
     def penalty(self, batch):
         return -self.shift

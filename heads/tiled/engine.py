@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..centers import target_centers
-from ..negatives import NegativeLogits
+from ..negatives import NeedsPlainHead, NegativeLogits
 from .fused import Fused
 from .gradients import PendingGradient, SweepFunction, collect
 from .sweep import Sweep
@@ -22,12 +22,8 @@ OTHER_OPTIMIZER = (
 )
 
 
-class CentersChanged(RuntimeError):
-    """Its message names the cause and the way out."""
-
-
 class Engine:
-    """`weight` is always its branch's centres [classes * K, D]."""
+    """`weight` is always its branch's centres [classes * K, D]. With `deferred`, their gradient goes to `pending`."""
 
     def __init__(self, sub_centers: int, adjusts: bool, smoothing: bool, workspace_bytes: int) -> None:
         self.sub_centers, self.adjusts, self.smoothing = sub_centers, adjusts, smoothing
@@ -43,9 +39,9 @@ class Engine:
 
     # Forward
 
-    def target_centers(self, weight: Tensor, target_index: Tensor) -> tuple[Tensor, Tensor]:
+    def target_centers(self, weight: Tensor, target_index: Tensor, deferred: bool) -> tuple[Tensor, Tensor]:
         """Each sample's own centres [B, K, D], and whether its class is this branch's [B]."""
-        if not self.defers(weight):
+        if not deferred:
             return target_centers(weight, target_index, self.sub_centers)
         centers, is_here = target_centers(weight.detach(), target_index, self.sub_centers)
         return collect(centers, target_index, self.pending.targets, weight), is_here
@@ -59,28 +55,25 @@ class Engine:
         adjust: NegativeLogits | None,
         rate: float,
         dtype: torch.dtype,
-    ) -> Sweep:
+        deferred: bool,
+    ) -> Generator[None, None, Tensor]:
         workspace = self.reserve(weight, len(scaled_features), rate, dtype)
         num_classes = len(weight) // self.sub_centers
         classes: int | Tensor = num_classes
         if workspace.job.classes < num_classes:
             classes = sample_classes(target_index, num_classes, workspace.job.classes, self.generator)
-        return Sweep(
+        sweep = Sweep(
             weight.detach(), scaled_features.detach(), target_index, classes, workspace,
             normalize, adjust, self.smoothing, self.fused,
             for_features=torch.is_grad_enabled() and scaled_features.requires_grad,
             for_weights=torch.is_grad_enabled() and weight.requires_grad,
-            differentiable_features=scaled_features,
         )  # fmt: skip
-
-    def summary(self, weight: Tensor, sweep: Sweep) -> Tensor:
-        features = sweep.differentiable_features
-        assert features is not None
-        if not self.defers(weight):
-            return SweepFunction.apply(features, weight, sweep, False)
-        sweep.weight_version = _version(weight)
-        sink = collect(features.new_empty(3, len(features)), sweep, self.pending.sweeps, weight)
-        return SweepFunction.apply(features, sink, sweep, True)
+        yield from sweep.forward()
+        sink = weight
+        if deferred:
+            sweep.weight_version = _version(weight)
+            sink = collect(torch.empty_like(sweep.summary), sweep, self.pending.sweeps, weight)
+        return SweepFunction.apply(scaled_features, sink, sweep, deferred, *sweep.inputs.values())
 
     def defers(self, weight: Tensor) -> bool:
         """Whether the centres' gradient waits in `pending`, and so no `.grad` is formed."""
@@ -105,7 +98,7 @@ class Engine:
 
     def require_unchanged(self, weight: Tensor) -> None:
         if any(sweep.weight_version != _version(weight) for sweep, _ in self.pending.sweeps):
-            raise CentersChanged(
+            raise NeedsPlainHead(
                 "the head's centres have changed between its forward pass and its optimiser's step, which computes "
                 "their gradient from them: change them after the step, or use head.plain (--plain_head), which "
                 "fills their .grad in the backward pass"

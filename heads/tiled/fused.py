@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..negatives import NegativeLogits
-from .tile_math import TileTerms, best_sub_center, raised_max, round_stochastically, row_norms
+from .tile_math import TileTerms, logits_and_vjp, raised_max, round_stochastically, row_norms
 
 # (weights, gradient, optimiser state, step count, rate, settings) -> the new weights, then the new state
 Rule = Callable[[Tensor, Tensor, Sequence[Tensor], Any, Tensor, dict[str, Any]], Sequence[Tensor]]
@@ -45,14 +45,10 @@ def tile_terms(
     adjust: NegativeLogits | None,
     smoothing: bool,
 ) -> TileTerms:
-    def logits_of(products: Tensor) -> tuple[Tensor, Tensor]:
-        best = best_sub_center(products, sub_centers)
-        return (best if adjust is None else adjust(best)), best
-
     if sub_centers == 1 and adjust is None:
         logits, best, vjp = products, products, None
     else:
-        logits, vjp, best = torch.func.vjp(logits_of, products, has_aux=True)  # type: ignore[misc]
+        logits, vjp, best = logits_and_vjp(products, sub_centers, adjust)
     rows = torch.arange(len(logits), dtype=torch.int32, device=logits.device)
     is_target = rows[:, None] == torch.where(is_here, target_row, -1).int()
     negatives = logits.masked_fill(is_target, -torch.inf)
@@ -60,10 +56,11 @@ def tile_terms(
     hardest = largest if adjust is None else best.masked_fill(is_target, -torch.inf).amax(0)
     running_max = raised_max(running_max, largest, out)
     exps = (negatives - running_max).exp()
-    out.copy_(exps if vjp is None else vjp(exps)[0])
+    dexp_dproduct, dexp_dinputs = (exps, {}) if vjp is None else vjp(exps)
+    out.copy_(dexp_dproduct)
     total = logits.sum(0) if smoothing else None
-    dtotal_dproduct = vjp(torch.ones_like(logits))[0] if smoothing and vjp is not None else None
-    return TileTerms(running_max, hardest, exps.sum(0), out, total, dtotal_dproduct)
+    dtotal_dproduct, dtotal_dinputs = vjp(torch.ones_like(logits)) if smoothing and vjp is not None else (None, {})
+    return TileTerms(running_max, hardest, exps.sum(0), out, total, dtotal_dproduct, dexp_dinputs, dtotal_dinputs)
 
 
 def update_tile(
@@ -74,6 +71,7 @@ def update_tile(
     noise: tuple[Tensor, Tensor] | None,  # for weights in bf16
     flags: Tensor,  # [2] found_inf, and the loss scale
     rule: Rule,
+    after_update: Callable[[Tensor], Tensor],
     count: Tensor | None,
     lr: Tensor,
     settings: dict[str, Any],
@@ -89,6 +87,7 @@ def update_tile(
         gradient = (gradient - along * weights) * terms.norms.reciprocal()
     gradient = (gradient + target_gradients[target_slot]) * flags[1].reciprocal()
     weights, *states = rule(weights, gradient, states, count, lr, settings)
+    weights = after_update(weights)
     if noise is not None:
         weights = round_stochastically(weights, noise)
     for matrix, values in zip(matrices, [weights, *states], strict=True):

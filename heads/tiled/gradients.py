@@ -99,11 +99,13 @@ class SweepFunction(torch.autograd.Function):
     """Joins a finished sweep to autograd. One for each branch, so that they run on separate autograd threads."""
 
     @staticmethod
-    def forward(ctx: Any, scaled_features: Tensor, sink: Tensor, sweep: Sweep, deferred: bool) -> Tensor:
-        """`sink` takes the weights' gradient: it is the weights, or if `deferred` a `collect` leaf."""
+    def forward(ctx: Any, scaled_features: Tensor, sink: Tensor, sweep: Sweep, deferred: bool, *_: Tensor) -> Tensor:
+        """`sink` takes the weights' gradient: it is the weights, or if `deferred` a `collect` leaf.
+
+        The further arguments are the sweep's `inputs`.
+        """
         ctx.sweep, ctx.deferred = sweep, deferred
         ctx.save_for_backward(sink)
-        assert sweep.summary is not None
         return sweep.summary.detach()
 
     @staticmethod
@@ -120,7 +122,7 @@ class SweepFunction(torch.autograd.Function):
                     grad_sink[tile.rows] = gradient
                 else:
                     tile.write(grad_sink, gradient)
-        return grad_features, grad_sink, None, None
+        return grad_features, grad_sink, None, None, *sweep.input_gradients(grad_output)
 
 
 class WeightGradient:

@@ -37,12 +37,15 @@ class Sweep:
     fused: Fused | None  # after `head.compile()`
     for_features: bool  # which gradients will be asked for
     for_weights: bool
-    differentiable_features: Tensor | None = None  # `scaled_features` before they were detached
-    summary: Tensor | None = None  # [3, B], as `merge_shards` takes it
     weight_version: object = None  # when the summary was made
 
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        return {} if self.adjust is None else self.adjust.inputs
+
+    @torch.no_grad()
     def forward(self) -> Iterator[None]:
-        """Yields after each tile, for `in_rounds`."""
+        """Yields after each tile, for `in_rounds`. It leaves `summary` [3, B], as `merge_shards` takes it."""
         features, workspace = self.scaled_features, self.workspace
         self._kept: dict[int, Kept] = {}
         self._maxima: dict[int, Tensor] = {}  # by a tile's start: the `running_max` [B] that it was given
@@ -54,6 +57,8 @@ class Sweep:
         sum_of_exps, total = features.new_zeros(2, len(features))
         weighted_center_sum, self._dtotal_dfeatures = features.new_zeros(2, *features.shape)
         tile_sum = torch.empty_like(features)
+        # By each of `adjust.inputs`, the derivatives [2, B] of `sum_of_exps` and of `total`.
+        self._slopes = {name: features.new_zeros(2, len(features)) for name in self.inputs}
 
         for number, tile in enumerate(walk(self.classes, workspace)):
             keep = self.for_weights and number < len(workspace.kept)
@@ -69,6 +74,10 @@ class Sweep:
             if self.for_features:
                 product(terms.dexp_dproduct.T, centers, tile_sum)
                 torch.addcmul(tile_sum, weighted_center_sum, rescale[:, None], out=weighted_center_sum)
+            for name, slope in terms.dexp_dinputs.items():
+                self._slopes[name][0].mul_(rescale).add_(slope)
+            for name, slope in terms.dtotal_dinputs.items():
+                self._slopes[name][1].add_(slope)
             if terms.total is not None:
                 total += terms.total
                 if terms.dtotal_dproduct is None:
@@ -86,6 +95,11 @@ class Sweep:
     def feature_gradient(self, grad_output: Tensor) -> Tensor:  # the summary's gradient [3, B] -> [B, D]
         gradient = self.mean_center * grad_output[0, :, None]
         return gradient.addcmul_(self._dtotal_dfeatures, grad_output[1, :, None]) if self.smoothing else gradient
+
+    def input_gradients(self, grad_output: Tensor) -> list[Tensor]:  # [B] each
+        return [
+            grad_output[0] * dexp / self.sum_of_exps + grad_output[1] * dtotal for dexp, dtotal in self._slopes.values()
+        ]
 
     def recall(self, tile: Tile, weights: Tensor) -> tuple[Kept, Tensor | None]:
         """What forward kept of this tile if that is still there, or else the same anew; and `dtotal_dproduct`."""

@@ -1,7 +1,7 @@
 """The arithmetic of one tile: T classes of K centres each, against B samples."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +39,16 @@ def best_sub_center(products: Tensor, sub_centers: int) -> Tensor:  # [T * K, B]
     return products if sub_centers == 1 else products.unflatten(0, (-1, sub_centers)).amax(1)
 
 
+def logits_and_vjp(products: Tensor, sub_centers: int, adjust: NegativeLogits | None) -> tuple[Tensor, Any, Tensor]:
+    """The logits [T, B]; their vjp, by the products and by `adjust.inputs`; and each class's best product [T, B]."""
+
+    def logits_of(products: Tensor, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        best = best_sub_center(products, sub_centers)
+        return (best if adjust is None else adjust.with_inputs(best, inputs)), best
+
+    return torch.func.vjp(logits_of, products, {} if adjust is None else adjust.inputs, has_aux=True)  # type: ignore
+
+
 class TileTerms(NamedTuple):
     running_max: Tensor  # [B] the largest negative logit so far, which is subtracted before exponentiating
     hardest: Tensor  # [B] the tile's largest negative product
@@ -46,6 +56,8 @@ class TileTerms(NamedTuple):
     dexp_dproduct: Tensor  # [T * K, B] its derivative by each product
     total: Tensor | None  # [B] for label smoothing: the sum of the logits, the target's included
     dtotal_dproduct: Tensor | None  # [T * K, B] its derivative by each product; None: all ones
+    dexp_dinputs: dict[str, Tensor]  # [B] the derivatives of `sum_of_exps` by `adjust.inputs`
+    dtotal_dinputs: dict[str, Tensor]  # [B] and those of `total`
 
 
 def raised_max(running_max: Tensor, largest: Tensor, out: Tensor | None) -> Tensor:
@@ -64,33 +76,24 @@ def tile_terms(
     smoothing: bool,
 ) -> TileTerms:
     target_row, target_mask = target_row[None], torch.zeros_like(running_max).masked_fill_(is_here, -torch.inf)[None]
+    dtotal_dproduct, dexp_dinputs, dtotal_dinputs = None, {}, {}
     if sub_centers == 1 and adjust is None:  # the products are the logits, and all can work in place
-        total, dtotal_dproduct = over_rows(torch.sum, products) if smoothing else None, None
+        total = over_rows(torch.sum, products) if smoothing else None
         hardest = over_rows(torch.amax, products.scatter_add_(0, target_row, target_mask))
         running_max = raised_max(running_max, hardest, out)
         exps = dexp_dproduct = products.sub_(running_max).exp_()
     else:
-
-        def logits_of(products: Tensor) -> tuple[Tensor, Tensor]:
-            best = best_sub_center(products, sub_centers)
-            return (best if adjust is None else adjust(best)), best
-
-        logits, vjp, best = torch.func.vjp(logits_of, products, has_aux=True)  # type: ignore[misc]
+        logits, vjp, best = logits_and_vjp(products, sub_centers, adjust)
         hardest = over_rows(torch.amax, best.scatter_add(0, target_row, target_mask))
         negatives = logits.scatter_add(0, target_row, target_mask)
         running_max = raised_max(running_max, over_rows(torch.amax, negatives), out)
         exps = negatives.sub_(running_max).exp_()
-        (dexp_dproduct,) = vjp(exps)
+        dexp_dproduct, dexp_dinputs = vjp(exps)
         total = over_rows(torch.sum, logits) if smoothing else None
-        dtotal_dproduct = vjp(torch.ones_like(logits))[0] if smoothing else None
-    return TileTerms(
-        running_max,
-        hardest,
-        over_rows(torch.sum, exps),
-        dexp_dproduct if out is None else out.copy_(dexp_dproduct),
-        total,
-        dtotal_dproduct,
-    )
+        if smoothing:
+            dtotal_dproduct, dtotal_dinputs = vjp(torch.ones_like(logits))
+    sums, out = over_rows(torch.sum, exps), dexp_dproduct if out is None else out.copy_(dexp_dproduct)
+    return TileTerms(running_max, hardest, sums, out, total, dtotal_dproduct, dexp_dinputs, dtotal_dinputs)
 
 
 def through_normalization(gradient: Tensor, centers: Tensor, norms: Tensor, scratch: Tensor) -> None:

@@ -5,9 +5,10 @@ halfway through.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import starmap, zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -150,12 +151,17 @@ def walk(classes: int | Tensor, workspace: Workspace) -> Iterator[Tile]:
         yield Tile(start, stop, classes[start:stop] if isinstance(classes, Tensor) else None, workspace)
 
 
-@torch.no_grad()
-def in_rounds(walks: Iterable[Iterator[None]]) -> None:
-    """Issue one tile of each branch, then the next of each. A walk yields after every tile.
+def in_rounds(walks: Iterable[Generator[None, None, Any]]) -> list[Any]:
+    """Issue one tile of each branch, then the next of each. A walk yields after every tile, and returns its result.
 
     A GPU queues about a thousand launches, and then the host blocks. Given all of a large
     branch's tiles at once, one GPU would work while the others had nothing.
     """
-    for _ in zip_longest(*walks):
+    results = {}
+
+    def run(index: int, walk: Generator[None, None, Any]) -> Iterator[None]:
+        results[index] = yield from walk
+
+    for _ in zip_longest(*starmap(run, enumerate(walks))):
         pass
+    return [results[index] for index in sorted(results)]

@@ -19,7 +19,7 @@ from models import BACKBONES, Backbone
 from utils.checkpoint import head_state
 
 
-@pytest.mark.parametrize("path", ["tiled", "plain"])
+@pytest.mark.parametrize("path", ["tiled", "plain", "logits"])
 @pytest.mark.parametrize("loss", MARGINS)
 def test_contract(loss, path, gpus):
     options = {"sub_centers": 2, "label_smoothing": 0.1} if loss in ("arcface", "circle") else {}
@@ -50,7 +50,7 @@ def test_half_precision_steps_at_a_high_loss_scale(dtype, workspace_mib, gpus):
     )
 
 
-@pytest.mark.parametrize("path", ["tiled", "plain"])
+@pytest.mark.parametrize("path", ["tiled", "plain", "logits"])
 @pytest.mark.parametrize("label", [-1, 53])
 def test_a_label_outside_the_classes_makes_the_loss_nan(label, path, gpus):
     assert run(make_head(devices=gpus), path, torch.randn(2, 16), torch.tensor([0, label]))[0].isnan()

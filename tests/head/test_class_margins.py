@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from dense import DenseHead, error, whole
-from head_helpers import make_batch, make_head, run
+from head_helpers import make_batch, make_head, run, smoothing_for
 from torch import nn
 
 from heads import MARGINS, ShardedHead, make_margin, margins_by_size
@@ -34,11 +34,11 @@ def margins_for(loss, count):
     return MARGINS[loss].default_margin * torch.linspace(0.4, 1.2, count, dtype=torch.float64)
 
 
-@pytest.mark.parametrize(("path", "classes"), [("tiled", 12), ("tiled", 53), ("plain", 53)])
+@pytest.mark.parametrize(("path", "classes"), [("tiled", 12), ("tiled", 53), ("plain", 53), ("logits", 53)])
 @pytest.mark.parametrize("loss", WITH_A_MARGIN)
 def test_every_loss_with_a_margin_takes_one_for_each_class(loss, path, classes):
     margins = margins_for(loss, classes)
-    head = make_head(classes, loss=loss, margin=margins, workspace_mib=0.004, label_smoothing=0.1)
+    head = make_head(classes, loss=loss, margin=margins, workspace_mib=0.004, label_smoothing=smoothing_for(loss))
     assert_equals_dense(head, path, lambda labels: margins[labels])
     assert torch.equal(head.margin.margin, margins)
 

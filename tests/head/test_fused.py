@@ -14,6 +14,7 @@ from head_helpers import (
     run,
     run_dense,
     sampled_classes,
+    smoothing_for,
     take_scaled_and_skipped_steps,
 )
 
@@ -39,7 +40,7 @@ def test_contract_with_random_shards_tiles_and_options(loss, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     draw = random.Random(loss)
     for shards in range(1, 9):
-        options = {"sub_centers": draw.choice([1, 3]), "label_smoothing": draw.choice([0, 0.1])}
+        options = {"sub_centers": draw.choice([1, 3]), "label_smoothing": smoothing_for(loss, draw.choice([0, 0.1]))}
         options["negative_filter"] = draw.choice([None, 0.3]) if MARGINS[loss].normalize else None
         head = make_head(
             draw.choice([shards + 1, 101]), shards, loss=loss, workspace_mib=draw.choice([0.002, 512]), **options

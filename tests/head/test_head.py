@@ -19,6 +19,7 @@ from head_helpers import (
     run,
     run_dense,
     sampled_classes,
+    smoothing_for,
     take_scaled_and_skipped_steps,
 )
 
@@ -36,7 +37,7 @@ from heads.tiled.tiles import Tile
 
 @pytest.mark.parametrize("near", [False, True], ids=["random", "near"])
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-@pytest.mark.parametrize("path", ["tiled", "plain"])
+@pytest.mark.parametrize("path", ["tiled", "plain", "logits"])
 @pytest.mark.parametrize("loss", MARGINS)
 def test_contract(loss, path, dtype, near):
     for workspace_mib in (0.004, 512):  # several tiles, mostly recomputed; one, kept
@@ -52,13 +53,15 @@ def test_contract_with_random_shards_tiles_and_options(loss):
             shards=shards,
             loss=loss,
             sub_centers=draw.choice([1, 1, 3]),
-            label_smoothing=draw.choice([0, 0.1]),
+            label_smoothing=smoothing_for(loss, draw.choice([0, 0.1])),
             negative_filter=draw.choice([None, 0.3]) if MARGINS[loss].normalize else None,
             workspace_mib=draw.choice([0.002, 0.01, 0.05]),
             seed=shards,
         )
         # Labels 0 and 1 alone leave most shards with no target.
-        check_contract(head, loss, draw.choice(["tiled", "tiled", "plain"]), label_range=draw.choice([2, None]))
+        check_contract(
+            head, loss, draw.choice(["tiled", "tiled", "plain", "logits"]), label_range=draw.choice([2, None])
+        )
 
 
 @pytest.mark.parametrize("loss", MARGINS)
@@ -71,7 +74,7 @@ def test_contract_that_a_loss_never_waits_and_hides_no_state(loss):
     before = attributes()
     run(head, "tiled", *make_batch(head))
     assert attributes() == before, "keep state in buffers, or it is neither saved nor rolled back"
-    assert all(p.grad is not None for p in head.margin.parameters()), "`negatives` alone trains no parameter"
+    assert all(p.grad is not None for p in head.margin.parameters()), "a parameter gets no gradient"
 
     # Meta tensors have no values, so whatever would make the host wait for a GPU raises here.
     margin, vector = head.margin.to("meta"), torch.empty(12, dtype=torch.float64, device="meta")
@@ -81,6 +84,7 @@ def test_contract_that_a_loss_never_waits_and_hides_no_state(loss):
     margin.penalty(batch)
     assert margin.target(batch).shape == (12,)
     assert margin.negatives(vector.expand(5, 12), batch).shape == (5, 12)
+    assert margin.loss(vector, vector).shape == (12,)
 
 
 def test_branches_take_turns_tile_by_tile(monkeypatch):
@@ -117,7 +121,7 @@ def test_kept_and_recomputed_tiles_in_one_step():
     assert workspace.tile_classes < sum(map(len, workspace.kept)) < 200
 
 
-@pytest.mark.parametrize("path", ["tiled", "plain"])
+@pytest.mark.parametrize("path", ["tiled", "plain", "logits"])
 def test_a_margin_with_parameters_and_state(path):
     head = make_head(loss=Learned(), workspace_mib=0.01, label_smoothing=0.1)
     check_contract(head, None, path)
@@ -271,7 +275,14 @@ def test_bf16_momentum_follows_float32_and_survives_a_state_dict(rate):
 
 
 @pytest.mark.parametrize("batches", [1, 2])
-@pytest.mark.parametrize("options", [{"loss": "arcface"}, {"loss": "circle", "sub_centers": 2, "label_smoothing": 0.1}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss": "circle", "sub_centers": 2, "label_smoothing": 0.1},
+        {"loss": "sphereface2", "sub_centers": 2},
+        *({"loss": loss} for loss in ("arcface", "elastic_arcface", "elastic_cosface", "uniface")),
+    ],
+)
 def test_sampling_is_exact_on_its_classes_and_leaves_the_rest_alone(options, batches):
     head = make_head(300, sample_rate=0.2, workspace_mib=0.02, **options)
     optimizer, seen = HeadSGD(head, 1e-3, 0.9, 0.05), []
@@ -286,7 +297,10 @@ def test_sampling_is_exact_on_its_classes_and_leaves_the_rest_alone(options, bat
             for actual, expected in zip(results, run_dense(dense, features, labels, classes), strict=True):
                 assert error(actual, expected) < 1e-9
             touched[classes] = True
+        for ours, theirs in zip(head.margin.parameters(), dense.margin.parameters(), strict=True):
+            assert error(ours.grad, theirs.grad) < 1e-9
         optimizer.step()
+        head.margin.zero_grad()
         rows = touched.repeat_interleave(head.sub_centers)
         new_momentum = whole(head, lambda weight: optimizer.state[weight]["momentum_buffer"])
         assert torch.equal(whole(head)[~rows], weights[~rows])
@@ -357,7 +371,7 @@ def test_half_precision_error_is_no_worse_than_plain_autocast_s(dtype, near):
     assert error(ours, dense.weight.grad) <= 1.5 * error(weight.grad / 1024, dense.weight.grad)
 
 
-@pytest.mark.parametrize("path", ["tiled", "plain"])
+@pytest.mark.parametrize("path", ["tiled", "plain", "logits"])
 @pytest.mark.parametrize("label", [-1, 53])
 def test_a_label_outside_the_classes_raises(label, path):
     with pytest.raises(ValueError, match=f"label {label} is outside"):
@@ -371,6 +385,7 @@ def test_a_label_outside_the_classes_raises(label, path):
         ({"loss": "nope"}, "choose from: softmax, am"),
         ({"loss": "softmax", "margin": 0.3}, "has no margin"),
         ({"loss": "softmax", "negative_filter": 0.3}, "needs a loss on cosines"),
+        ({"loss": "uniface", "label_smoothing": 0.1}, "UniFace replaces the cross-entropy.*--label_smoothing 0"),
         ({"sample_rate": 0}, "sample_rate must be"),
         ({"loss": Learned(), "scale": 3}, "to the Margin itself"),
     ],

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from dense import DenseHead, error, whole
+from dense import DenseHead, error, fixed_noise, whole
 from head_helpers import SGD, make_batch, make_head, run, run_dense
 from torch import nn
 
@@ -83,7 +83,8 @@ def test_a_batch_that_is_not_finite_leaves_the_loss_s_state_alone(loss, bad):
     untouched, spoilt = copy.deepcopy(head), features.clone()
     spoilt[3, 2] = bad
     head(spoilt, labels)
-    assert torch.equal(head(features, labels).loss, untouched(features, labels).loss)
+    with fixed_noise():
+        assert torch.equal(head(features, labels).loss, untouched(features, labels).loss)
 
 
 @pytest.mark.parametrize("kind", [HeadSGD, HeadAdamW])

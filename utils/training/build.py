@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from data import Columns
-from heads import HeadAdamW, HeadSGD, Margin, Nodes, ShardedHead, make_margin, margins_by_size
+from heads import Branch, HeadAdamW, HeadSGD, Margin, Nodes, ShardedHead, make_margin, margins_by_size
 from heads.memory import use_spare_memory
 from heads.optimizers import HeadAdam
 from models import Backbone, Replicas, load_weights, read_weights
@@ -23,6 +23,7 @@ from utils.messages import note
 from utils.options import DTYPES, Options, number_or_text
 
 from .components import Components, MakeOptimizer
+from .groups import parameter_groups
 from .plan import require_room_for_head, warn_of_few_images
 
 
@@ -114,7 +115,9 @@ def apply_flags(replicas: Replicas, options: Options) -> None:
             raise UserError(f"--grad_checkpointing: {cause}; {way_out}") from None
 
 
-def head(options: Options, datasets: Datasets, devices: list[torch.device], nodes: Nodes) -> ShardedHead:
+def head(
+    options: Options, datasets: Datasets, devices: list[torch.device], nodes: Nodes, branch_type: type[Branch]
+) -> ShardedHead:
     devices, num_classes = devices if options.model_parallel else devices[:1], datasets.num_classes
     require_room_for_head(options, num_classes, devices, len(devices) * nodes.count)
     sizes = torch.from_numpy(np.bincount(datasets.train.labels, minlength=num_classes)).float()
@@ -135,6 +138,7 @@ def head(options: Options, datasets: Datasets, devices: list[torch.device], node
             center_std=options.center_std,
             class_sizes=sizes,
             nodes=nodes,
+            branch_type=branch_type,
         )
     if (
         options.margin_by_size
@@ -168,8 +172,12 @@ def optimizer(groups: list[dict[str, Any]], options: Options) -> torch.optim.Opt
 
 def head_optimizer(head: ShardedHead, lr: float, options: Options) -> torch.optim.Optimizer:
     kinds: dict[str, Any] = {"sgd": HeadSGD, "adam": HeadAdam, "adamw": HeadAdamW}
-    settings = _optimizer_settings(options) | {"lr": lr, "weight_decay": options.weight_decay}
-    return kinds[options.optimizer](head, **settings, momentum_dtype=DTYPES[options.momentum_dtype])
+    momentum_dtype = DTYPES[options.momentum_dtype]
+    made = kinds[options.optimizer](head, lr, **_optimizer_settings(options), momentum_dtype=momentum_dtype)
+    made.param_groups.clear()
+    for group in parameter_groups(head, lr, options):
+        made.add_param_group(group)
+    return made
 
 
 def optimizer_for(
@@ -208,8 +216,10 @@ def finish(components: Components, options: Options, processes: int) -> None:
     if options.workspace_mib is None:
         use_spare_memory([branch for each in components.heads() for branch in each.am_branches])
     for each in components.heads():
+        if options.plain_head and each.sample_rate == 1:
+            each.tiled = False
         with explained("the head"):
-            each.reserve(options.batch_size, plain=options.plain_head and each is components.by_name["head"].module)
+            each.reserve(options.batch_size)
     waiting = {type(o.optimizer).__name__ for each in components for o in each.optimizers if not o.skips_on_device}
     if waiting:
         note(

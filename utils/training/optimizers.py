@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from heads.links import move
 from heads.optimizers import TiledOptimizer
-from heads.tiled.engine import CentersChanged
 from utils.errors import UserError
 
 
@@ -74,10 +73,7 @@ class ManagedOptimizer:
         self._require_all_gradients_are_used()
         flags, scale = verdict.on(self.device), 2 if clipped else 1
         if isinstance(self.optimizer, TiledOptimizer):
-            try:
-                self.optimizer.step(grad_scale=flags[scale], found_inf=flags[0])
-            except CentersChanged as error:
-                raise UserError(f'"{self.name}": {error}') from None
+            self.optimizer.step(grad_scale=flags[scale], found_inf=flags[0])
         elif self.skips_on_device:
             self._step_fused(found_inf=flags[0], grad_scale=flags[scale])
         elif not verdict.skipped:
