@@ -1,5 +1,6 @@
-"""One training step of a CosFace head (forward, backward, SGD with momentum), done in several ways."""
+"""One training step of a head (forward, backward, SGD with momentum), done in several ways."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +24,7 @@ class Problem:
     feature_dim: int
     devices: list[torch.device]  # only our head uses more than the first
     dtype: torch.dtype
-    loss: str  # ours; the others always compute CosFace
+    loss: str  # ours; the others compute CosFace, except that `plain` also knows UniFace
     sample_rate: float
     workspace_mib: float | None  # None is train.py's default
 
@@ -58,6 +59,12 @@ def cosface(features: Tensor, weights: Tensor, labels: Tensor) -> Tensor:
     return margin_cross_entropy(F.linear(F.normalize(features), F.normalize(weights)), labels)
 
 
+def uniface(features: Tensor, weights: Tensor, labels: Tensor, bias: Tensor) -> Tensor:
+    logits = SCALE * F.linear(F.normalize(features), F.normalize(weights)) - bias
+    own = logits.gather(1, labels[:, None])[:, 0]
+    return (F.softplus(SCALE * MARGIN - own) + F.softplus(logits).sum(1) - F.softplus(own)).mean()
+
+
 def ours(problem: Problem, compiled: bool = False, stored: torch.dtype = torch.float32) -> Step:
     """`stored` is the type of the centres and their momentum."""
     head = ShardedHead(
@@ -79,15 +86,18 @@ def sampled_rows(problem: Problem, labels: Tensor) -> Tensor:
 
 def plain(problem: Problem, compiled: bool = False) -> Step:
     """Sampling indexes the weights, so the gradient and the update still cover every row."""
-    cross_entropy, weights = torch.compile(cosface) if compiled else cosface, problem.weights().requires_grad_()
+    weights = problem.weights().requires_grad_()
+    bias = weights.new_tensor(math.log(10 * problem.sample_rate * problem.classes), requires_grad=True)
+    loss = partial(uniface, bias=bias) if problem.loss == "uniface" else cosface
+    loss = torch.compile(loss) if compiled else loss
 
     def loss_of(features: Tensor, labels: Tensor) -> Tensor:
         if problem.sample_rate == 1:
-            return cross_entropy(features, weights, labels)
+            return loss(features, weights, labels)
         rows = sampled_rows(problem, labels)
-        return cross_entropy(features, weights[rows], torch.searchsorted(rows, labels))
+        return loss(features, weights[rows], torch.searchsorted(rows, labels))
 
-    return problem.step(loss_of, sgd(weights))
+    return problem.step(loss_of, sgd(weights, bias))
 
 
 def swapped_rows(problem: Problem) -> Step:

@@ -107,7 +107,9 @@ def main() -> None:
     parser.add_argument("--batch_size", type=int, default=512, help="B")
     parser.add_argument("--feature_dim", type=int, default=512, help="D")
     parser.add_argument("--precision", choices=DTYPES, default="fp32", help="autocast's dtype")
-    parser.add_argument("--loss", default="cosface", help="for our head; the others compute CosFace")
+    parser.add_argument(
+        "--loss", default="cosface", help="for our head; the others compute CosFace, or plain ones uniface"
+    )
     parser.add_argument("--sample_rate", type=float, default=1.0, help="share of the classes in a step")
     parser.add_argument("--workspace_mib", type=float, help="for our head; None is as in train.py")
     parser.add_argument("--repeats", type=int, default=5, help="timings, of which the fastest counts")

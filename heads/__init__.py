@@ -2,7 +2,7 @@
 
 from .branch import Branch
 from .head import HeadOutput, ShardedHead
-from .links import Nodes
+from .links import Nodes, move
 from .losses import MARGINS, Margin, Targets, batch_hard_triplet, make_margin, margins_by_size, register
 from .optimizers import HeadAdam, HeadAdamW, HeadSGD, LossScale
 from .reduction import parallel_cross_entropy
@@ -22,6 +22,7 @@ __all__ = [
     "batch_hard_triplet",
     "make_margin",
     "margins_by_size",
+    "move",
     "parallel_cross_entropy",
     "register",
 ]

@@ -51,7 +51,7 @@ class Branch(nn.Module):
         """[classes * K, D], asked for once a batch. Anything derived from `weight` gives it a dense gradient."""
         return self.weight
 
-    def target_logits(self, centers: Tensor, scaled_features: Tensor, target_index: Tensor, tiled: bool) -> Tensor:
+    def target_logits(self, scaled_features: Tensor, target_index: Tensor, centers: Tensor, tiled: bool) -> Tensor:
         """[B] each sample's target logit before the margin, never in half precision. 0 for other shards' classes."""
         own, is_here = self.engine.target_centers(centers, target_index, tiled and self._defers(centers))  # [B, K, D]
         products = (own * scaled_features[:, None]).sum(2, keepdim=True)
@@ -61,9 +61,9 @@ class Branch(nn.Module):
 
     def sweep(
         self,
-        centers: Tensor,
         scaled_features: Tensor,
         target_index: Tensor,
+        centers: Tensor,
         adjust: NegativeLogits | None,
         rate: float,
         dtype: torch.dtype,

@@ -53,23 +53,23 @@ class ShardedHead(nn.Module):
             shard_labels = [move(labels.long(), branch.device) for branch in branches]  # labels.cuda(i)
             indices = [y - branch.classes.start for branch, y in zip(branches, shard_labels, strict=True)]
             centers = [branch.centers() for branch in branches]
-            shards = list(zip(branches, centers, copies, indices, strict=True))
+            shards = list(zip(branches, copies, indices, centers, strict=True))
 
             # The target logits. One shard has each sample's class, and the others give 0.
-            by_shard = [branch.target_logits(w, x, y, self.tiled) for branch, w, x, y in shards]
+            by_shard = [branch.target_logits(x, y, w, self.tiled) for branch, x, y, w in shards]
             target_cos = sum_shards(by_shard, first, self.nodes) / scale  # [B]
 
             # The margin.
             targets = Targets(target_cos, norm, shard_labels[0])
             self._update_margin(targets)
+            target_logit = scale * self.margin.target(targets)  # [B]
             adjustment = self._adjustment(targets, scale)  # what it does to the negatives; for most losses, None
             adjustments = self._for_branches(adjustment, self.tiled)
-            target_logit = scale * self.margin.target(targets)  # [B]
 
             # Each branch's pass over its negatives, a tile of classes at a time, gives [3, B].
             summaries = in_rounds(
-                branch.sweep(w, x, y, adjust, rate, dtype, self.tiled)
-                for (branch, w, x, y), adjust in zip(shards, adjustments, strict=True)
+                branch.sweep(x, y, w, adjust, rate, dtype, self.tiled)
+                for (branch, x, y, w), adjust in zip(shards, adjustments, strict=True)
             )
 
             # The reduction.
@@ -183,12 +183,12 @@ class ShardedHead(nn.Module):
         _require_labels_for(features, labels)
         shard_labels = [move(labels.long(), branch.device) for branch in branches]
         indices = [y - branch.classes.start for branch, y in zip(branches, shard_labels, strict=True)]
-        by_shard = [branch.target_logits(w, x, y, False) for (branch, w, x), y in zip(shards, indices, strict=True)]
+        by_shard = [branch.target_logits(x, y, w, False) for (branch, w, x), y in zip(shards, indices, strict=True)]
         targets = Targets(sum_shards(by_shard, norm.device, self.nodes) / scale, norm, shard_labels[0])
         with self._margins_of(labels):
             self._update_margin(targets)
-            adjustments = self._for_branches(self._adjustment(targets, scale), tiled=False)
             target_logit = flag_unknown_labels(scale * self.margin.target(targets), labels, self.num_classes)
+            adjustments = self._for_branches(self._adjustment(targets, scale), tiled=False)
             penalty = self.margin.penalty(targets)
         target_logit = self.nodes.share(target_logit)
         target_logits, logits = [move(target_logit, branch.device) for branch in branches], ShardLogits()

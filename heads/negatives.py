@@ -103,5 +103,5 @@ def _reached(logits: Tensor, leaves: dict[str, Tensor]) -> set[str]:
 
 
 def _refusal(cause: str) -> NeedsPlainHead:
-    way_out = "detach() that term, or pass --plain_head (head.plain)"
+    way_out = "compute that term in `target` and keep it as an attribute, detach it, or pass --plain_head"
     return NeedsPlainHead(f"the loss's `negatives` {cause}, so tiles can't give its gradient: {way_out}")

@@ -146,8 +146,8 @@ class DenseHead:
         with torch.no_grad():
             margin.update(Targets(*(vector.detach() for vector in batch)))
         self.state = dict(margin.named_buffers())
-        others, penalty = (scale * margin.negatives(cos.T, batch)).T, margin.penalty(batch)
-        return scale * margin.target(batch), others, 0 if penalty is None else penalty
+        own, penalty = scale * margin.target(batch), margin.penalty(batch)
+        return own, (scale * margin.negatives(cos.T, batch)).T, 0 if penalty is None else penalty
 
 
 def whole(head, of=lambda weight: weight):

@@ -11,6 +11,9 @@ from helpers import assert_identical, run_train, saved, series
 from train import Trainer
 
 SCALE, MARGIN, LR = 4, 0.35, 0.1
+OTHER_WAYS = [("plain", ["--plain_head"])]
+if sys.argv[1] == "unit_centers":
+    OTHER_WAYS += [("compiled", ["--compile_head", "--gpus", "cpu,cpu"])]  # as the face recipes have it
 
 
 def am_softmax(cos, is_target, margins):
@@ -23,11 +26,6 @@ def half_scale(cos, is_target, margins):
 
 def learnt_margins(cos, is_target, margins):
     return am_softmax(cos - margins * is_target, is_target, None) - 0.5 * SCALE * (margins * is_target).sum(1)
-
-
-def focal(cos, is_target, margins):
-    losses = am_softmax(cos, is_target, None)
-    return (1 - (-losses).exp()) ** 2 * losses
 
 
 class BesideDense(Trainer):
@@ -62,5 +60,7 @@ if __name__ == "__main__":
     flags += ["--gpus", "1,2", "--scale", SCALE, "--lr", LR, "--momentum", 0, "--weight_decay", 0]
     for name, stop in [("unbroken", 3), ("resumed", 2), ("resumed", 3)]:
         run_train(*flags, "--max_steps", stop, "--resume", "auto", "--out_dir", out / name, trainer=BesideDense)
+    for name, more in OTHER_WAYS:
+        run_train(*flags, *more, "--max_steps", 2, "--out_dir", out / name, trainer=BesideDense)
     assert series(out / "resumed") == series(out / "unbroken")
     assert_identical(saved(out / "resumed"), saved(out / "unbroken"))

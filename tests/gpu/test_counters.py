@@ -85,8 +85,9 @@ def test_inputs_outputs_and_margins_by_size_add_no_wait(count_a_step, animals):
     assert count_a_step(*more, run=run_conditioned)["waits"] == 0
 
 
-def test_mixup_adds_no_wait(count_a_step):
-    assert count_a_step(run=partial(run_example, "mixup"))["waits"] == 0
+@pytest.mark.parametrize("example", [["mixup"], ["vpl", "--vpl_start", 1]])
+def test_an_example_adds_no_wait(count_a_step, example):
+    assert count_a_step(run=partial(run_example, *example))["waits"] == 0
 
 
 def test_sums_in_16_bits_halve_the_gradient_s_traffic(count_a_step):

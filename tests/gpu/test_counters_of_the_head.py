@@ -54,6 +54,8 @@ def test_800_000_classes_train_on_four_gpus_of_1_gib(gpus):
     [
         ({"loss": "circle", "negative_filter": 0.4, "label_smoothing": 0.1}, HeadSGD),
         ({"loss": "curricularface", "sub_centers": 3}, HeadSGD),
+        ({"loss": "uniface"}, HeadSGD),
+        ({"loss": "sphereface2", "negative_filter": 0.4}, HeadSGD),
         ({"sample_rate": 0.5}, HeadAdamW),
     ],
 )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import assert_same_change, refused, run_example, run_train, saved, series, start_loss_scale_at
+from one_file import assert_it_gives_the_trainer_s_losses
 from open_trainer import Conditioned, WithTerms, conditioned_flags, run_conditioned
 from torch import nn
 
@@ -20,6 +21,17 @@ def test_gpus_micro_batches_and_other_gpus_give_the_cpu_s_result(name, term, fla
     for tag in ("train/loss", term):
         assert series(tmp_path / "run", tag) == pytest.approx(series(tmp_path / "cpu", tag), rel=5e-3)  # for TF32
     assert_same_change(*(saved(tmp_path / each) for each in ("run", "cpu", "start")), 2e-2)
+
+
+def test_in_one_file_gives_the_trainer_s_losses(gpus, tmp_path):
+    assert_it_gives_the_trainer_s_losses([gpu.index for gpu in gpus], tmp_path, tolerance=5e-3)  # for TF32
+
+
+def test_vpl_and_a_learnt_bias_give_the_cpu_s_result(flags, smooth, tmp_path):
+    command = ["vpl", *flags, *smooth, "--vpl_start", 1, "--loss", "uniface", "--lr", 1e-5, "--max_steps", 4]
+    run_example(*command)
+    run_example(*command, "--gpus", "cpu,cpu,cpu,cpu", "--out_dir", tmp_path / "cpu")
+    assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "cpu"), rel=5e-3)
 
 
 def test_a_forgotten_module_that_is_still_on_the_host_is_named(flags):

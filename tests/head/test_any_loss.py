@@ -16,7 +16,13 @@ from heads.negatives import ELEMENTWISE
 
 PATHS = ["tiled", "plain", "logits"]
 READS = ["self.a", "self.b", "self.parts[0]", "batch.cos", "batch.norm / 20", "scale / 16", "margin"]
-READS += ["batch.cos[None]", "batch.norm.log().view(1, -1)", "(cos.T - batch.cos[:, None]).T"]
+READS += [
+    "self._mean",
+    "self._each",
+    "batch.cos[None]",
+    "batch.norm.log().view(1, -1)",
+    "(cos.T - batch.cos[:, None]).T",
+]
 UNARY = ["({}).tanh()", "F.softplus({})", "({}).clamp(min=0.1)", "({}).detach()", "({}).square()", "(1 - {})"]
 BINARY = ["({} + {})", "({} * {})", "torch.maximum({}, 0.9 * {})", "torch.where(cos > 0, {}, {})"]
 # What the tiled path may refuse: tensors of other shapes or in other places, and operators that mix the samples.
@@ -45,6 +51,7 @@ class Written(Margin):
         self.listed = [torch.tensor(0.3, dtype=torch.float64, requires_grad=True)]
 
     def target(self, batch):
+        self._mean, self._each = batch.cos.mean(), self.layer(batch.cos.flip(0)[:, None])[:, 0]
         return batch.cos - self.margin * self.a
 
     def negatives(self, cos, batch):

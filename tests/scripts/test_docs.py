@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from head_helpers import check_contract, make_head
 from helpers import ROOT, assert_identical, examples, fork, python, refused, run_train, saved, series, vgpu
 
 import heads
@@ -44,7 +45,6 @@ def test_a_fork_with_a_new_loss_and_data_source(flags, tmp_path):
 HEAD_EDITS = {
     "Give the negatives another scale": "half_scale",
     "Learn a margin for each class": "learnt_margins",
-    "Change the reduction": "focal",
     "Change the update": "unit_centers",
 }
 
@@ -91,6 +91,13 @@ def test_the_pages_own_trainer_backbone_and_margin(flags, animals, tmp_path, mon
     ages = series(tmp_path / "run", "train/age")
     assert sum(ages[-4:]) < sum(ages[:4])
     assert len(series(tmp_path / "run", "val/minus_age_error")) == 2
+
+
+@pytest.mark.parametrize("loss", ["focal", "relative"])
+def test_the_page_s_losses_keep_the_contract(loss):
+    with patch.dict(heads.MARGINS):
+        exec("\n".join(examples("extend/loss.md")), {})
+        check_contract(make_head(loss=loss, workspace_mib=0.01), loss, "tiled")
 
 
 def test_inspecting_logits():

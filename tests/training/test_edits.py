@@ -3,6 +3,7 @@
 import copy
 import random
 import resource
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from helpers import assert_identical, assert_same_change, part, refused, run_tra
 from torch import nn
 from trainer_helpers import am_softmax, assert_resumes_exactly, modified, recorded
 
-from heads import HeadSGD, ShardedHead
+from heads import MARGINS, HeadSGD, ShardedHead
 from heads.branch import Branch
 from models import BACKBONES, Backbone
 from train import Trainer
@@ -292,9 +293,42 @@ def test_centres_that_change_before_the_step_are_refused_unless_they_have_a_grad
     torch.testing.assert_close(saved(tmp_path / "run", 1)["head/weight"], centers + 0.01 - 1e-3 * centers.grad)
 
 
+def test_a_gradient_that_tiles_cannot_give_is_refused_and_plain_head_gives_it_to_any_compute_loss(flags, tmp_path):
+    class Centred(MARGINS["am"]):
+        def negatives(self, cos, batch):
+            return cos - batch.cos.mean()
+
+    trainer = modified(compute_loss=lambda self, features, batch: self.head(features, batch.labels).loss)
+    with patch.dict(MARGINS, am=Centred):
+        with refused("`negatives` sends a gradient through Mean.*--plain_head"):
+            run_train(*flags, "--out_dir", tmp_path / "refused", trainer=trainer)
+        run_train(*flags, "--plain_head", "--max_steps", 2, trainer=trainer)
+    assert len(series(tmp_path / "run")) == 2
+
+
+def test_a_loss_s_parameter_is_spared_from_decay_like_any_bias(flags, tmp_path):
+    flags += ["--loss", "uniface", "--max_steps", 1, "--momentum", 0, "--lr", 1e-4, "--weight_decay", 100]
+    run_train(*flags, "--out_dir", tmp_path / "decayed")
+    run_train(*flags, "--no_decay_norm_bias", "--out_dir", tmp_path / "spared")
+    run_train(*flags, "--weight_decay", 0)
+    decayed, spared, none = (saved(tmp_path / name) for name in ("decayed", "spared", "run"))
+    bias = "training/head/module/bias"
+    assert spared[bias] == none[bias] != np.float32(np.log(120))
+    assert decayed[bias] == pytest.approx(none[bias] - 0.01 * np.log(120))
+    assert_identical(spared["head/weight"], decayed["head/weight"])
+
+
+@pytest.mark.parametrize("loss", ["uniface", "elastic_arcface"])
+def test_a_learnt_bias_and_drawn_margins_resume_exactly(flags, tmp_path, loss):
+    flags += ["--loss", loss, "--no_decay_norm_bias", "--optimizer", "adamw", "--sample_rate", 0.5]
+    assert_resumes_exactly([*flags, "--num_classes", 60], tmp_path, Trainer)
+
+
 def test_a_loss_on_the_target_logits_alone_moves_the_centres(monkeypatch):
-    forward = Branch.forward
-    monkeypatch.setattr(Branch, "forward", lambda *arguments: forward(*arguments).detach())
+    def detached(*arguments, sweep=Branch.sweep):
+        return (yield from sweep(*arguments)).detach()
+
+    monkeypatch.setattr(Branch, "sweep", detached)
     head, features, labels = ShardedHead(8, 11, ["cpu"] * 2), torch.randn(6, 8), torch.randint(11, (6,))
     optimizer, centers = HeadSGD(head, 0.1), whole(head).requires_grad_()
     head(features, labels).loss.backward()

@@ -6,6 +6,8 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
+from dense import whole
 from helpers import (
     ROOT,
     assert_identical,
@@ -19,19 +21,24 @@ from helpers import (
     series,
     start_loss_scale_at,
 )
+from one_file import assert_it_gives_the_trainer_s_losses
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import evaluate
 import export
+from examples.vpl import VPL
 from heads import LossScale
 from models import BACKBONES
+from train import main
 
-EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/[a-z]*.py"))
+EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/[a-z]*.py") if path.stem != "in_one_file")
 # What each adds: a term that must fall, and state that must be in the checkpoint and move.
 TERMS = {"center_loss": "train/center", "part_heads": "train/part1", "distillation": "train/distillation"}
 TERMS |= {"attribute_loss": "train/attribute", "transreid": "train/parts"}
 BACKBONE_OF = {"part_heads": "stripes", "new_backbone": "mine", "camera_input": "camera_aware"}
 BACKBONE_OF |= {"transreid": "transreid"}
 STATE = {
+    "vpl": "head/added/memory",
     "center_loss": "training/centers/module/weight",
     "part_heads": "part1/weight",
     "distillation": "training/projection/module/weight",
@@ -53,7 +60,7 @@ def example(name, flags, market, animals, frozen):
     if name == "transreid":
         own += ["--backbone_args", "vit=test_vit", "depth=2", "--image_size", "40x28", "--pretrained", "none"]
         own += ["--precision", "fp32", "--warmup_epochs", 0, "--pad", 0, "--erase", 0]
-    own += ["--loss", "quadratic"] * (name == "new_margin")
+    own += {"new_margin": ["--loss", "quadratic"], "vpl": ["--vpl_start", 2]}.get(name, [])
     return lambda *more: run_example(name, *flags, "--data_path", market, *own, *more)
 
 
@@ -117,6 +124,35 @@ def test_two_nodes_and_micro_batches_give_one_process_s_result(name, flags, froz
     assert_same_change(*(saved(tmp_path / each) for each in ("run", "one", "start")), 2e-3)
     if name == "distillation":
         assert_identical(part(saved(tmp_path / "run"), "training/teacher/module/"), part(saved(frozen[2]), "backbone/"))
+
+
+def test_in_one_file_gives_the_trainer_s_losses(tmp_path):
+    assert_it_gives_the_trainer_s_losses([None] * 3, tmp_path, tolerance=1e-4)
+
+
+def test_in_one_file_learns_and_logs(tmp_path):
+    flags = ["--gpus", "cpu,cpu", "--num_classes", 10, "--batch_size", 16, "--max_steps", 40, "--out_dir", tmp_path]
+    run_example("in_one_file", *flags)
+    first, last = EventAccumulator(str(tmp_path)).Reload().Scalars("train/loss")
+    assert last.value < 0.7 * first.value
+
+
+def test_vpl_mixes_a_centre_with_its_class_s_latest_feature(flags):
+    latest = {}
+
+    class BesideDense(VPL):
+        def compute_loss(self, features, batch):
+            centers, unit = F.normalize(whole(self.head)), F.normalize(features.detach())
+            for label, feature in latest.items():
+                centers[label] = 0.85 * centers[label] + 0.15 * feature
+            logits = 30 * (unit @ F.normalize(centers).T - 0.35 * F.one_hot(batch.labels, len(centers)))
+            loss = super().compute_loss(features, batch)
+            assert loss.item() == pytest.approx(F.cross_entropy(logits, batch.labels).item(), rel=1e-5)
+            latest.update(zip(batch.labels.tolist(), unit, strict=True) if self.step >= 2 else ())
+            return loss
+
+    main([*flags, "--vpl_start", 2, "--max_steps", 5], trainer=BesideDense)
+    assert len(latest) > 6
 
 
 def test_an_example_s_error_is_one_line(flags):

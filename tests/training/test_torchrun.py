@@ -21,6 +21,7 @@ from helpers import (
     wait_for,
 )
 
+from train import Trainer
 from utils.checkpoint.run_folder import checkpoint_steps
 
 
@@ -50,12 +51,36 @@ def assert_same_course(flags, tmp_path):
     return check
 
 
-@pytest.mark.parametrize("more", [["--loss", "curricularface"], ["--loss", "magface", "--plain_head"]])
+@pytest.mark.parametrize(
+    "more",
+    [
+        "--loss curricularface --label_smoothing 0.1",
+        "--loss magface --label_smoothing 0.1 --plain_head",
+        "--loss uniface --scale 16",
+        "--loss sphereface2 --scale 16 --plain_head",
+    ],
+)
 def test_2x2_gives_one_process_s_losses_and_scores(flags, nodes, assert_same_course, tmp_path, more):
-    flags += [*more, "--label_smoothing", 0.1]
+    flags += more.split()
     run_train(*flags, "--gpus", "cpu,cpu,cpu,cpu", "--out_dir", tmp_path / "one")
     nodes(flags, flags)
     assert_same_course(tmp_path / "run", tmp_path / "one")
+
+
+class SameOnAllNodes(Trainer):
+    def compute_loss(self, features, batch):
+        loss = super().compute_loss(features, batch)
+        assert len(set(self.cluster.exchange(loss.item()))) == 1
+        return loss
+
+
+def train_with_the_same_loss(*flags):
+    run_train(*flags, trainer=SameOnAllNodes)
+
+
+def test_all_nodes_draw_the_same_elastic_margins(flags, nodes):
+    command = [train_with_the_same_loss, *flags, "--loss", "elastic_arcface", "--max_steps", 3]
+    nodes(command, command)
 
 
 def test_a_checkpoint_travels_between_2x2_1x3_and_3x1(flags, nodes, assert_same_course, tmp_path):
