@@ -59,11 +59,19 @@ class Sweep:
         tile_sum = torch.empty_like(features)
         # By each of `adjust.inputs`, the derivatives [2, B] of `sum_of_exps` and of `total`.
         self._slopes = {name: features.new_zeros(2, len(features)) for name in self.inputs}
+        tiles = list(walk(self.classes, workspace))
+        # Small tensors that outlive their tile would pin the holes that its large ones leave in a CPU's heap.
+        pins_holes = workspace.job.uses_autograd and not features.is_cuda
+        maxima = [torch.empty_like(running_max) for _ in tiles if pins_holes]
+        kept_norms = [features.new_empty(len(kept), 1) for kept in workspace.kept if pins_holes]
 
-        for number, tile in enumerate(walk(self.classes, workspace)):
+        for number, tile in enumerate(tiles):
             keep = self.for_weights and number < len(workspace.kept)
             centers, norms = self._unit_centers(tile, tile.read(self.weight, "weight", widen=not self.fused))
             terms = self._terms(tile, centers, running_max, workspace.kept[number] if keep else None)
+            if pins_holes:
+                terms = terms._replace(running_max=maxima[number].copy_(terms.running_max))
+                norms = kept_norms[number].copy_(norms) if keep and norms is not None else norms
             self._maxima[tile.start] = running_max
             if keep:
                 self._kept[tile.start] = Kept(terms.dexp_dproduct, terms.running_max, norms)

@@ -29,9 +29,17 @@ class Unsaved(Trainer):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"label_smoothing": 0.1}, {"loss": "circle", "label_smoothing": 0.1}, {"sub_centers": 2}], ids=str
+    ("options", "compiled"),
+    [
+        *((options, False) for options in ({}, {"label_smoothing": 0.1}, {"sub_centers": 2})),
+        ({"loss": "circle", "label_smoothing": 0.1}, False),
+        ({"loss": "sphereface2"}, False),
+        ({"loss": "uniface"}, False),
+        ({"loss": "uniface"}, True),
+    ],
+    ids=str,
 )
-def test_the_eager_head_stays_within_its_workspace(options):
+def test_the_head_stays_within_its_workspace(options, compiled):
     def step():
         with torch.autocast("cuda", torch.float16):
             head(features, labels).loss.backward()
@@ -39,6 +47,8 @@ def test_the_eager_head_stays_within_its_workspace(options):
 
     features, labels = torch.empty(512, 512, device=1, requires_grad=True), torch.empty(512, device=1).long()
     head = ShardedHead(512, 100_001, ["cuda:1"], **options)
+    if compiled:
+        head.compile()
     optimizer = HeadSGD(head, 0.1, 0.9)
     torch.mm(features, features).sum().backward()  # cuBLAS takes its workspaces
     resting = torch.cuda.memory_allocated(1)
