@@ -5,10 +5,11 @@ from collections.abc import Generator
 import torch
 from torch import Tensor, nn
 
-from .centers import Centers, initial_centers
+from .centers import Centers, initial_centers, target_centers
 from .negatives import NegativeLogits
 from .reduction import summarize
 from .tiled.engine import Engine
+from .tiled.gradients import collect
 from .tiled.tile_math import best_sub_center, row_norms
 
 
@@ -53,7 +54,9 @@ class Branch(nn.Module):
 
     def target_logits(self, scaled_features: Tensor, target_index: Tensor, centers: Tensor, tiled: bool) -> Tensor:
         """[B] each sample's target logit before the margin, never in half precision. 0 for other shards' classes."""
-        own, is_here = self.engine.target_centers(centers, target_index, tiled and self._defers(centers))  # [B, K, D]
+        own, is_here = target_centers(centers, target_index, self.sub_centers)  # [B, K, D]
+        if tiled and self._defers(centers):
+            own = collect(own.detach(), target_index, self.engine.pending.targets, centers)
         products = (own * scaled_features[:, None]).sum(2, keepdim=True)
         if self.normalize:
             products = products / row_norms(own)

@@ -11,12 +11,14 @@ from torch.utils._pytree import tree_leaves
 from .links import move
 from .losses import Margin, Targets
 
-# Autograd's names of the operators that keep the samples apart. Add any that is elementwise and that you miss.
+# Autograd's names of the operators that keep the samples and the classes apart. Add any other that does.
 ELEMENTWISE = """
-    Add Sub Rsub Mul Div Neg Reciprocal Addcmul Addcdiv Lerp Pow Sqrt Rsqrt Hypot Exp Exp2 Expm1 Log Log2 Log10 Log1P
-    Logaddexp Logit Xlogy Erf Erfc Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Tanh Asinh Acosh Atanh Abs Sign Floor Ceil
-    Round Clamp ClampMin ClampMax Minimum Maximum Where MaskedFill NanToNum Relu LeakyRelu Elu Gelu Silu Mish Hardtanh
-    Sigmoid LogSigmoid Softplus Clone ToCopy Alias View Expand Squeeze Unsqueeze Permute T
+    Add Sub Rsub Mul Div Neg Reciprocal Addcmul Addcdiv Lerp Remainder Fmod Pow Sqrt Rsqrt Hypot Exp Exp2 Expm1 Log Log2
+    Log10 Log1P Logaddexp Logit Xlogy Erf Erfc Erfinv Lgamma Digamma Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Tanh
+    Asinh Acosh Atanh Sinc Deg2Rad Rad2Deg Abs Sign Sgn Copysign Floor Ceil Round Trunc Frac Clamp ClampMin ClampMax
+    Minimum Maximum Fmin Fmax Where MaskedFill NanToNum Threshold Relu LeakyRelu Elu Celu Gelu Silu Mish Hardtanh
+    Hardsigmoid Hardswish Hardshrink Softshrink Sigmoid LogSigmoid Softplus Clone ToCopy Alias View Expand Squeeze
+    Unsqueeze Permute Transpose T
 """
 
 
@@ -52,7 +54,7 @@ class NegativeLogits(nn.Module):
         """A copy whose `inputs` give each sample its own copy [B] of every tensor that gets a gradient from it.
 
         A sweep adds up each sample's slope by those, before it knows that sample's weight in the loss. This is right
-        only if no sample's logits depend on another's copy, so a row of logits is computed to see how they depend.
+        only if the logits depend elementwise on those and on the products, so one row is computed to see that they do.
         """
         if self.margin is None:
             return self
@@ -64,12 +66,12 @@ class NegativeLogits(nn.Module):
                     tensors[f"{prefix}.{name}".lstrip(".")] = tensor
                     if name in vars(module):  # it may hide a parameter, as each sample's margin does each class's
                         copied._parameters.pop(name, None)
-        row = self.cos.new_zeros(1, size)
+        row = self.cos.new_zeros(1, size, requires_grad=True)
         leaves = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
-        reached = _reached(tiled.with_inputs(row, leaves), leaves)
+        reached = _reached(tiled.with_inputs(row, leaves), leaves | {"": row})
         tiled.inputs = {name: tensors[name].to(row.dtype).expand(size) for name in tensors if name in reached}
-        with suppress(RuntimeError), torch.no_grad():
-            if not reached or tiled.with_inputs(row, tiled.inputs).shape == row.shape:
+        with suppress(RuntimeError), torch.no_grad():  # a number that has become [B] must still broadcast to a row
+            if not tiled.inputs or tiled.with_inputs(row, tiled.inputs).shape == row.shape:
                 return tiled
         raise _refusal("uses a learnt number where a vector [B] can't stand in for it")
 
@@ -103,5 +105,5 @@ def _reached(logits: Tensor, leaves: dict[str, Tensor]) -> set[str]:
 
 
 def _refusal(cause: str) -> NeedsPlainHead:
-    way_out = "compute that term in `target` and keep it as an attribute, detach it, or pass --plain_head"
+    way_out = "compute that term in `target`, or pass --plain_head, where `cos` has all the classes of one shard"
     return NeedsPlainHead(f"the loss's `negatives` {cause}, so tiles can't give its gradient: {way_out}")

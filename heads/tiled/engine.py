@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..centers import target_centers
 from ..negatives import NeedsPlainHead, NegativeLogits
 from .fused import Fused
 from .gradients import PendingGradient, SweepFunction, collect
@@ -23,7 +22,7 @@ OTHER_OPTIMIZER = (
 
 
 class Engine:
-    """`weight` is always its branch's centres [classes * K, D]. With `deferred`, their gradient goes to `pending`."""
+    """`weight` is always its branch's centres [classes * K, D]."""
 
     def __init__(self, sub_centers: int, adjusts: bool, smoothing: bool, workspace_bytes: int) -> None:
         self.sub_centers, self.adjusts, self.smoothing = sub_centers, adjusts, smoothing
@@ -39,13 +38,6 @@ class Engine:
 
     # Forward
 
-    def target_centers(self, weight: Tensor, target_index: Tensor, deferred: bool) -> tuple[Tensor, Tensor]:
-        """Each sample's own centres [B, K, D], and whether its class is this branch's [B]."""
-        if not deferred:
-            return target_centers(weight, target_index, self.sub_centers)
-        centers, is_here = target_centers(weight.detach(), target_index, self.sub_centers)
-        return collect(centers, target_index, self.pending.targets, weight), is_here
-
     def sweep(
         self,
         weight: Tensor,
@@ -57,6 +49,7 @@ class Engine:
         dtype: torch.dtype,
         deferred: bool,
     ) -> Generator[None, None, Tensor]:
+        """With `deferred`, the centres' gradient goes to `pending`."""
         workspace = self.reserve(weight, len(scaled_features), rate, dtype)
         num_classes = len(weight) // self.sub_centers
         classes: int | Tensor = num_classes
@@ -69,11 +62,11 @@ class Engine:
             for_weights=torch.is_grad_enabled() and weight.requires_grad,
         )  # fmt: skip
         yield from sweep.forward()
-        sink = weight
+        sink, inputs = weight, adjust.inputs.values() if adjust else ()
         if deferred:
             sweep.weight_version = _version(weight)
             sink = collect(torch.empty_like(sweep.summary), sweep, self.pending.sweeps, weight)
-        return SweepFunction.apply(scaled_features, sink, sweep, deferred, *sweep.inputs.values())
+        return SweepFunction.apply(scaled_features, sink, sweep, deferred, *inputs)
 
     def defers(self, weight: Tensor) -> bool:
         """Whether the centres' gradient waits in `pending`, and so no `.grad` is formed."""

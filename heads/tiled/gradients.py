@@ -102,7 +102,7 @@ class SweepFunction(torch.autograd.Function):
     def forward(ctx: Any, scaled_features: Tensor, sink: Tensor, sweep: Sweep, deferred: bool, *_: Tensor) -> Tensor:
         """`sink` takes the weights' gradient: it is the weights, or if `deferred` a `collect` leaf.
 
-        The further arguments are the sweep's `inputs`.
+        The further arguments are the `inputs` of the sweep's `adjust`.
         """
         ctx.sweep, ctx.deferred = sweep, deferred
         ctx.save_for_backward(sink)

@@ -39,10 +39,6 @@ class Sweep:
     for_weights: bool
     weight_version: object = None  # when the summary was made
 
-    @property
-    def inputs(self) -> dict[str, Tensor]:
-        return {} if self.adjust is None else self.adjust.inputs
-
     @torch.no_grad()
     def forward(self) -> Iterator[None]:
         """Yields after each tile, for `in_rounds`. It leaves `summary` [3, B], as `merge_shards` takes it."""
@@ -58,7 +54,9 @@ class Sweep:
         weighted_center_sum, self._dtotal_dfeatures = features.new_zeros(2, *features.shape)
         tile_sum = torch.empty_like(features)
         # By each of `adjust.inputs`, the derivatives [2, B] of `sum_of_exps` and of `total`.
-        self._slopes = {name: features.new_zeros(2, len(features)) for name in self.inputs}
+        self._slopes = {
+            name: features.new_zeros(2, len(features)) for name in (self.adjust.inputs if self.adjust else ())
+        }
         tiles = list(walk(self.classes, workspace))
         # Small tensors that outlive their tile would pin the holes that its large ones leave in a CPU's heap.
         pins_holes = workspace.job.uses_autograd and not features.is_cuda

@@ -76,7 +76,7 @@ def tile_terms(
     smoothing: bool,
 ) -> TileTerms:
     target_row, target_mask = target_row[None], torch.zeros_like(running_max).masked_fill_(is_here, -torch.inf)[None]
-    dtotal_dproduct, dexp_dinputs, dtotal_dinputs = None, {}, {}
+    total, dtotal_dproduct, dexp_dinputs, dtotal_dinputs = None, None, {}, {}
     if sub_centers == 1 and adjust is None:  # the products are the logits, and all can work in place
         total = over_rows(torch.sum, products) if smoothing else None
         hardest = over_rows(torch.amax, products.scatter_add_(0, target_row, target_mask))
@@ -89,10 +89,11 @@ def tile_terms(
         running_max = raised_max(running_max, over_rows(torch.amax, negatives), out)
         exps = negatives.sub_(running_max).exp_()
         dexp_dproduct, dexp_dinputs = vjp(exps)
-        total = over_rows(torch.sum, logits) if smoothing else None
         if smoothing:
+            total = over_rows(torch.sum, logits)
             dtotal_dproduct, dtotal_dinputs = vjp(torch.ones_like(logits))
-    sums, out = over_rows(torch.sum, exps), dexp_dproduct if out is None else out.copy_(dexp_dproduct)
+    sums = over_rows(torch.sum, exps)
+    out = dexp_dproduct if out is None else out.copy_(dexp_dproduct)
     return TileTerms(running_max, hardest, sums, out, total, dtotal_dproduct, dexp_dinputs, dtotal_dinputs)
 
 

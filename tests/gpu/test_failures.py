@@ -196,10 +196,10 @@ def test_nan_in_one_place_skips_the_step_everywhere(flags, gpus, tmp_path, monke
         return x * torch.nan if is_in_the_step and x.device == gpus[3] and backward == (where == "backward") else x
 
     def poisoned(branch, *arguments):
-        return sweep(branch, *arguments) * (torch.nan if branch.classes.start == 6 else 1)
+        return (yield from sweep(branch, *arguments)) * (torch.nan if branch.classes.start == 6 else 1)
 
-    sweep = Branch.forward
-    monkeypatch.setattr(*((Branch, "forward", poisoned) if where == "shard" else (Trap, "spring", spring)))
+    sweep = Branch.sweep
+    monkeypatch.setattr(*((Branch, "sweep", poisoned) if where == "shard" else (Trap, "spring", spring)))
     run_train("--resume", run, "--max_steps", 2)
     after = saved(run)
     assert series(run, "train/skipped_steps") == [0, 1]

@@ -19,7 +19,7 @@ READS = ["self.a", "self.b", "self.parts[0]", "batch.cos", "batch.norm / 20", "s
 READS += [
     "self._mean",
     "self._each",
-    "batch.cos[None]",
+    "batch.cos[None, :]",
     "batch.norm.log().view(1, -1)",
     "(cos.T - batch.cos[:, None]).T",
 ]
@@ -28,7 +28,15 @@ BINARY = ["({} + {})", "({} * {})", "torch.maximum({}, 0.9 * {})", "torch.where(
 # What the tiled path may refuse: tensors of other shapes or in other places, and operators that mix the samples.
 FAR = ["self.vector[1]", "self.vector[batch.labels % 3]", "self.layer(batch.cos[:, None])[:, 0]", "self.listed[0]"]
 FAR += [f"(batch.cos * self.a).{mix}" for mix in ("mean()", "flip(0)", "softmax(0)", "max()", "cumsum(0)", "roll(1)")]
-FAR += ["(self.a * cos).flip(1)", "self.b[0]", "self.b[:, None]", "self.a.view(1, 1)", "(cos.T - self.a).T"]
+FAR += [
+    "cos.mean(1, keepdim=True)",
+    "cos.softmax(0)",
+    "(self.a * cos).flip(1)",
+    "self.b[0]",
+    "self.b[:, None]",
+    "self.a.view(1, 1)",
+    "(cos.T - self.a).T",
+]
 
 
 def expression(draw, reads, depth):
@@ -78,7 +86,7 @@ def test_a_random_loss_is_right_or_refused(seed, monkeypatch):
     term = f"{term} + cos * {far}" if far else term
     kind, scale = draw.choice([Written, WrittenWithLoss]), draw.choice([16.0, None, "learnt"])
     options = {
-        "shards": draw.choice([1, 3]),
+        "shards": 1 if far == "cos.softmax(0)" else draw.choice([1, 3]),  # `cos` has one shard's classes
         "sub_centers": draw.choice([1, 2]),
         "label_smoothing": draw.choice([0, 0.1]) if kind is Written else 0,
         "negative_filter": draw.choice([None, 0.3]),
