@@ -1,6 +1,6 @@
 """The whole idea in plain PyTorch: one process, with a backbone replica and a shard of the last layer on each GPU.
 
-    python -m examples.in_one_file --gpus 0,1,2,3    # or cpu,cpu
+    python -m examples.in_one_file  # on all GPUs, or else on the CPU
     tensorboard --logdir runs
 
 This computes the losses of train.py. What that adds is speed, above all a head that never builds the logits, and

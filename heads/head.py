@@ -76,9 +76,11 @@ class ShardedHead(nn.Module):
             negatives, total, hardest = merge_shards(summaries, first, self.nodes)  # [B] each
             losses = self.margin.loss(target_logit, negatives)
 
-            if self.label_smoothing:  # the branches' total counted the target class as one more negative
-                counted = scale * target_cos
-                total = total + target_logit - (adjustment.copy_on(first)(counted[None])[0] if adjustment else counted)
+            if self.label_smoothing:
+                total = total + target_logit
+                if self.tiled:  # the tiles counted the target class as one more negative
+                    counted = scale * target_cos
+                    total = total - (adjustment.copy_on(first)(counted[None])[0] if adjustment else counted)
                 classes = sum(sample_size(len(shard), rate, len(labels)) for shard in self._all_shards)
                 losses = losses + self.label_smoothing * (target_logit - total / classes)
             penalty = self.margin.penalty(targets)

@@ -1,25 +1,28 @@
 """A margin's `negatives` as each branch gets it, and the way back for the gradient of all that it reads."""
 
 import copy
+import re
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .links import move
 from .losses import Margin, Targets
 
-# Autograd's names of the operators that keep the samples and the classes apart. Add any other that does.
+# The operators that keep the samples and the classes apart. Add any other that does.
 ELEMENTWISE = """
-    Add Sub Rsub Mul Div Neg Reciprocal Addcmul Addcdiv Lerp Remainder Fmod Pow Sqrt Rsqrt Hypot Exp Exp2 Expm1 Log Log2
-    Log10 Log1P Logaddexp Logit Xlogy Erf Erfc Erfinv Lgamma Digamma Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Tanh
-    Asinh Acosh Atanh Sinc Deg2Rad Rad2Deg Abs Sign Sgn Copysign Floor Ceil Round Trunc Frac Clamp ClampMin ClampMax
-    Minimum Maximum Fmin Fmax Where MaskedFill NanToNum Threshold Relu LeakyRelu Elu Celu Gelu Silu Mish Hardtanh
-    Hardsigmoid Hardswish Hardshrink Softshrink Sigmoid LogSigmoid Softplus Clone ToCopy Alias View Expand Squeeze
-    Unsqueeze Permute Transpose T
-"""
+    add sub rsub mul div neg reciprocal addcmul addcdiv lerp remainder fmod pow sqrt rsqrt hypot exp exp2 expm1 log log2
+    log10 log1p logaddexp logit xlogy erf erfc erfinv lgamma digamma sin cos tan asin acos atan atan2 sinh cosh tanh
+    asinh acosh atanh sinc deg2rad rad2deg abs sign sgn copysign floor ceil round trunc frac clamp clamp_min clamp_max
+    minimum maximum fmin fmax where masked_fill nan_to_num threshold relu leaky_relu elu celu gelu silu mish hardtanh
+    hardsigmoid hardswish hardshrink softshrink sigmoid log_sigmoid softplus clone to_copy alias view expand squeeze
+    unsqueeze permute transpose t
+""".replace("_", "").split()
 
 
 class NeedsPlainHead(RuntimeError):
@@ -54,9 +57,9 @@ class NegativeLogits(nn.Module):
         """A copy whose `inputs` give each sample its own copy [B] of every tensor that gets a gradient from it.
 
         A sweep adds up each sample's slope by those, before it knows that sample's weight in the loss. This is right
-        only if the logits depend elementwise on those and on the products, so one row is computed to see that they do.
+        only if the logits depend on those elementwise, so one row is computed to see that they do.
         """
-        if self.margin is None:
+        if self.margin is None or not torch.is_grad_enabled():
             return self
         tiled, size = self.copy(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad)), len(self.cos)
         tensors = {}
@@ -66,9 +69,10 @@ class NegativeLogits(nn.Module):
                     tensors[f"{prefix}.{name}".lstrip(".")] = tensor
                     if name in vars(module):  # it may hide a parameter, as each sample's margin does each class's
                         copied._parameters.pop(name, None)
-        row = self.cos.new_zeros(1, size, requires_grad=True)
+        row = self.cos.new_zeros(1, size)
         leaves = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
-        reached = _reached(tiled.with_inputs(row, leaves), leaves | {"": row})
+        with _SameInEveryTile(row):
+            reached = _reached(tiled.with_inputs(row, leaves), leaves)
         tiled.inputs = {name: tensors[name].to(row.dtype).expand(size) for name in tensors if name in reached}
         with suppress(RuntimeError), torch.no_grad():  # a number that has become [B] must still broadcast to a row
             if not tiled.inputs or tiled.with_inputs(row, tiled.inputs).shape == row.shape:
@@ -77,17 +81,42 @@ class NegativeLogits(nn.Module):
 
     def copy(self, of: Callable[[Tensor], Tensor]) -> "NegativeLogits":
         """A deep copy, with `of(tensor)` in place of each tensor."""
-        values = tree_leaves([vars(module) for module in self.modules()])
-        return copy.deepcopy(self, {id(value): of(value) for value in values if isinstance(value, Tensor)})
+        tensors = _tensors_in([vars(module) for module in self.modules()])
+        return copy.deepcopy(self, {id(tensor): of(tensor) for tensor in tensors})
 
     def copy_on(self, device: torch.device) -> "NegativeLogits":
         """Differentiable. It shares no memory, since the margin's state may move before the optimiser runs it again."""
         return self.copy(lambda tensor: tensor.clone() if tensor.device == device else move(tensor, device))
 
 
+class _SameInEveryTile(TorchDispatchMode):
+    """Refuses what would make a logit depend on its tile, with or without a gradient: an `if`, a top-k, a dropout."""
+
+    def __init__(self, products: Tensor) -> None:
+        super().__init__()
+        self.of_cos = {products.untyped_storage()}
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operator.overloadpacket.__name__
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            raise _refusal("draws at random")
+        if self.of_cos.isdisjoint(tensor.untyped_storage() for tensor in _tensors_in([args, kwargs])):
+            return operator(*args, **kwargs)
+        is_harmless = re.fullmatch("detach|copy_|fill_|new_.*|.*_like|log_sigmoid_forward", name)
+        if not (torch.Tag.pointwise in operator.tags or is_harmless or name.replace("_", "") in ELEMENTWISE):
+            raise _refusal(f"applies {name} to `cos`, which is not known to be elementwise")
+        result = operator(*args, **kwargs)
+        self.of_cos.update(tensor.untyped_storage() for tensor in _tensors_in(result))
+        return result
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [value for value in tree_leaves(tree) if isinstance(value, Tensor)]
+
+
 def _reached(logits: Tensor, leaves: dict[str, Tensor]) -> set[str]:
     """The names of the leaves that the logits depend on. Any other way for a gradient is refused."""
-    names, elementwise = {leaf: name for name, leaf in leaves.items()}, ELEMENTWISE.split()
+    names = {leaf: name for name, leaf in leaves.items()}
     reached, waiting, seen = set(), [logits.grad_fn], set()
     while waiting:
         if (node := waiting.pop()) is None or node in seen:
@@ -98,12 +127,12 @@ def _reached(logits: Tensor, leaves: dict[str, Tensor]) -> set[str]:
         if leaf in names:
             reached.add(names[leaf])
         elif leaf is not None:
-            raise _refusal(f"reads a learnt tensor {list(leaf.shape)} that is no attribute with one number or B")
-        elif operator not in elementwise:
+            raise _refusal(f"sends a gradient to a tensor {list(leaf.shape)} that is no attribute of shape [] or [B]")
+        elif operator.lower() not in ELEMENTWISE:
             raise _refusal(f"sends a gradient through {operator}, which is not known to be elementwise")
     return reached
 
 
 def _refusal(cause: str) -> NeedsPlainHead:
     way_out = "compute that term in `target`, or pass --plain_head, where `cos` has all the classes of one shard"
-    return NeedsPlainHead(f"the loss's `negatives` {cause}, so tiles can't give its gradient: {way_out}")
+    return NeedsPlainHead(f"the loss's `negatives` {cause}, so it can't run in tiles: {way_out}")

@@ -18,13 +18,13 @@ def sum_shards(parts: Sequence[Tensor], device: torch.device, nodes: Nodes) -> T
 def summarize(logits: Tensor, is_target: Tensor, hardest: Tensor) -> Tensor:
     """A shard's [3, B] for `merge_shards`, from all its logits [classes, B] at once."""
     negatives = logits.masked_fill(is_target, torch.finfo(logits.dtype).min)
-    return torch.stack([negatives.logsumexp(0), logits.sum(0), hardest])
+    return torch.stack([negatives.logsumexp(0), logits.masked_fill(is_target, 0).sum(0), hardest])
 
 
 def merge_shards(summaries: Sequence[Tensor], device: torch.device, nodes: Nodes) -> tuple[Tensor, ...]:
     """From each shard's [3, B] to the same three [B] vectors over all classes.
 
-    They are the log-sum-exp of the negatives, the sum of the logits, and the largest negative.
+    They are the log-sum-exp of the negatives, the sum of their logits, and the largest negative.
     """
 
     def merge(stacked: Tensor) -> tuple[Tensor, ...]:  # [shards, 3, B]
@@ -92,7 +92,7 @@ def parallel_cross_entropy(logits: Sequence[Tensor], labels: Tensor, *, reductio
     log_sum_exp, total, _ = merge_shards(summaries, device, terms.nodes)
     losses = terms.loss(target_logit, log_sum_exp)
     if terms.label_smoothing:
-        losses = losses + terms.label_smoothing * (target_logit - total / terms.num_classes)
+        losses = losses + terms.label_smoothing * (target_logit - (total + target_logit) / terms.num_classes)
     if terms.penalty is not None:
         losses = losses + terms.penalty
     losses = flag_unknown_labels(losses, labels, terms.num_classes)

@@ -39,6 +39,9 @@ FAR += [
 ]
 
 
+HOMELY = "torch.where((cos > 0) & ~(cos > 0.5), F.logsigmoid(cos.clone().add_(1)), torch.ones_like(cos).double()) ** 2"
+
+
 def expression(draw, reads, depth):
     if not depth:
         return f"({draw.choice(reads)})"
@@ -111,11 +114,26 @@ def test_a_random_loss_is_right_or_refused(seed, monkeypatch):
 
 
 def test_every_operator_that_counts_as_elementwise_exists():
-    assert [name for name in ELEMENTWISE.split() if not hasattr(torch._C._functions, f"{name}Backward0")] == []
+    assert set(ELEMENTWISE) <= {name.split("Backward")[0].lower() for name in dir(torch._C._functions)}
 
 
-@pytest.mark.parametrize("term", ["cos * (cos > batch.cos.mean())", "cos * self.layer(self.b).detach()"])
-def test_what_has_no_gradient_may_be_anything(term):
+@pytest.mark.parametrize(
+    "term",
+    [
+        "cos * batch.cos if (cos > 0.3).any() else cos",
+        "cos * (cos >= cos.detach().topk(3, 0).values[-1])",
+        "cos * cos.detach().T.softmax(1).T",
+        "F.dropout(cos, 0.3)",
+    ],
+)
+def test_what_would_depend_on_the_tiles_is_refused(term):
+    head = make_head(loss=Written(term))
+    with pytest.raises(RuntimeError, match=r"can't run in tiles.*--plain_head"):
+        run(head, "tiled", *make_batch(head))
+
+
+@pytest.mark.parametrize("term", ["cos * (cos > batch.cos.mean())", "cos * self.layer(self.b).detach()", HOMELY])
+def test_constants_may_be_anything_and_masks_are_elementwise(term):
     head = make_head(loss=Written(term))
     dense, batch = DenseHead(head), make_batch(head)
     assert error(run(head, "tiled", *batch)[1], run_dense(dense, *batch)[1]) < 1e-9
