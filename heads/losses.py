@@ -359,9 +359,9 @@ class SphereFace2(Margin):
     def set_num_classes(self, num_classes: int, sample_rate: float) -> None:
         """The bias starts where its gradient is 0 if all cosines are 0."""
         root = math.sqrt(self.alpha / ((1 - self.alpha) * max(num_classes - 1, 1)))
-        margin, at_zero = torch.as_tensor(self.margin).mean().item(), 2 * 0.5**self.t - 1
-        shift = math.asinh(math.exp(self.scale * margin) * (1 / root - root) / 2)
-        self.bias = nn.Parameter(torch.tensor(math.log(root) - self.scale * at_zero - shift))
+        scale, margin = (torch.as_tensor(x, dtype=torch.float64).mean().item() for x in (self.scale, self.margin))
+        shift = math.asinh(math.exp(scale * margin) * (1 / root - root) / 2)
+        self.bias = nn.Parameter(torch.tensor(math.log(root) - scale * (2 * 0.5**self.t - 1) - shift))
 
     def _stretch(self, cos: Tensor) -> Tensor:
         """Its slope is 1 in the backward pass, as in the authors' code."""

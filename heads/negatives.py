@@ -71,11 +71,12 @@ class NegativeLogits(nn.Module):
                         copied._parameters.pop(name, None)
         row = self.cos.new_zeros(1, size)
         leaves = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
-        with _SameInEveryTile(row):
+        with _OnlyElementwise([row]):
             reached = _reached(tiled.with_inputs(row, leaves), leaves)
         tiled.inputs = {name: tensors[name].to(row.dtype).expand(size) for name in tensors if name in reached}
-        with suppress(RuntimeError), torch.no_grad():  # a number that has become [B] must still broadcast to a row
-            if not tiled.inputs or tiled.with_inputs(row, tiled.inputs).shape == row.shape:
+        numbers = [copies for name, copies in tiled.inputs.items() if tensors[name].shape != copies.shape]
+        with suppress(RuntimeError), torch.no_grad(), _OnlyElementwise(numbers):  # their copies must give the same row
+            if not numbers or tiled.with_inputs(row, tiled.inputs).shape == row.shape:
                 return tiled
         raise _refusal("uses a learnt number where a vector [B] can't stand in for it")
 
@@ -89,24 +90,27 @@ class NegativeLogits(nn.Module):
         return self.copy(lambda tensor: tensor.clone() if tensor.device == device else move(tensor, device))
 
 
-class _SameInEveryTile(TorchDispatchMode):
-    """Refuses what would make a logit depend on its tile, with or without a gradient: an `if`, a top-k, a dropout."""
+class _OnlyElementwise(TorchDispatchMode):
+    """Allows only elementwise operators on those tensors and on their results, detached or not, and no random draws.
 
-    def __init__(self, products: Tensor) -> None:
+    A top-k, a dropout or an `if` on the cosines would make a logit depend on its tile.
+    """
+
+    def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
-        self.of_cos = {products.untyped_storage()}
+        self.watched = {tensor.untyped_storage() for tensor in tensors}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operator.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in operator.tags:
             raise _refusal("draws at random")
-        if self.of_cos.isdisjoint(tensor.untyped_storage() for tensor in _tensors_in([args, kwargs])):
+        if self.watched.isdisjoint(tensor.untyped_storage() for tensor in _tensors_in([args, kwargs])):
             return operator(*args, **kwargs)
         is_harmless = re.fullmatch("detach|copy_|fill_|new_.*|.*_like|log_sigmoid_forward", name)
         if not (torch.Tag.pointwise in operator.tags or is_harmless or name.replace("_", "") in ELEMENTWISE):
             raise _refusal(f"applies {name} to `cos`, which is not known to be elementwise")
         result = operator(*args, **kwargs)
-        self.of_cos.update(tensor.untyped_storage() for tensor in _tensors_in(result))
+        self.watched.update(tensor.untyped_storage() for tensor in _tensors_in(result))
         return result
 
 

@@ -28,6 +28,12 @@ def test_contract(loss, path, gpus):
     )
 
 
+def test_a_learnt_bias_in_a_compiled_head(gpus):
+    head = make_head(loss="uniface", dtype=torch.float32, devices=gpus[1:3], workspace_mib=0.008)
+    head.compile(fullgraph=True)
+    check_contract(head, "uniface", "tiled")
+
+
 @pytest.mark.parametrize("workspace_mib", [0.01, 512])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_steps_at_a_high_loss_scale(dtype, workspace_mib, gpus):

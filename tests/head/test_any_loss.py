@@ -124,6 +124,7 @@ def test_every_operator_that_counts_as_elementwise_exists():
         "cos * (cos >= cos.detach().topk(3, 0).values[-1])",
         "cos * cos.detach().T.softmax(1).T",
         "F.dropout(cos, 0.3)",
+        "cos * self.a / self.a.detach().norm()",
     ],
 )
 def test_what_would_depend_on_the_tiles_is_refused(term):
