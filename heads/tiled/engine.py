@@ -115,21 +115,25 @@ class Engine:
     def reserve(self, weight: Tensor, batch_size: int, rate: float, dtype: torch.dtype) -> Workspace:
         num_classes = len(weight) // self.sub_centers
         classes = sample_size(num_classes, rate, batch_size)
-        stored = {weight.dtype}
-        if self.optimizer is not None and self._momentum_dtype is not None:
-            stored.add(self._momentum_dtype)
-        copies_rows = classes < num_classes or stored != {_compute_dtype(weight)}
+        copies_rows = classes < num_classes or self._is_narrow(weight)
         return self._workspace_for(weight, batch_size, classes, dtype, copies_rows)
 
     def reserve_for_update(self, weight: Tensor) -> Workspace:
         """The workspace of the pending sweeps; or, for a `.grad` alone or batches of several sizes, one for all."""
         sweeps = [sweep for sweep, _ in self.pending.sweeps]
+        if not sweeps and self.workspace and (self.workspace.job.copies_rows or not self._is_narrow(weight)):
+            return self.workspace
         if len({sweep.workspace.job for sweep in sweeps}) == 1:
             return sweeps[0].workspace
         batch_size = max((len(sweep.scaled_features) for sweep in sweeps), default=1)
         dtypes = [sweep.workspace.job.product_dtype for sweep in sweeps]
         narrowest = min(dtypes, key=lambda dtype: dtype.itemsize, default=_compute_dtype(weight))
         return self._workspace_for(weight, batch_size, len(weight) // self.sub_centers, narrowest, copies_rows=True)
+
+    def _is_narrow(self, weight: Tensor) -> bool:
+        """Whether the centres or their momentum are stored in bf16."""
+        momentum_dtype = self._momentum_dtype if self.optimizer is not None else None
+        return {weight.dtype, momentum_dtype or weight.dtype} != {_compute_dtype(weight)}
 
     def _workspace_for(
         self, weight: Tensor, batch_size: int, classes: int, dtype: torch.dtype, copies_rows: bool

@@ -25,6 +25,7 @@ from head_helpers import (
 
 from heads import (
     MARGINS,
+    Branch,
     HeadAdamW,
     HeadSGD,
     LossScale,
@@ -103,9 +104,14 @@ def test_branches_take_turns_tile_by_tile(monkeypatch):
     assert order == [0, 1, 2] * (len(order) // 3)
 
 
-@pytest.mark.parametrize("path", ["tiled", "plain"])
-def test_a_step_keeps_the_reserved_workspace(path):
-    head = make_head()
+class Doubled(Branch):
+    def centers(self):
+        return 2 * self.weight
+
+
+@pytest.mark.parametrize(("path", "branch_type"), [("tiled", Branch), ("plain", Branch), ("tiled", Doubled)])
+def test_a_step_keeps_the_reserved_workspace(path, branch_type):
+    head = make_head(branch_type=branch_type)
     optimizer = HeadSGD(head, **SGD)
     head.reserve(12, plain=path == "plain")
     reserved = head.am_branches[0].engine.workspace

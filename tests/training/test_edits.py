@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from dense import whole
-from helpers import assert_identical, assert_same_change, part, refused, run_train, saved, series
+from helpers import assert_identical, assert_same_change, part, refused, run_train, saved, series, start_loss_scale_at
 from torch import nn
 from trainer_helpers import am_softmax, assert_resumes_exactly, modified, recorded
 
@@ -304,6 +304,20 @@ def test_a_gradient_that_tiles_cannot_give_is_refused_and_plain_head_gives_it_to
             run_train(*flags, "--out_dir", tmp_path / "refused", trainer=trainer)
         run_train(*flags, "--plain_head", "--max_steps", 2, trainer=trainer)
     assert len(series(tmp_path / "run")) == 2
+
+
+def test_a_nan_that_only_the_gradient_of_derived_centres_has_skips_the_step(flags, tmp_path, monkeypatch):
+    class Rooted(Branch):
+        def centers(self):
+            return self.weight + (0 * self.weight).sqrt()
+
+    class Derives(Trainer):
+        branch_type = Rooted
+
+    start_loss_scale_at(monkeypatch, 1.0)
+    run_train(*flags, "--max_steps", 1, "--fp16", trainer=Derives)
+    assert series(tmp_path / "run", "train/skipped_steps") == [1]
+    assert saved(tmp_path / "run")["head/weight"].isfinite().all()
 
 
 def test_a_loss_s_parameter_is_spared_from_decay_like_any_bias(flags, tmp_path):

@@ -199,9 +199,9 @@ class HeadComponent(Component):
             self.module.shard_over(self.nodes)
 
     def sum_gradients(self, dtype: torch.dtype) -> Tensor | None:
-        """The centres need no sum. Any NaN among their gradients also reaches the loss or the features' gradient."""
+        """Nothing needs a sum. A NaN in a pending gradient also reaches the loss or the features' gradient."""
         branches = self.module.am_branches
-        centers = {branch.weight for branch in branches}
+        centers = {branch.weight for branch in branches if branch.weight.grad is None}
         others = [parameter for parameter in self.module.parameters() if parameter not in centers]
         if not others:
             return None
