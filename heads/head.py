@@ -179,13 +179,14 @@ class ShardedHead(nn.Module):
         With labels the margin is applied, and moves its state.
         """
         branches, (scaled_features, norm, scale) = self.am_branches, self._scale_features(features)
-        shards = [(branch, branch.centers(), move(scaled_features, branch.device)) for branch in branches]
+        copies = [move(scaled_features, branch.device) for branch in branches]
         if labels is None:
-            return [branch.products(w, x).T for branch, w, x in shards]
+            return [branch.products(branch.centers(), x).T for branch, x in zip(branches, copies, strict=True)]
         _require_labels_for(features, labels)
         shard_labels = [move(labels.long(), branch.device) for branch in branches]
         indices = [y - branch.classes.start for branch, y in zip(branches, shard_labels, strict=True)]
-        by_shard = [branch.target_logits(x, y, w, False) for (branch, w, x), y in zip(shards, indices, strict=True)]
+        shards = list(zip(branches, copies, indices, [branch.centers() for branch in branches], strict=True))
+        by_shard = [branch.target_logits(x, y, w, tiled=False) for branch, x, y, w in shards]
         targets = Targets(sum_shards(by_shard, norm.device, self.nodes) / scale, norm, shard_labels[0])
         with self._margins_of(labels):
             self._update_margin(targets)
@@ -194,7 +195,7 @@ class ShardedHead(nn.Module):
             penalty = self.margin.penalty(targets)
         target_logit = self.nodes.share(target_logit)
         target_logits, logits = [move(target_logit, branch.device) for branch in branches], ShardLogits()
-        for (branch, w, x), y, adjust, own in zip(shards, indices, adjustments, target_logits, strict=True):
+        for (branch, x, y, w), adjust, own in zip(shards, adjustments, target_logits, strict=True):
             products = branch.products(w, x)  # [classes, B]
             logits.append(torch.where(branch.is_target(y), own, adjust(products) if adjust else products).T)
         loss = self._margins_of(labels)(self.margin.loss)  # which then runs inside that block

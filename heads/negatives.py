@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -51,7 +51,7 @@ class NegativeLogits(nn.Module):
 
     def with_inputs(self, products: Tensor, inputs: dict[str, Tensor]) -> Tensor:
         """The logits, with those tensors in place of its own of the same names."""
-        return torch.func.functional_call(self, inputs, products, tie_weights=False) if inputs else self(products)
+        return torch.func.functional_call(self, inputs, products, tie_weights=False)
 
     def for_tiles(self) -> "NegativeLogits":
         """A copy whose `inputs` give each sample its own copy [B] of every tensor that gets a gradient from it.
@@ -118,15 +118,21 @@ def _tensors_in(tree: Any) -> list[Tensor]:
     return [value for value in tree_leaves(tree) if isinstance(value, Tensor)]
 
 
+def graph_nodes(tensor: Tensor) -> Iterator[Any]:
+    """Each node of its autograd graph, once. That of a leaf has it as `variable`."""
+    waiting, seen = [tensor.grad_fn], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            yield node
+
+
 def _reached(logits: Tensor, leaves: dict[str, Tensor]) -> set[str]:
     """The names of the leaves that the logits depend on. Any other way for a gradient is refused."""
-    names = {leaf: name for name, leaf in leaves.items()}
-    reached, waiting, seen = set(), [logits.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [following for following, _ in node.next_functions]
+    names, reached = {leaf: name for name, leaf in leaves.items()}, set()
+    for node in graph_nodes(logits):
         operator, leaf = node.name().split("Backward")[0], getattr(node, "variable", None)
         if leaf in names:
             reached.add(names[leaf])

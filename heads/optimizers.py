@@ -128,8 +128,9 @@ class TiledOptimizer(torch.optim.Optimizer):
             torch.autograd.graph.increment_version(parameter)  # which not every kernel does
         branch.engine.drop_pending()
 
-    def _eager_tiles(self, branch: Branch, states: list[Tensor], count: Any, *arguments: Any) -> Iterator[None]:
-        flags, lr, settings = arguments
+    def _eager_tiles(
+        self, branch: Branch, states: list[Tensor], count: Any, flags: Tensor, lr: Any, settings: Any
+    ) -> Iterator[None]:
         for tile, weights, gradient in branch.engine.tile_gradients(branch.weight):
             tile_states = [tile.read(state, f"state{i}") for i, state in enumerate(states)]
             self._update(weights, gradient, tile_states, count, flags, lr, settings)
@@ -142,9 +143,11 @@ class TiledOptimizer(torch.optim.Optimizer):
                 tile.write(whole, rows)
             yield
 
-    def _fused_tiles(self, branch: Branch, states: list[Tensor], count: Any, *arguments: Any) -> Iterator[None]:
+    def _fused_tiles(
+        self, branch: Branch, states: list[Tensor], count: Any, flags: Tensor, lr: Any, settings: Any
+    ) -> Iterator[None]:
         pending = branch.engine.pending
-        (sweep, grad_output), (flags, lr, settings) = pending.sweeps[0], arguments
+        sweep, grad_output = pending.sweeps[0]
         gradient, targets = WeightGradient(sweep, grad_output), TargetGradients(*pending.targets[0])
         lr = lr if isinstance(lr, Tensor) else grad_output.new_full((), lr)  # a number would be compiled in
         wholes = dict(zip(["weight", "state0", "state1"], [branch.weight, *states], strict=False))

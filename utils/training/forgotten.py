@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Set
 from torch import Tensor, nn
 
 from heads import Margin
+from heads.negatives import graph_nodes
 from models import Replicas
 from utils.errors import UserError, first_sentence
 from utils.messages import note
@@ -71,14 +72,7 @@ def note_unsaved_modules(components: Components, attributes: Mapping[str, object
 
 
 def _leaves(loss: Tensor) -> Iterator[Tensor]:
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable
+    return (node.variable for node in graph_nodes(loss) if hasattr(node, "variable"))
 
 
 def _with_items(attributes: Mapping[str, object]) -> Iterator[tuple[str, object]]:
