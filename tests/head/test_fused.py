@@ -117,7 +117,7 @@ def test_steps_far_below_bf16_s_spacing_add_up(fused, rate):
     assert whole(head).dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("path", ["tiled", "plain"])
+@pytest.mark.parametrize("path", ["tiled", "plain", "logits"])
 def test_bf16_centres_are_computed_with_in_float32(path):
     head = make_head(dtype=torch.bfloat16, loss="arcface")
     dense, optimizer, (features, labels) = DenseHead(head, "arcface"), HeadSGD(head, 0.1, 0.9), make_batch(head)

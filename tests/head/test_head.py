@@ -109,11 +109,13 @@ class Doubled(Branch):
         return 2 * self.weight
 
 
-@pytest.mark.parametrize(("path", "branch_type"), [("tiled", Branch), ("plain", Branch), ("tiled", Doubled)])
+@pytest.mark.parametrize(
+    ("path", "branch_type"), [("tiled", Branch), ("plain", Branch), ("logits", Branch), ("tiled", Doubled)]
+)
 def test_a_step_keeps_the_reserved_workspace(path, branch_type):
     head = make_head(branch_type=branch_type)
     optimizer = HeadSGD(head, **SGD)
-    head.reserve(12, plain=path == "plain")
+    head.reserve(12, plain=path != "tiled")
     reserved = head.am_branches[0].engine.workspace
     run(head, path, *make_batch(head))
     optimizer.step()
@@ -157,7 +159,7 @@ def test_published_values(loss, settings, norm, expected):
     assert head(torch.tensor([[norm, 0.0]]), torch.tensor([0])).loss.item() == pytest.approx(expected, abs=2e-5)
 
 
-@pytest.mark.parametrize("path", ["tiled", "plain"])
+@pytest.mark.parametrize("path", ["tiled", "plain", "logits"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("loss", MARGINS)
 def test_poles_and_zero_features_give_finite_gradients(loss, dtype, path):
