@@ -12,6 +12,7 @@ A step never reads a value from a GPU, because one wait would stall them all. Ke
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -20,44 +21,32 @@ from torch.profiler import record_function
 
 from data import Batch, BatchSampler, Order, Sampler
 from data.seeding import seed_global_generators
-from heads import Branch, LossScale, batch_hard_triplet
+from heads import Branch, LossScale, ShardedHead, batch_hard_triplet, move
 from heads.negatives import NeedsPlainHead
+from heads.snapshot import Snapshot
 from models import Backbone, MovingAverage, Replicas, build_backbone
+from utils import devices as gpus
 from utils.checkpoint.run_folder import claim_folder
-from utils.cluster import Cluster, join_cluster
+from utils.checkpoint.state import TrainingState
+from utils.cluster import Nodes, join_nodes
 from utils.datasets import open_datasets
-from utils.devices import (
-    autocast,
-    check_links,
-    loader_workers,
-    parse_devices,
-    prepare_devices,
-    seed_devices,
-    seed_python,
-)
 from utils.errors import UserError, report_errors_in_one_line
 from utils.evaluation.validation import validate_during_training
 from utils.options import DTYPES
 from utils.options import Options as BaseOptions
-from utils.training import build
-from utils.training.components import Components
+from utils.training import build, modules
 from utils.training.flags import parse_options
-from utils.training.forgotten import (
-    note_unsaved_modules,
-    reaches_into_replicas,
-    require_added,
-    require_free_names,
-    require_none_on_the_host,
-)
 from utils.training.groups import parameter_groups
 from utils.training.growing import keep_centers
-from utils.training.guards import MemoryGuard, SkipGuard
 from utils.training.logger import Logger
-from utils.training.network import check_network
+from utils.training.network import check_network, load_pretrained
 from utils.training.plan import print_plan
+from utils.training.record import RunRecord
+from utils.training.retry import retry_if_out_of_memory
 from utils.training.saving import Checkpoints
 from utils.training.schedule import Schedule
 from utils.training.scores import add_metrics
+from utils.training.skipping import SkipCounter, not_finite
 from utils.training.stop_signals import StopSignals
 
 Module = TypeVar("Module", bound=nn.Module | Replicas)
@@ -67,51 +56,51 @@ class Trainer:
     Options: TypeAlias = BaseOptions  # every flag; a subclass of it adds your own
     branch_type = Branch  # one shard of the head; a subclass of it may derive its `centers`
 
-    def __init__(self, options: Options, devices: list[torch.device], cluster: Cluster) -> None:
+    def __init__(self, options: Options, devices: list[torch.device], nodes: Nodes) -> None:
         self.options = options
-        self.devices = devices  # this process's GPUs
-        self.cluster = cluster  # the other processes, under torchrun
-        self.datasets = open_datasets(options)
-        self.augmentation = self.datasets.augmentation
-        self.workers = loader_workers(options.num_workers, devices, options.worker_start, options.batch_bytes)
-        self.autocast = autocast(devices, options.precision)
-        self.components = Components(devices, cluster.nodes)  # all that is trained and saved
-        self.memory_guard = MemoryGuard(self.components, cluster, options)  # retries what does not fit
-        self.skips = SkipGuard(devices[0], options.clip_grad_norm)  # skips a step that is not finite
-
+        self.devices = devices  # this process's GPUs, of which the first computes the loss
+        self.nodes = nodes  # all processes, under torchrun; otherwise just this one
         self.step = 0  # the step that is being taken, counted from 1
         self.scalars: dict[str, Tensor | float] = {}  # this step's, by TensorBoard's tag
         self.histograms: dict[str, Tensor] = {}
-        self.features: Tensor  # the last step's [B, D], for the logs
         self.scores: dict[str, float | None] = {}  # of the last validation
-        self._start()  # adds self.sampler and self.schedule, and by `build` self.replicas, .head and .loss_scale
+        self.autocast = gpus.autocast(devices, options.precision)
 
-    def _start(self) -> None:
-        """Checks the machine, and runs `build` with all that must come before and after it."""
-        options, devices, cluster = self.options, self.devices, self.cluster
-        cluster.require_agreement(options, self.datasets.fingerprint, len(devices))
+        # The data, and its order.
+        self.datasets = open_datasets(options)
+        self.datasets.require_same_on_all(nodes, options, len(devices))
+        self.augmentation = self.datasets.augmentation
+        self.workers = gpus.loader_workers(options.num_workers, devices, options.worker_start, options.batch_bytes)
         seed_global_generators(f"sampler of seed {options.seed}")
-        self.sampler = self.build_sampler()
-        self._order = Order(self.sampler, len(self.datasets.train.labels), options.batch_size, options.seed)
+        self._order = Order(self.build_sampler(), len(self.datasets.train.labels), options.batch_size, options.seed)
         self.schedule = Schedule(options, self._order.steps_per_epoch)
-        print_plan(options, self.datasets, self._order, devices, cluster.count)
-        check_links(devices)
+        print_plan(options, self.datasets, self._order, devices, nodes.count)
+        gpus.check_links(devices)
 
+        # All that is trained and saved. `build` makes self.replicas, self.head and self.loss_scale, and calls `add`.
+        self.modules: dict[str, nn.Module | Replicas] = {}
+        self._make_optimizer: dict[str, build.MakeOptimizer] = {}
+        self._replicated: list[Replicas] = []
         torch.manual_seed(options.seed)
-        seed_python(options.seed, self.step)
-        taken = {*vars(self), "ema", "checkpoints", "logger", "features"} - {"sampler"}
+        gpus.seed_python(options.seed, self.step)
         self.build()
-        require_free_names(taken, vars(self))
-        self._order.require_no_other(self.sampler, getattr(self.datasets, "sampler", None))
         build.apply_flags(self.replicas, options)
-        self.components.prepare()
+        modules.prepare(self.modules, nodes)
+        self.optimizers = build.optimizers(self.modules, self._make_optimizer)  # one for each copy of each module
         build.check_data(self.datasets, self.replicas, options)
         check_network(self.replicas, options)
-        self.ema = self.add("ema", MovingAverage(self.replicas, options.ema)) if options.ema else None
+        self.ema = MovingAverage(self.replicas, options.ema) if options.ema else None
+        self._buffers = Snapshot(partial(modules.buffers_of, self.modules))  # such as BatchNorm's statistics
+        self._check_loss = modules.LossCheck(self.modules, self._replicated, vars(self))
+        self._skips = SkipCounter(self.loss_scale)
         with self.autocast:
-            build.finish(self.components, options, cluster.count)
-        note_unsaved_modules(self.components, vars(self))
-        seed_devices(devices, options.seed, cluster.nodes)
+            build.finish(self.modules, options)
+        gpus.seed_devices(devices, options.seed, nodes)
+
+    @property
+    def sampler(self) -> Sampler:
+        """What `build_sampler` returned. It can't be replaced, because the schedule has its length."""
+        return self._order.sampler
 
     # What is trained
 
@@ -120,12 +109,12 @@ class Trainer:
         options = self.options
         network = options.backbone, options.feature_dim, options.size, options.backbone_settings
         self.replicas = self.add("backbone", self.replicate(lambda: build_backbone(*network)))
-        build.load_pretrained(self.replicas, options)
-        head = build.head(options, self.datasets, self.devices, self.cluster.nodes, self.branch_type)
+        load_pretrained(self.replicas, options)
+        head = build.head(options, self.datasets, self.devices, self.nodes, self.branch_type)
         self.head = self.add("head", head)
         if options.keep_centers and not options.resume:
             keep_centers(self.head, self.replicas, self.datasets, options, self.workers)
-        self.loss_scale = self.add("loss_scale", LossScale(enabled=options.precision == "fp16"))
+        self.loss_scale = LossScale(enabled=options.precision == "fp16").to(self.devices[0])
 
     def build_sampler(self) -> Sampler:
         """Runs before `build`. Any batch sampler like torch's works: it has a length, and yields lists of indices."""
@@ -166,177 +155,180 @@ class Trainer:
         It moves to the first GPU, unless it is a ShardedHead or Replicas. `optimizer` maps its
         parameters to any torch optimiser. Adding "backbone" again replaces its rate or optimiser.
         """
-        make_optimizer = build.optimizer_for(module, lr, optimizer, self.build_optimizer, self.options)
-        self.components.add(name, module, make_optimizer)
+        if name == "ema" or (name not in ("backbone", "head") and self.modules.get(name, module) is not module):
+            raise UserError(f'self.add("{name}", ...): that name is taken, so choose another')
+        if isinstance(module, nn.Module) and not isinstance(module, ShardedHead):
+            module.to(self.devices[0])
+        self.modules[name] = module
+        self._make_optimizer[name] = build.optimizer_for(module, lr, optimizer, self.build_optimizer, self.options)
         return module
 
     def replicate(self, factory: Callable[[], Backbone]) -> Replicas:
         """A network on every GPU, such as a teacher. Called on `batch.images`, it gives the whole batch's features."""
-        return build.replicas(factory, self.datasets.train.columns, self.options, self.devices, self.cluster.nodes)
+        self._replicated.append(
+            build.replicas(factory, self.datasets.train.columns, self.options, self.devices, self.nodes)
+        )
+        return self._replicated[-1]
 
     # One step
 
     def train_step(self, batch: Batch) -> None:
-        seed_python(self.options.seed, self.step)  # so that a resumed run draws the same numbers
-        if self.options.freeze_body_steps:
-            self.replicas.freeze_body(self.step <= self.options.freeze_body_steps)
-        self.components.save_buffers()  # BatchNorm's statistics and the like, so that the step can be undone
+        options = self.options
+        gpus.seed_python(options.seed, self.step)  # so that a resumed run draws the same numbers
+        if options.freeze_body_steps:
+            self.replicas.freeze_body(self.step <= options.freeze_body_steps)
+        self._buffers.save()  # so that the step can be undone
 
-        self.memory_guard.begin_step()
-        while True:  # once, unless memory runs out
-            try:
-                loss = self.forward_and_backward(batch)
-                self.memory_guard.confirm_fit()
-                break
-            except RuntimeError as error:
-                if not self.memory_guard.can_retry(error):
-                    raise
-            self.memory_guard.undo_and_make_room()  # out here, the failed try's tensors are free
+        passes = partial(self.forward_and_backward, batch)
+        loss = retry_if_out_of_memory(passes, self.modules, self._buffers, self.nodes, options)
 
-        with record_function("sum gradients"):
-            dtype = DTYPES[self.options.gradient_dtype]
-            norms = {component.name: component.sum_gradients(dtype) for component in self.components}  # of the sums
+        with record_function("sum gradients"):  # over the replicas, so that all take the same update
+            grad_scale, dtype = self.loss_scale.scale, DTYPES[options.gradient_dtype]  # the scale is 1 unless in fp16
+            grad_norm = self.replicas.sum_gradients(dtype) / grad_scale
+            other_norms = modules.sum_other_gradients(self.modules, self.nodes, dtype)
 
-        # The GPU decides whether anything was NaN or inf, and how far to clip, so the host does not wait.
-        verdict = self.skips.judge(loss, norms, self.loss_scale)
+        # Whether to skip the step, and how far to clip, stay tensors, so that the host does not wait.
+        found_inf = not_finite(loss, grad_norm, *other_norms)
+        self._buffers.restore_if(found_inf.bool())
+        backbone_scale = grad_scale
+        if options.clip_grad_norm:  # to divide a gradient by more is to clip it
+            backbone_scale = grad_scale * (grad_norm / options.clip_grad_norm).clamp(min=1)
+        numbers = torch.stack([found_inf, grad_scale, backbone_scale])
+        copies = {device: move(numbers, device) for device in {optimizer.device for optimizer in self.optimizers}}
+
         with record_function("update"):
-            for component in self.components:
-                component.step(verdict)  # unscales the gradient, and changes nothing if the step is skipped
-        self.components.restore_buffers_if_skipped(verdict)
-        for component in self.components:
-            component.after_step(verdict)  # the loss scale and the moving average follow
+            for optimizer in self.optimizers:  # each replica's, the head's, and those of added modules
+                skip, scale, clipping_scale = copies[optimizer.device]
+                optimizer.step(found_inf=skip, grad_scale=clipping_scale if optimizer.name == "backbone" else scale)
+        self.loss_scale.update(found_inf)
+        if self.ema:
+            self.ema.update(found_inf)
+        self._skips.count(found_inf, loss)
 
-        self.scalars |= {"train/loss": loss, "train/grad_norm": verdict.grad_norm, **self.components.rates()}
-        self.components.set_lr_factor(self.schedule.lr_factor(self.step + 1))
+        self.scalars |= {"train/loss": loss, "train/grad_norm": grad_norm}
+        for optimizer in self.optimizers:
+            self.scalars["train/lr" if optimizer.name == "backbone" else f"train/{optimizer.name}_lr"] = optimizer.lr
+        self.set_next_lr()
 
     def forward_and_backward(self, batch: Batch) -> Tensor:
         """It changes no weight, so it can run again if memory runs out."""
         self.scalars, self.histograms = {}, {}
-        self.components.zero_grad()
+        for module in self.modules.values():
+            module.zero_grad()
 
         with self.autocast, record_function("backbone forward"):
             self.replicas.forward(batch.images, batch.columns)  # each GPU embeds its slice, and keeps the result
 
-        self.memory_guard.begin_exchanges()  # from here until they end, torchrun's nodes can't try again
-        features = self.replicas.outputs["features"]  # the slices' results [B, D], joined on the first GPU
-        batch = self.cluster.whole_batch(batch, self.devices[0], self.options.batch_size)  # labels [B], likewise
+        with self.nodes.exchanging(self.devices[0], modules.heads_in(self.modules)):  # only matters under torchrun
+            features = self.replicas.outputs["features"]  # [B, D], joined on the first GPU, and a leaf for autograd
+            batch = batch.map(lambda rows: self.nodes.gather(move(rows, self.devices[0]), self.options.batch_size))
+            with self.autocast, record_function("head forward"):
+                loss = self.compute_loss(features, batch)
+            has_side_loss = self._check_loss(loss)  # such a term goes through the replicas now, the features below
 
-        same_on_all_nodes = self.cluster.shared_randomness(self.devices[0], self.components.heads())
-        with self.autocast, same_on_all_nodes, record_function("head forward"):
-            loss = self.compute_loss(features, batch)
-        require_added(loss, self.components, vars(self))
-        # A term that the backbone computed itself goes back through the replicas now, and the features again below.
-        has_side_loss = reaches_into_replicas(loss, self.components)
-
-        # On one thread, so that the GPUs' gradients add up, and the nodes exchange theirs, in a fixed order.
-        with torch.autograd.set_multithreading_enabled(False), record_function("head backward"):
-            self.loss_scale(loss).backward(retain_graph=has_side_loss)  # as far as the features
-        self.memory_guard.end_exchanges()
+            # On one thread, so that the GPUs' gradients add up, and the nodes exchange theirs, in a fixed order.
+            with torch.autograd.set_multithreading_enabled(False), record_function("head backward"):
+                self.loss_scale(loss).backward(retain_graph=has_side_loss)  # through the head, as far as the features
 
         with record_function("backbone backward"):
-            for component in self.components:
-                component.backward()  # from the features through the replicas
-        self.features = features.detach()
+            for network in modules.networks_in(self.modules):  # the backbone, and any other that was replicated
+                network.backward()  # from the features through each replica
+        for optimizer in self.optimizers:
+            optimizer.allocate_state()  # for what has just been unfrozen, while a lack of memory can be retried
+        self.features = features.detach()  # for the logs
         return loss.detach()
+
+    def set_next_lr(self) -> None:
+        factor = self.schedule.lr_factor(self.step + 1)
+        for optimizer in self.optimizers:
+            optimizer.set_lr_factor(factor)
 
     # The run
 
     def train(self) -> dict[str, float | None]:
         """Returns the last validation's scores."""
-        options = self.options
-        with claim_folder(options, self.cluster) as folder:
-            self.checkpoints = Checkpoints(
-                folder, self.components, options, self.datasets, self.schedule, self.cluster, type(self)
-            )
-            self.step, self.scores = self.checkpoints.resume(self.skips) if options.resume else (0, {})
-            self.components.set_lr_factor(self.schedule.lr_factor(self.step + 1))
-            steps = range(self.step + 1, self.schedule.last_step + 1)
-            record = self.checkpoints.describe_run(steps)
-            with StopSignals(self.cluster) as stop:
-                with Logger(folder, options, record, steps, self.devices, self.cluster) as self.logger:
+        options, nodes, schedule = self.options, self.nodes, self.schedule
+        with claim_folder(options, nodes) as folder:
+            record = RunRecord(folder, options, self.datasets, schedule, self.replicas, self.head.margin, type(self))
+            saved = self.modules | {"loss_scale": self.loss_scale} | ({"ema": self.ema} if self.ema else {})
+            self.checkpoints = Checkpoints(record, TrainingState(saved, self.optimizers, options), self._skips)
+            if options.resume:
+                self.step, self.scores = self.checkpoints.resume()
+            self.set_next_lr()
+            steps = range(self.step + 1, schedule.last_step + 1)
+            nodes.on_main(lambda: record.begin(steps))
+
+            with StopSignals(nodes) as stop:
+                with Logger(folder, options, record.options(), steps, self.devices, nodes) as self.logger:
                     # A new run's baseline also finds a damaged validation set now, and not hours from now.
-                    if not options.resume or (self.schedule.is_due(self.step, options.eval_every) and not self.scores):
-                        self._validate_and_log()
-                    with self.datasets.batches(
-                        self._order, self.augmentation, steps, self.workers, self.cluster
-                    ) as batches:
+                    if not options.resume or (schedule.is_due(self.step, options.eval_every) and not self.scores):
+                        self.validate()
+                    with self.datasets.batches(self._order, self.augmentation, steps, self.workers, nodes) as batches:
                         self.loop(self.logger.timed(batches), stop)
-                if self.step < self.schedule.last_step:
+                if self.step < schedule.last_step:
                     stop.exit(self.step, folder)
+                self.checkpoints.warn_if_worse_than_the_start()
                 print(f"done at step {self.step}: the checkpoints are in {folder / 'checkpoints'}", flush=True)
         return self.scores
 
     def loop(self, batches: Iterator[Batch], stop: StopSignals) -> None:
         options, is_due = self.options, self.schedule.is_due
-        between_steps = False  # a step that failed halfway must not be saved
         try:
             while self.step < self.schedule.last_step and not stop.received():
-                batch = self.cluster.in_unison(next, batches)
-                self.step, between_steps = self.step + 1, False
-                seed_python(options.seed, self.step, before_it=True)  # for an override of train_step
+                with self.checkpoints.saving_on_error(self.step), self.nodes.together():
+                    batch = next(batches)  # from data/loader.py
+                self.step += 1
+                gpus.seed_python(options.seed, self.step, before_it=True)  # for an override of train_step
                 self.train_step(batch)
-                between_steps = True
 
-                if is_due(self.step, options.log_every):
-                    self.log(batch)
-                if is_due(self.step, options.save_every) or self.checkpoints.save_is_overdue:
-                    self.save()
-                if is_due(self.step, options.eval_every):
-                    self._validate_and_log()
-        except NeedsPlainHead as error:
+                with self.checkpoints.saving_on_error(self.step):
+                    if is_due(self.step, options.log_every):
+                        self.log(batch)
+                    if is_due(self.step, options.eval_every):
+                        self.validate()
+                    if is_due(self.step, options.save_every) or self.checkpoints.is_due:
+                        self.save()
+        except NeedsPlainHead as error:  # heads/ does not know our errors
             raise UserError(str(error)) from None
-        except Exception as error:
-            if between_steps:
-                self.checkpoints.save_after(error, self.step, self.skips)
-            elif isinstance(error, RuntimeError):
-                require_none_on_the_host(error, self.components, vars(self))
-            raise
         finally:
-            self.components.free_memory()  # for saving, and for this process's next run
+            modules.free_memory(self.modules)  # for saving, and for this process's next run
         self.save(at_the_end=True)
 
     def log(self, batch: Batch) -> None:
         """This waits for the GPUs."""
-        self.checkpoints.require_no_divergence(self.step, self.skips)
+        self.checkpoints.require_no_divergence(self.step)
         scalars: dict[str, Any] = self.scalars | {"train/loss_scale": self.loss_scale.scale}
-        scalars |= {"train/skipped_steps": self.skips.counts().in_all, "data/damaged_images": batch.damaged}
+        scalars |= {"train/skipped_steps": self._skips.read().in_all, "data/damaged_images": batch.damaged}
         histograms = self.histograms | {"train/feature_norm": self.features.norm(dim=1)}
         self.logger.training(self.step, scalars, histograms, batch.images)
 
-    def save(self, at_the_end: bool = False) -> None:
-        self.checkpoints.require_no_divergence(self.step, self.skips, at_the_end)
-        self.logger.flush()  # first, because a resumed run can drop a surplus of the logs but not fill a gap
-        self.checkpoints.save(self.step, self.skips, now=at_the_end)
-        self.logger.restart_clock()
-
     def validate(self) -> None:
-        self.components.zero_grad()  # validation needs the last step's memory
-        results = validate_during_training(
-            self.replicas, self.ema, self.datasets.validation, self.options, self.workers, self.cluster, self.step
-        )
-        if results:
-            seed_python(self.options.seed, self.step)
-            with self.components.evaluating():
-                self.cluster.in_unison(add_metrics, results, self.compute_metrics, self.datasets.train)
+        self.scores = {}
+        for module in self.modules.values():
+            module.zero_grad()  # validation needs the last step's memory
+        sets = self.datasets.validation
+        if results := validate_during_training(self.replicas, self.ema, sets, self.options, self.workers, self.step):
+            gpus.seed_python(self.options.seed, self.step)
+            with modules.evaluating(self.modules, self.devices), self.nodes.together():
+                add_metrics(results, self.compute_metrics, self.datasets.train)
             self.scores = self.logger.validation(self.step, results)
-            if self.checkpoints.note_scores(self.step, results):
-                self.save()  # the best so far
+            self.checkpoints.note_scores(self.step, results)
 
-    def _validate_and_log(self) -> None:
-        """With whatever an override of `validate` adds to the scores or the scalars."""
-        self.scalars, self.scores = {}, {}
-        self.validate()
-        self.logger.more(self.step, self.scores, self.scalars)
+    def save(self, at_the_end: bool = False) -> None:
+        self.checkpoints.require_no_divergence(self.step, at_the_end)
+        self.logger.flush()  # first, because a resumed run can drop a surplus of the logs but not fill a gap
+        self.checkpoints.save(self.step, now=at_the_end)
+        self.logger.restart_clock()
 
 
 def main(argv: Sequence[str] | None = None, trainer: type[Trainer] = Trainer) -> dict[str, float | None]:
     """Trains with those flags, and returns the last validation's scores by tag, such as "val/map"."""
     report_errors_in_one_line()
     options = parse_options(argv, trainer.Options)
-    devices = parse_devices(options.gpus, cpu_stands_in=not options.data_path)
-    prepare_devices(devices, options.precision)
-    with join_cluster(devices) as cluster:  # under torchrun; otherwise this process is all there is
-        return trainer(options, devices, cluster).train()
+    devices = gpus.parse_devices(options.gpus, cpu_stands_in=not options.data_path)
+    gpus.prepare_devices(devices, options.precision)
+    with join_nodes(devices) as nodes:
+        return trainer(options, devices, nodes).train()
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 import train
+from data import Batch
 from utils.errors import run_script
-from utils.training.guards import MemoryGuard
 
 from .measure import markdown
 
@@ -25,19 +25,20 @@ def loopback_bytes() -> int:
 def main() -> None:
     shapes: list[Counter[tuple[tuple[int, ...], int]]] = [Counter()]  # for each step, its tensors' shapes and bytes
     on_the_wire: list[int] = []
-    all_reduce, begin_step = dist.all_reduce, MemoryGuard.begin_step
+    all_reduce = dist.all_reduce
 
     def counted(tensor: Tensor, **settings: Any) -> None:
         shapes[-1][tuple(tensor.shape), tensor.nbytes] += 1
         all_reduce(tensor, **settings)
 
-    def marking_a_new_step(*arguments: Any, **settings: Any) -> Any:
-        shapes.append(Counter())
-        on_the_wire.append(loopback_bytes())
-        return begin_step(*arguments, **settings)
+    class Counting(train.Trainer):
+        def train_step(self, batch: Batch) -> None:
+            shapes.append(Counter())
+            on_the_wire.append(loopback_bytes())
+            super().train_step(batch)
 
-    with patch.object(dist, "all_reduce", counted), patch.object(MemoryGuard, "begin_step", marking_a_new_step):
-        train.main()
+    with patch.object(dist, "all_reduce", counted):
+        train.main(trainer=Counting)
     if os.environ.get("RANK") != "0":
         return
     if len(on_the_wire) < 3:

@@ -18,11 +18,11 @@ import data
 import embed
 import train
 from models import Backbone, register
+from utils.checkpoint.state import TrainingState
 from utils.checkpoint.storage import write_checkpoint
-from utils.cluster import Cluster
+from utils.cluster import Nodes
 from utils.devices import parse_devices
 from utils.training.flags import parse_options
-from utils.training.saving import own_files
 
 from .data_path import CPU, seconds
 from .measure import forget_peak, hardware, markdown, peak_mib
@@ -39,11 +39,12 @@ def order(args: argparse.Namespace, folder: Path) -> dict:
 def saving(args: argparse.Namespace, folder: Path) -> dict:
     flags = f"--num_classes {args.classes} --feature_dim 512 --optimizer sgd"
     with redirect_stdout(None):
-        trainer = train.Trainer(parse_options(flags.split()), parse_devices(args.gpus), Cluster())
+        trainer = train.Trainer(parse_options(flags.split()), parse_devices(args.gpus), Nodes())
     matrices = [branch.weight.detach().cpu().numpy() for branch in trainer.head.am_branches] * 2  # and the momentum
 
     def ours() -> None:
-        write_checkpoint(folder / "run", {"step": 1}, own_files(trainer.components, Cluster()), Cluster())
+        files = TrainingState(trainer.modules, trainer.optimizers, trainer.options).own_files()
+        write_checkpoint(folder / "run", {"step": 1}, files, Nodes())
 
     def plain() -> None:
         with open(folder / "run/plain", "wb") as file:

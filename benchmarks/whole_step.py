@@ -19,7 +19,7 @@ from data import Batch, Columns
 from heads.links import move
 from models import Backbone, build_backbone
 from train import Trainer
-from utils.cluster import Cluster
+from utils.cluster import Nodes
 from utils.devices import autocast, parse_devices, prepare_devices
 from utils.options import DTYPES
 from utils.training.flags import parse_options
@@ -47,7 +47,7 @@ def shardhead(args: argparse.Namespace, devices: list[torch.device], more: str =
     flags += f" --num_classes {args.classes} --batch_size {args.batch_size} --precision {args.precision}"
     flags += f" --loss {args.loss} {more}"
     with redirect_stdout(None):
-        trainer = Trainer(parse_options(flags.split()), devices, Cluster())
+        trainer = Trainer(parse_options(flags.split()), devices, Nodes())
     images, labels = batch(args)
 
     def step() -> None:

@@ -17,12 +17,6 @@ Kinds = Mapping[str, list[str] | None]  # for each title, the names of a column 
 _CAMERA = re.compile(r"(^|(?<=/))(c|cam|camera)?[_ ]?0*(\d+)([.,]0*)?$")
 
 
-class _Names(dict[str, list[str]]):
-    def __missing__(self, title: str) -> list[str]:
-        others = f" (its columns of text are {', '.join(map(repr, self))})" if self else ""
-        raise UserError(f"the set has no column {title!r} that holds text{others}: {_way_to(title)}")
-
-
 class Columns(dict[str, Any]):
     """By title, an array [N] in a set, and a tensor [B] in a batch.
 
@@ -33,7 +27,7 @@ class Columns(dict[str, Any]):
         self, values: Mapping[str, Any] | None = None, names: Mapping[str, list[str]] | None = None, source: str = ""
     ) -> None:
         super().__init__(values or {})
-        self.names = _Names(names or {})
+        self.names = dict(names or {})
         self.source = source  # the set's absolute path, if it has one
 
     @classmethod

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -40,6 +40,11 @@ class Batch(NamedTuple):
     def cameras(self) -> Tensor:
         """[B] numbered from 0, and -1 where the data names none."""
         return self.columns[CAMERAS] if CAMERAS in self.columns else torch.full_like(self.labels, -1)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        """With the function applied to the labels, the indices and each column, but not to the images."""
+        labels, indices = function(self.labels), function(self.indices)
+        return self._replace(labels=labels, indices=indices, columns=(Columns() | self.columns).map(function))
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """From any batch sampler to the images of each step, in a way that resumes exactly."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -20,23 +20,18 @@ class Sampler(Protocol):
 
 
 class Order:
+    """Which images each step gets. That depends only on the seed and the step's number."""
+
     def __init__(self, sampler: Sampler, num_images: int, batch_size: int, seed: int) -> None:
         self.sampler, self.num_images, self.batch_size, self.seed = sampler, num_images, batch_size, seed
-        if not (hasattr(sampler, "__len__") and hasattr(sampler, "__iter__")):
-            raise self._refusal("lacks a length or can't be iterated: give it __len__ and __iter__")
         self.steps_per_epoch = len(sampler)
         if not self.steps_per_epoch:
             raise self._refusal("has no batches: lower --batch_size, or mend its __len__")
         self.ours = sampler if type(sampler) is BatchSampler and sampler.batch_size == batch_size else None
         self._epochs_drawn = 0
 
-    def require_no_other(self, *candidates: object) -> None:
-        """After `build`, of the attributes in which people try to swap the sampler."""
-        if any(each is not self.sampler and isinstance(each, Iterable) for each in candidates):
-            raise UserError("a sampler that build() sets comes too late for the schedule: return it from build_sampler")
-
     def stretches(self, steps: range) -> list[range]:
-        """Those within which the loader may read ahead. A user's sampler may follow the model from epoch to epoch."""
+        """The runs of steps within which the loader may read ahead. A user's sampler may change with each epoch."""
         if self.ours or not steps:
             return [steps]
         length = self.steps_per_epoch
@@ -47,19 +42,19 @@ class Order:
         """For each step, counted from 1: its epoch, its images' places [B] in the epoch, and their indices [B]."""
         epoch = -1
         # Ours has its epoch as one array already, and lists of 100 million indices would stall the GPUs for seconds.
-        draw, dealt = self._draw, np.arange(self.batch_size)
+        draw, rows = self._draw, np.arange(self.batch_size)
         if self.ours:
-            draw, dealt = self.ours.undealt, self.ours.dealt
+            draw, rows = self.ours.epoch_batches, self.ours.interleaved_rows
         for step in steps:
             step_epoch, batch = divmod(step - 1, self.steps_per_epoch)
             if step_epoch != epoch:
-                batches = dealt  # frees the last epoch's before the next is made
+                batches = rows  # frees the last epoch's before the next is made
                 epoch, batches = step_epoch, draw(step_epoch)
-            yield epoch, batch * self.batch_size + dealt, batches[batch][dealt].astype(np.int64)
+            yield epoch, batch * self.batch_size + rows, batches[batch][rows].astype(np.int64)
 
     @preserving_global_generators()
     def _draw(self, epoch: int) -> np.ndarray:
-        """[steps, B]. One that can't be told the epoch may have a generator of its own, so it goes through them all."""
+        """That epoch's batches [steps, B]. A sampler without `set_epoch` first goes through the earlier epochs."""
         set_epoch = getattr(self.sampler, "set_epoch", None)
         for each in [epoch] if set_epoch else range(min(self._epochs_drawn, epoch), epoch + 1):
             seed_global_generators(f"epoch {each} of seed {self.seed}")

@@ -35,7 +35,7 @@ class BatchSampler:
         return len(self.labels) // self.batch_size
 
     @property
-    def dealt(self) -> np.ndarray:
+    def interleaved_rows(self) -> np.ndarray:
         """[B] the order in which a batch's images are trained on: each identity's first, then each one's second...
 
         Nodes, replicas and micro-batches cut a batch into runs of neighbours. With an identity's images side by side,
@@ -48,12 +48,12 @@ class BatchSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         """Each pass is the next epoch, so that a sampler which wraps this one need not call `set_epoch`."""
-        batches, dealt = self.undealt(self._epoch), self.dealt
+        batches, rows = self.epoch_batches(self._epoch), self.interleaved_rows
         self._epoch += 1
-        return (batch[dealt].tolist() for batch in batches)
+        return (batch[rows].tolist() for batch in batches)
 
-    def undealt(self, epoch: int) -> np.ndarray:
-        """[steps, B] that epoch's batches."""
+    def epoch_batches(self, epoch: int) -> np.ndarray:
+        """The indices [steps, B] of that epoch's images, with each identity's side by side."""
         draw = np.random.default_rng([self.seed, epoch])
         images = self._by_identity(draw) if self.images_per_identity else self._shuffled(draw)
         return images[: len(self) * self.batch_size].reshape(-1, self.batch_size)

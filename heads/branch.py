@@ -56,7 +56,7 @@ class Branch(nn.Module):
         """[B] each sample's target logit before the margin, never in half precision. 0 for other shards' classes."""
         own, is_here = target_centers(centers, target_index, self.sub_centers)  # [B, K, D]
         if tiled and self._defers(centers):
-            own = collect(own.detach(), target_index, self.engine.pending.targets, centers)
+            own = collect(own.detach(), target_index, self.engine.pending.targets)
         products = (own * scaled_features[:, None]).sum(2, keepdim=True)
         if self.normalize:
             products = products / row_norms(own)

@@ -236,6 +236,13 @@ class ShardedHead(nn.Module):
             else:
                 branch.engine.reserve(branch.weight, batch_size, self._rate(), self._product_dtype())
 
+    def check_room(self) -> None:
+        """Takes and frees as much as the loss or the update will allocate, so that a lack of memory shows early."""
+        for branch in self.am_branches:
+            if branch.device.type == "cuda" and (workspace := branch.engine.workspace):
+                batch_tensors = 12 * workspace.job.batch_size * self.sub_centers * self.feature_dim * 4  # bytes
+                torch.empty(batch_tensors + workspace.passing_bytes, dtype=torch.uint8, device=branch.device)
+
     def use_spare_memory(self) -> None:
         """Keep the probabilities that `workspace_mib` can't in up to an eighth of each device, which saves time."""
         use_spare_memory(self.am_branches)
@@ -265,7 +272,7 @@ class ShardedHead(nn.Module):
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         for branch in self.am_branches:
-            branch.engine.drop_pending()
+            branch.engine.pending.clear()
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float | Tensor, together_with: Iterable[Tensor] = ()) -> Tensor:
@@ -376,12 +383,10 @@ class ShardedHead(nn.Module):
         if not self.training:
             return
         batch = Targets(*(vector.detach() for vector in batch))
-        buffers = dict(self.margin.named_buffers())
-        before = Snapshot(list(buffers.values()))
+        before = Snapshot(lambda: list(self.margin.buffers()))
         self.margin.update(batch)
-        if buffers:
-            is_spoilt = (batch.cos @ batch.norm).mul_(0) != 0  # zero times inf or NaN is NaN
-            before.restore_if({is_spoilt.device: is_spoilt}, [self.margin.get_buffer(name) for name in buffers])
+        if list(self.margin.buffers()):
+            before.restore_if((batch.cos @ batch.norm).mul_(0) != 0)  # zero times inf or NaN is NaN
 
     def _rate(self) -> float:
         return self.sample_rate if self.training and self.tiled else 1.0

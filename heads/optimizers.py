@@ -126,7 +126,7 @@ class TiledOptimizer(torch.optim.Optimizer):
             yield from tiles(branch, states, count, flags, group["lr"], settings)
             _count_step(count, flags)
             torch.autograd.graph.increment_version(parameter)  # which not every kernel does
-        branch.engine.drop_pending()
+        pending.clear()
 
     def _eager_tiles(
         self, branch: Branch, states: list[Tensor], count: Any, flags: Tensor, lr: Any, settings: Any

@@ -1,55 +1,52 @@
 """Copies of tensors that are about to change, such as BatchNorm's statistics, and the ways to put them back."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from .links import move
+
 
 class Snapshot:
-    """As a context manager, it restores the tensors when the block ends.
+    """`tensors` is a function, because a module may replace a buffer in place of changing it."""
 
-    A module may replace a buffer, and not change it in place. So each method can be given the present tensors, which
-    then stand in for those that were saved.
-    """
+    def __init__(self, tensors: Callable[[], Sequence[Tensor]]) -> None:
+        self._tensors, self._copies = tensors, list[Tensor]()
+        self.save()
 
-    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
-        self._layout: list[tuple] = []
-        self._copies: list[Tensor] = []
-        self.save(tensors)
-
-    def __enter__(self) -> "Snapshot":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.restore()
-
-    def save(self, tensors: Sequence[Tensor]) -> None:
+    def save(self) -> None:
         """It allocates nothing if the tensors are like the last ones."""
-        if not self.fits(tensors):
-            self._layout = _layout(tensors)
+        tensors = self._tensors()
+        if _layout(tensors) != _layout(self._copies):
             self._copies = [torch.empty_like(tensor) for tensor in tensors]
-        self._tensors = tensors
         copy_all(self._copies, tensors)
 
-    def fits(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether they have the shapes, dtypes and devices of those that were saved."""
-        return _layout(tensors) == self._layout
-
-    def restore(self, tensors: Sequence[Tensor] | None = None) -> None:
-        copy_all(self._tensors if tensors is None else tensors, self._copies)
+    def restore(self) -> None:
+        copy_all(self._targets(), self._copies)
 
     @torch.no_grad()
-    def restore_if(self, condition: Mapping[torch.device, Tensor], tensors: Sequence[Tensor]) -> None:
-        """`condition` is one boolean, with a copy on each device. The devices decide, so the host does not wait."""
+    def restore_if(self, condition: Tensor) -> None:
+        """The condition is one boolean on a device, so the host does not wait."""
+        tensors = self._targets()
+        conditions = {device: move(condition, device) for device in {tensor.device for tensor in tensors}}
         for tensor, copy in zip(tensors, self._copies, strict=True):
-            torch.where(condition[tensor.device], copy, tensor, out=tensor)
+            torch.where(conditions[tensor.device], copy, tensor, out=tensor)
+
+    def _targets(self) -> Sequence[Tensor]:
+        tensors = self._tensors()
+        if _layout(tensors) != _layout(self._copies):
+            raise ValueError(
+                "a buffer changed its shape or dtype during the step, or a BatchNorm its mode, so the step could not "
+                "be undone: give buffers their full size in build(), and switch modes before train_step()"
+            )
+        return tensors
 
 
 @torch.no_grad()
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """In one launch for each device and dtype."""
+    """Copies each source into its target, in one launch for each device and dtype."""
     groups = defaultdict(list)
     for target, source in zip(targets, sources, strict=True):
         groups[source.device, source.dtype].append((target, source))

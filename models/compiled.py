@@ -10,14 +10,14 @@ from heads.links import wait_for_gpus
 from utils.messages import say
 
 from .backbone import Backbone
-from .outputs import Inputs, NeckListener, Outputs, PixelsToOutputs, run_backbone
+from .outputs import Inputs, Outputs, Recorder, ReplicaForward, run_backbone
 
 
-class CompiledReplica(PixelsToOutputs):
+class CompiledForward(ReplicaForward):
     """PyTorch compiles it in its first call, and again whenever a value that it read has changed."""
 
     def __init__(self, backbone: Backbone, cuda_graphs: bool, position: int, replicas: int) -> None:
-        super().__init__(backbone, _CompiledNeckListener())
+        super().__init__(backbone, _CompiledRecorder())
         self._name = f"replica {position + 1} of {replicas}"
         self._compiled = torch.compile(run_backbone, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
         self._dynamo_settings = torch._dynamo.config.patch(
@@ -48,26 +48,26 @@ class CompiledReplica(PixelsToOutputs):
         return outputs
 
 
-class _CompiledNeckListener(NeckListener):
-    """Compiled code keeps no versions. So this compares the values, which waits, but only once for each compilation."""
+class _CompiledRecorder(Recorder):
+    """Compiled code does not count changes in place. So this compares values, and waits once in each compilation."""
 
     def __init__(self) -> None:
         super().__init__()
         self._name_of_compilation = torch.compiler.assume_constant_result(lambda: uuid4().hex)
         self._copies: dict[str, Tensor] = {}  # of the last output, under that name
-        self._verdicts: dict[str, bool] = {}
+        self._was_unchanged: dict[str, bool] = {}
 
-    def __call__(self, neck: nn.Module, arguments: tuple[Tensor, ...], result: Tensor) -> None:
-        super().__call__(neck, arguments, result)
+    def __call__(self, layer: nn.Module, arguments: tuple[Tensor, ...], result: Tensor) -> None:
+        super().__call__(layer, arguments, result)
         self._copies = {self._name_of_compilation(): result.detach().clone()} if torch.compiler.is_compiling() else {}
 
     def is_unchanged(self, result: Tensor) -> bool:
         if not self._copies:
             return super().is_unchanged(result)
         name, copy = self._copies.popitem()
-        if name not in self._verdicts:
-            self._verdicts[name] = torch.allclose(result.detach(), copy, rtol=0, atol=0, equal_nan=True)
-        return self._verdicts[name] and super().is_unchanged(result)
+        if name not in self._was_unchanged:
+            self._was_unchanged[name] = torch.allclose(result.detach(), copy, rtol=0, atol=0, equal_nan=True)
+        return self._was_unchanged[name] and super().is_unchanged(result)
 
 
 def _compilations() -> int:

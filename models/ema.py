@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
@@ -25,9 +26,10 @@ class MovingAverage(nn.Module):
         self.replicas, self.decay = replicas, decay
         self._live = replicas.backbones[0].state_dict()
         self._floats = {key: tensor for key, tensor in self._live.items() if tensor.is_floating_point()}
-        self._average, views = flat_with_views(list(self._floats.values()))
+        dtype = reduce(torch.promote_types, (tensor.dtype for tensor in self._floats.values()), torch.float32)
+        self._average, views = flat_with_views(list(self._floats.values()), dtype)
         self._views = dict(zip(self._floats, views, strict=True))
-        self._latest, self._latest_views = flat_with_views(list(self._floats.values()))
+        self._latest, self._latest_views = flat_with_views(list(self._floats.values()), dtype)
         self.restart()
 
     def restart(self) -> None:
@@ -43,16 +45,17 @@ class MovingAverage(nn.Module):
         self._average.lerp_(self._latest, (1 - found_inf) * (1 - decay))
 
     @contextmanager
-    def applied(self, average: dict[str, Tensor]) -> Iterator[None]:
-        """Inside the block, every replica holds `average`, which is a state dict of this module."""
-        replicas = self.replicas
-        weights = replicas.state_dict()  # the first replica's, so the others' statistics are restored after them
-        with Snapshot([flat for flats in replicas.statistics for flat in flats]):
-            try:
-                replicas.load_state_dict(average)
-                yield
-            finally:
-                replicas.load_state_dict(weights)
+    def applied(self) -> Iterator[None]:
+        """Inside the block, every replica on every node holds the average."""
+        replicas, average = self.replicas, {key: tensor.clone() for key, tensor in self.state_dict().items()}
+        replicas.nodes.broadcast(list(average.values()))  # BatchNorm's statistics differ from node to node
+        weights, buffers = replicas.state_dict(), Snapshot(replicas.flat_buffers)
+        try:
+            replicas.load_state_dict(average)
+            yield
+        finally:
+            replicas.load_state_dict(weights)
+            buffers.restore()  # in which the replicas differ
 
     def state_dict(self) -> dict[str, Tensor]:  # type: ignore[override]
         return {key: tensor.contiguous() for key, tensor in (self._live | self._views).items()}

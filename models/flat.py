@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import is_
 
 import torch
 from torch import Tensor, nn
@@ -12,28 +11,34 @@ from utils.errors import UserError
 BUFFER_ALIGNMENT = 16  # bytes. cuDNN's BatchNorm faults on statistics that have less (pytorch issue 195186).
 
 
-def flat_with_views(tensors: Sequence[Tensor], alignment: int = 1) -> tuple[Tensor, list[Tensor]]:
+def flat_with_views(tensors: Sequence[Tensor], dtype: torch.dtype, alignment: int = 1) -> tuple[Tensor, list[Tensor]]:
     """Zeros, and a view of them with each tensor's shape and strides that starts at a multiple of `alignment` bytes."""
     sizes = [(tensor.nbytes + -tensor.nbytes % alignment) // tensor.itemsize for tensor in tensors]
-    flat = tensors[0].new_zeros(sum(sizes))
+    flat = tensors[0].new_zeros(sum(sizes), dtype=dtype)
     parts = flat.split(sizes)
     return flat, [part.as_strided(like.shape, like.stride()) for part, like in zip(parts, tensors, strict=True)]
 
 
 class FlatGradient:
-    """The gradients of a module's trainable parameters, in one buffer."""
+    """The gradients of a replica's trainable parameters, in one tensor for each dtype."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], device: torch.device) -> None:
-        self.parameters = list(parameters)
-        self.flat, self.views = flat_with_views(parameters) if parameters else (torch.zeros(0, device=device), [])
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self.flats: list[Tensor] = []
+        self.parameters: list[nn.Parameter] = []
+        self._views: list[Tensor] = []
+        for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
+            group = [parameter for parameter in parameters if parameter.dtype == dtype]
+            flat, views = flat_with_views(group, dtype)
+            self.flats.append(flat)
+            self.parameters += group
+            self._views += views
 
-    def collect(self) -> None:
-        """Move each `.grad` into the buffer. An unused parameter gets zeros."""
+    def collect(self, is_used: Sequence[bool]) -> None:
+        """Moves each `.grad` into the flat tensors. A parameter that no replica has used keeps a `.grad` of None."""
         gradients = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in self.parameters]
-        if gradients:
-            torch._foreach_copy_(self.views, gradients)
-        for parameter, view in zip(self.parameters, self.views, strict=True):
-            parameter.grad = view
+        torch._foreach_copy_(self._views, gradients)
+        for parameter, view, used in zip(self.parameters, self._views, is_used, strict=True):
+            parameter.grad = view if used else None
 
 
 def all_reduce_in_16_bits(
@@ -51,12 +56,14 @@ def all_reduce_in_16_bits(
 
 @dataclass
 class _Slot:
+    """One buffer's place in a flat tensor."""
+
     name: str  # in the whole module
     is_saved: bool  # by checkpoints
     table: dict[str, Tensor | None]  # its layer's buffers
     key: str
     buffer: Tensor
-    view: Tensor  # of the flat tensor
+    view: Tensor
 
 
 class FlatBuffers:
@@ -67,57 +74,43 @@ class FlatBuffers:
         dense = {name: buffer for name, buffer in module.named_buffers() if buffer.layout == torch.strided}
         names = sorted(dense, key=lambda name: name not in saved)
         self._flats: list[Tensor] = []
-        self._statistics: list[Tensor] = []
-        self._saved_views: list[list[Tensor]] = []  # those in each of the statistics
         self._slots: list[_Slot] = []
         for dtype in dict.fromkeys(dense[name].dtype for name in names):
             group = [name for name in names if dense[name].dtype == dtype]
-            flat, views = flat_with_views([dense[name].contiguous() for name in group], BUFFER_ALIGNMENT)
+            flat, views = flat_with_views([dense[name].contiguous() for name in group], dtype, BUFFER_ALIGNMENT)
             self._flats.append(flat.view(torch.uint8))
-            if saved_views := [view for name, view in zip(group, views, strict=True) if name in saved]:
-                self._statistics.append(flat[: saved_views[-1].storage_offset() + saved_views[-1].numel()])
-                self._saved_views.append(saved_views)
             for name, view in zip(group, views, strict=True):
                 layer, _, key = name.rpartition(".")
                 dense[name].data = view.copy_(dense[name].detach())
                 table = module.get_submodule(layer)._buffers
                 self._slots.append(_Slot(name, name in saved, table, key, dense[name], view))
-        self._tables, self._keys = [slot.table for slot in self._slots], [slot.key for slot in self._slots]
-        self._buffers, self._addresses = [slot.buffer for slot in self._slots], [s.view.data_ptr() for s in self._slots]
 
-    def all(self) -> list[Tensor]:
-        """As bytes, so that one launch copies them all."""
+    def flats(self) -> list[Tensor]:
+        """All buffers, as bytes, so that one launch copies them."""
         self._take_in_replacements()
         return self._flats
 
     def statistics(self) -> list[Tensor]:
-        """Only those that a checkpoint holds, such as BatchNorm's."""
-        self._take_in_replacements()
-        return self._statistics
+        """A copy of the buffers that a checkpoint holds, such as BatchNorm's, joined into one tensor for each dtype."""
+        return [torch.cat([view.flatten() for view in views]) for views in self._saved_by_dtype()]
 
-    def packed(self) -> list[Tensor]:
-        """A copy of the statistics without the gaps that align them, as a checkpoint holds them."""
-        self._take_in_replacements()
-        return [torch.cat([view.flatten() for view in views]) for views in self._saved_views]
-
-    def unpack(self, packed: Sequence[Tensor]) -> None:
-        self._take_in_replacements()
-        for views, values in zip(self._saved_views, packed, strict=True):
+    def load_statistics(self, statistics: Sequence[Tensor]) -> None:
+        for views, values in zip(self._saved_by_dtype(), statistics, strict=True):
             for view, part in zip(views, values.split([view.numel() for view in views]), strict=True):
                 view.copy_(part.view_as(view))
 
+    def _saved_by_dtype(self) -> list[list[Tensor]]:
+        self._take_in_replacements()
+        views = [slot.view for slot in self._slots if slot.is_saved]
+        return [[view for view in views if view.dtype == dtype] for dtype in dict.fromkeys(v.dtype for v in views)]
+
     def _take_in_replacements(self) -> None:
         """After `self.mean = 0.9 * self.mean + ...` the buffer is a new tensor. It takes the old one's place."""
-        are_the_same = all(map(is_, map(dict.get, self._tables, self._keys), self._buffers))
-        if are_the_same and list(map(Tensor.data_ptr, self._buffers)) == self._addresses:
-            return
-        replaced = [
-            (slot, slot.table.get(slot.key))
-            for slot in self._slots
-            if slot.table.get(slot.key) is not slot.buffer or slot.buffer.data_ptr() != slot.view.data_ptr()
-        ]
         moves = []
-        for slot, new in replaced:
+        for slot in self._slots:
+            new = slot.table.get(slot.key)
+            if new is slot.buffer and slot.buffer.data_ptr() == slot.view.data_ptr():
+                continue
             if new is not None and _kind(new) == _kind(slot.view):
                 moves.append((slot, new, new.detach().clone()))  # it may be a view of another of them
             elif slot.is_saved:
@@ -130,7 +123,6 @@ class FlatBuffers:
         for slot, new, values in moves:
             new.data = slot.view.copy_(values)
             slot.buffer = new
-        self._buffers = [slot.buffer for slot in self._slots]
 
 
 def _kind(buffer: Tensor | None) -> str:

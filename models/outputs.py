@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from utils.errors import UserError
 from .backbone import Backbone
 
 FEATURES, BEFORE_NECK = "features", "before_neck"
+BEFORE_BATCH_NORM = "before_the_last_batch_norm"  # an output only if the features come straight from that layer
 Inputs = Mapping[str, Tensor]  # columns [B] by title
 Outputs = dict[str, Tensor]
 
@@ -35,19 +36,13 @@ def outputs_of(backbone: Backbone, images: Tensor, inputs: Inputs) -> Outputs:
     # Copies, because `forward` may change one in place, and runs again for the mirror image or a micro-batch.
     returned = backbone(images, **{title: column.clone() for title, column in inputs.items()})
     outputs = dict(returned) if isinstance(returned, Mapping) else {FEATURES: returned}
-    features = outputs.get(FEATURES)
-    if not (isinstance(features, Tensor) and features.dim() == 2):
-        raise UserError(
-            f"the backbone's forward returns {_described(returned)}: return the features [B, D], "
-            'or a dict such as {"features": features, "quality": quality}'
-        )
     for name, output in outputs.items():
-        if not (isinstance(output, Tensor) and output.shape[:1] == images.shape[:1]):
+        if output.shape[:1] != images.shape[:1]:
             raise UserError(
-                f"the backbone's output {name!r} is {_described(output)} for {len(images)} images: "
+                f"the backbone's output {name!r} has the shape {list(output.shape)} for {len(images)} images: "
                 "return a tensor with a row for each image, and take any mean in compute_loss"
             )
-    return outputs  # type: ignore[return-value]
+    return outputs
 
 
 def features_of(backbone: Backbone, images: Tensor, inputs: Inputs) -> Tensor:
@@ -57,7 +52,7 @@ def features_of(backbone: Backbone, images: Tensor, inputs: Inputs) -> Tensor:
 
 @contextmanager
 def after_the_neck(backbones: Sequence[Backbone]) -> Iterator[None]:
-    """The embedding is then what the head saw in training, so it can be compared with centres."""
+    """Inside the block, the embedding is taken after the neck, so that it can be compared with the centres."""
     usually = backbones[0].embed_before_neck
     try:
         for backbone in backbones:
@@ -68,18 +63,24 @@ def after_the_neck(backbones: Sequence[Backbone]) -> Iterator[None]:
             backbone.embed_before_neck = usually
 
 
-class NeckListener:
-    """A hook that stays on a replica's neck. It does not refer to the backbone, which would make a cycle."""
+def last_batch_norm(backbone: Backbone) -> nn.BatchNorm1d | None:
+    """The neck itself if it is a BatchNorm1d, or else the last one inside it."""
+    layers = [layer for layer in backbone.neck.modules() if isinstance(layer, nn.BatchNorm1d)]
+    return layers[-1] if layers and type(layers[-1]).forward is nn.BatchNorm1d.forward else None
+
+
+class Recorder:
+    """A forward hook that records its layer's inputs and outputs during a step's forward pass."""
 
     def __init__(self) -> None:
-        self.calls: list[tuple[Tensor, Tensor]] | None = None  # the neck's input and output, while someone listens
+        self.calls: list[tuple[Tensor, Tensor]] | None = None
 
-    def __call__(self, neck: nn.Module, arguments: tuple[Tensor, ...], result: Tensor) -> None:
+    def __call__(self, layer: nn.Module, arguments: tuple[Tensor, ...], result: Tensor) -> None:
         if self.calls is not None:
             self.calls.append((arguments[0], result))
 
     def is_unchanged(self, result: Tensor) -> bool:
-        """Whether nothing has changed the neck's last output in place."""
+        """Whether nothing has changed the layer's last output in place."""
         return not result.is_inference() and result._version == 0
 
 
@@ -87,38 +88,37 @@ def run_backbone(backbone: Backbone, pixels: Tensor, inputs: Inputs) -> Outputs:
     return outputs_of(backbone, backbone.normalize(pixels), inputs)
 
 
-class PixelsToOutputs:
-    """One replica's forward pass in a step. What it passes to its neck becomes the output "before_neck".
+class ReplicaForward:
+    """One replica's forward pass in a step. It adds BEFORE_NECK and BEFORE_BATCH_NORM to the backbone's outputs."""
 
-    Features that come straight from a BatchNorm neck in training are marked, and `Replicas` then computes them again
-    with the statistics of the whole batch.
-    """
-
-    def __init__(self, backbone: Backbone, listener: NeckListener | None = None) -> None:
-        self.backbone, self._listener = backbone, listener or NeckListener()
-        self._hook = backbone.neck.register_forward_hook(self._listener, prepend=True)
+    def __init__(self, backbone: Backbone, at_batch_norm: Recorder | None = None) -> None:
+        self.backbone, self._batch_norm = backbone, last_batch_norm(backbone)
+        self._at_neck, self._at_batch_norm = Recorder(), at_batch_norm or Recorder()
+        self._hooks = [backbone.neck.register_forward_hook(self._at_neck, prepend=True)]
+        if self._batch_norm:
+            self._hooks.append(self._batch_norm.register_forward_hook(self._at_batch_norm, prepend=True))
 
     def __call__(self, pixels: Tensor, inputs: Inputs) -> Outputs:
         """uint8 [B, H, W, 3] -> the outputs, with half precision turned into float32."""
-        backbone = self.backbone
-        calls: list[tuple[Tensor, Tensor]] = []
-        self._listener.calls = calls
+        neck_calls = self._at_neck.calls = []
+        batch_norm_calls = self._at_batch_norm.calls = []
         try:
             outputs = self._run(pixels, inputs)
         finally:
-            self._listener.calls = None
-        from_batch_norm = False
-        if calls:
-            before, after = calls[-1]
-            is_straight = outputs.setdefault(BEFORE_NECK, before) is before and outputs[FEATURES] is after
-            if is_straight and type(backbone.neck) is nn.BatchNorm1d and backbone.neck.training:
-                from_batch_norm = self._listener.is_unchanged(after)
-        outputs = {name: _in_full_precision(output) for name, output in outputs.items()}
-        outputs[FEATURES].from_batch_norm = from_batch_norm  # type: ignore[attr-defined]
-        return outputs
+            self._at_neck.calls = self._at_batch_norm.calls = None
+        if neck_calls:
+            outputs.setdefault(BEFORE_NECK, neck_calls[-1][0])
+        if batch_norm_calls and self._batch_norm and self._batch_norm.training:
+            before, after = batch_norm_calls[-1]
+            if outputs[FEATURES] is after and self._at_batch_norm.is_unchanged(after):
+                outputs[BEFORE_BATCH_NORM] = before
+        # One copy of a tensor that has two names, so that its gradients add up in float32.
+        full = {x: x.float() for x in dict.fromkeys(outputs.values()) if x.dtype in (torch.float16, torch.bfloat16)}
+        return {name: full.get(output, output) for name, output in outputs.items()}
 
-    def close(self) -> None:
-        self._hook.remove()
+    def remove_hooks(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
 
     def _run(self, pixels: Tensor, inputs: Inputs) -> Outputs:
         return run_backbone(self.backbone, pixels, inputs)
@@ -131,31 +131,10 @@ class JoinedOutputs(Mapping[str, Tensor]):
         self._names, self._join = names, join
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self:
-            way_out = "call self.neck in its forward" if name == BEFORE_NECK else "return it from forward, in a dict"
-            raise UserError(f"the backbone has no output {name!r}, but only {', '.join(self)}: {way_out}")
         return self._join(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self._join(name) if name in self else default
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
     def __len__(self) -> int:
         return len(self._names)
-
-
-def _in_full_precision(output: Tensor) -> Tensor:
-    return output.float() if output.dtype in (torch.float16, torch.bfloat16) else output
-
-
-def _described(value: object) -> str:
-    if isinstance(value, Tensor):
-        return f"a tensor of shape {list(value.shape)}"
-    if isinstance(value, Mapping):
-        return f"a dict of {', '.join(f'{name!r}: {_described(each)}' for name, each in value.items())}"
-    return f"a {type(value).__name__}"

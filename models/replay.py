@@ -1,7 +1,7 @@
 """Running a forward pass a second time exactly as the first: the same dropout, precision and statistics."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
@@ -10,8 +10,6 @@ from torch import Tensor, nn
 
 from heads.snapshot import Snapshot
 from utils.errors import UserError
-
-from .flat import FlatBuffers
 
 
 def random_states(devices: Sequence[torch.device]) -> list[Tensor]:
@@ -50,33 +48,29 @@ def keeping_modes(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 class Replay:
-    """Made before the first pass."""
+    """Remembers the generators, the buffers and autocast as they were before the micro-batches' first pass."""
 
-    def __init__(self, devices: Sequence[torch.device], buffers: Sequence[FlatBuffers]) -> None:
+    def __init__(self, devices: Sequence[torch.device], buffers: Callable[[], list[Tensor]]) -> None:
         kind = devices[0].type
         self.autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         self._devices, self._rewind, self._buffers = devices, Rewind(devices), buffers
-        self._at_first = Snapshot(self._flats())
+        self._at_first = Snapshot(buffers)
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """Afterwards the buffers and the generators are as they were before the block."""
-        return_to_now, now = Rewind(self._devices), Snapshot(self._flats())
+        return_to_now, now = Rewind(self._devices), Snapshot(self._buffers)
         self._rewind()
         self._at_first.restore()
         try:
             yield
         finally:
             return_to_now()
-            now.restore(self._flats())
-
-    def _flats(self) -> list[Tensor]:
-        """Asking for them also takes in the buffers that a forward pass has replaced."""
-        return [flat for buffers in self._buffers for flat in buffers.all()]
+            now.restore()
 
 
 def keeping_no_activations() -> AbstractContextManager[object]:
-    """For the first pass. It takes no more memory than `no_grad`, under which a side loss would be a constant."""
+    """It saves memory as `no_grad` does. But a loss on a tensor from inside the block is refused, and not constant."""
 
     def refuse(_: None) -> Tensor:
         raise UserError(

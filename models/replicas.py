@@ -3,21 +3,33 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import compress
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heads.links import Nodes, move
+from heads.links import move
 from heads.snapshot import Snapshot
+from utils.cluster import Nodes
 from utils.errors import UserError
 
 from .backbone import Backbone
-from .compiled import CompiledReplica
+from .compiled import CompiledForward
 from .flat import FlatBuffers, FlatGradient, all_reduce_in_16_bits
-from .outputs import BEFORE_NECK, FEATURES, Inputs, JoinedOutputs, Outputs, PixelsToOutputs, Slice, features_of
+from .outputs import (
+    BEFORE_BATCH_NORM,
+    BEFORE_NECK,
+    FEATURES,
+    Inputs,
+    JoinedOutputs,
+    Outputs,
+    ReplicaForward,
+    Slice,
+    features_of,
+    last_batch_norm,
+)
 from .replay import Replay, keeping_modes, keeping_no_activations
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -32,7 +44,7 @@ class _Pass:
     replay: Replay | None  # with micro-batches
     trains: bool
     leaves: Outputs = field(default_factory=dict)  # the whole batch's, as the loss gets them
-    after_neck: Tensor | None = None  # the features with their way back to `leaves`, if the neck ran on the whole batch
+    normalized: Tensor | None = None  # the features with their graph, if the neck's BatchNorm ran on the whole batch
 
 
 class Replicas:
@@ -40,7 +52,7 @@ class Replicas:
 
     The features are a leaf, so `loss.backward()` stops at them. That lets `backward` issue every copy
     before any compute, and lets a batch run in `micro_batches` pieces while the loss sees it whole.
-    A BatchNorm neck sees it whole too. The body's BatchNorm sees one piece of one replica's slice at a time.
+    So does a BatchNorm at the end of the neck. Any other sees one piece of one replica's slice at a time.
 
     Under torchrun each of the `nodes` embeds its share of a batch of `batch_size`, and all get the whole features.
     """
@@ -64,7 +76,7 @@ class Replicas:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
                 self.backbones.append(factory())
-        self.forwards: list[PixelsToOutputs] = []
+        self.forwards: list[ReplicaForward] = []
         self.compiled = self.cuda_graphs = False
         self.gradients: list[FlatGradient] = []
         self._passes: list[_Pass] = []
@@ -73,22 +85,27 @@ class Replicas:
         self.train()
 
     def prepare(self) -> None:
-        """Put each replica on its GPU with the first one's weights. Call it again after changing their layers."""
-        if len({tuple(backbone.state_dict()) for backbone in self.backbones}) > 1:
-            raise UserError("the replicas have different layers: make each change to all of replicas.backbones")
+        """Puts each replica on its GPU with the first one's weights. Call it again after changing their layers."""
         for backbone, device in zip(self.backbones, self.devices, strict=True):
-            backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            backbone.to(device)
+            for tensor in (*backbone.parameters(), *backbone.buffers()):
+                if tensor.dim() == 4:
+                    tensor.data = tensor.data.to(memory_format=torch.channels_last)
         self._make_forwards()
         self.buffers = [FlatBuffers(backbone) for backbone in self.backbones]
         self._parameters = [list(backbone.parameters()) for backbone in self.backbones]
-        self._requires_grad: list[list[bool]] = []  # of those, as the flat gradients have it
+        self._requires_grad: list[list[bool]] = []  # of those, when the flat gradients were laid out
+        self.nodes.broadcast([*self._parameters[0], *self.backbones[0].buffers()])
         self.load_state_dict(self.state_dict())
         self._follow_requires_grad()
 
+    def flat_buffers(self) -> list[Tensor]:
+        """All buffers of all replicas, in a few tensors."""
+        return [flat for buffers in self.buffers for flat in buffers.flats()]
+
     @property
-    def statistics(self) -> list[list[Tensor]]:
-        """Each replica's buffers that a checkpoint holds, as one tensor for each dtype."""
-        return [buffers.statistics() for buffers in self.buffers]
+    def awaits_backward(self) -> bool:
+        return any(each.trains for each in self._passes)
 
     @property
     def input_names(self) -> dict[str, list[str] | None]:
@@ -109,7 +126,7 @@ class Replicas:
             self.compile(cuda_graphs=False)
         replay = None
         if trains and self.micro_batches > 1:  # keep no activations now, and compute each piece again in backward
-            replay = Replay(self.devices, self.buffers)
+            replay = Replay(self.devices, self.flat_buffers)
         pieces = [each.split(self.micro_batches) for each in slices]
         with torch.set_grad_enabled(trains), keeping_no_activations() if replay else nullcontext():
             by_piece = [self._forward(piece) for piece in zip(*pieces, strict=True)]
@@ -123,18 +140,19 @@ class Replicas:
     def outputs(self) -> Mapping[str, Tensor]:
         """The second half: the step's outputs by name, each joined on the first device."""
         this_pass = self._passes[0]
-        return JoinedOutputs(list(this_pass.outputs[0][0]), lambda name: self._leaf(this_pass, name))
+        names = [name for name in this_pass.outputs[0][0] if name != BEFORE_BATCH_NORM]
+        return JoinedOutputs(names, lambda name: self._leaf(this_pass, name))
 
     def before_neck(self) -> Tensor:
         """The step's features [B, D] before the neck, where a triplet term takes them."""
         return self.outputs[BEFORE_NECK]
 
     def backward(self) -> None:
-        """Carry the features' gradient on through every replica, and into its flat gradient."""
+        """Carries the features' gradient on through every replica."""
         for each in self._passes:
-            if each.after_neck is not None and each.leaves[FEATURES].grad is not None:
+            if each.normalized is not None and each.leaves[FEATURES].grad is not None:
                 with torch.autograd.set_multithreading_enabled(False):  # waking a GPU's thread would take longer
-                    each.after_neck.backward(each.leaves[FEATURES].grad)
+                    each.normalized.backward(each.leaves[FEATURES].grad)
         if self.nodes.count > 1:  # every node has computed the same for the neck, and for any term on the weights
             for parameter in self.parameters():
                 if parameter.grad is not None:
@@ -143,19 +161,25 @@ class Replicas:
         with torch.autograd.set_multithreading_enabled(not self.compiled):
             for each in self._passes:
                 self._backward(each)
-        for gradient in self.gradients:
-            gradient.collect()
         for parameter in self._frozen:
             parameter.grad = None  # one that was unfrozen during this step waits for the next
 
     def sum_gradients(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Give every replica the sum of all gradients, and return it, flat, on the first device."""
-        flats = [gradient.flat for gradient in self.gradients]
-        if len(flats[0]) and dtype.itemsize == 2 and len(flats) * self.nodes.count > 1:
-            all_reduce_in_16_bits(flats, dtype, self.nodes.all_reduce)
-        elif len(flats[0]):
-            self.nodes.all_reduce(flats)
-        return flats[0]
+        """Gives every replica the sum of all gradients, which travel as `dtype`. Returns the norm of that sum."""
+        if not self.gradients[0].parameters:
+            return torch.zeros((), device=self.devices[0])
+        has_grad = ([p.grad is not None for p in gradient.parameters] for gradient in self.gradients)
+        is_used = self.nodes.any([any(by_replica) for by_replica in zip(*has_grad, strict=True)])
+        for gradient in self.gradients:
+            gradient.collect(is_used)
+        norms = []
+        for flats in zip(*(gradient.flats for gradient in self.gradients), strict=True):  # of one dtype
+            if dtype.itemsize == 2 < flats[0].itemsize and len(flats) * self.nodes.count > 1:
+                all_reduce_in_16_bits(flats, dtype, self.nodes.all_reduce)
+            else:
+                self.nodes.all_reduce(flats)
+            norms.append(torch.linalg.vector_norm(flats[0].float()))
+        return reduce(torch.hypot, norms)
 
     def zero_grad(self) -> None:
         """Drop the last batch, its autograd graph and its gradients."""
@@ -175,7 +199,7 @@ class Replicas:
         return self
 
     def compile(self, cuda_graphs: bool = True) -> None:
-        """`embed` stays eager, because validation's other batch sizes would each be compiled too."""
+        """Compiles the step's passes. `embed` stays eager, or each batch size of validation would be compiled."""
         self.compiled, self.cuda_graphs = True, cuda_graphs and self.devices[0].type == "cuda"
         self._make_forwards()
 
@@ -217,16 +241,17 @@ class Replicas:
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Evaluation mode with the mean of all replicas' statistics. Afterwards each is as it was."""
-        groups = [group for group in zip(*self.statistics, strict=True) if group[0].is_floating_point()]
-        before = Snapshot([flat for group in groups for flat in group])
+        before = Snapshot(self.flat_buffers)
         try:
-            if groups and self.backbones[0].training and not self.freeze_bn:  # a mean would round frozen ones
-                counts = [torch.ones(1, device=device) for device in self.devices]  # other nodes' count too
-                for group in [counts, *groups]:
-                    self.nodes.all_reduce(group)
-                for group in groups:
-                    for flat, count in zip(group, counts, strict=True):
-                        flat /= count
+            if self.backbones[0].training and not self.freeze_bn:  # a mean would round frozen ones
+                statistics = [buffers.statistics() for buffers in self.buffers]  # [replica][dtype]
+                for group in zip(*statistics, strict=True):
+                    if group[0].is_floating_point():
+                        self.nodes.all_reduce(group)
+                        for total in group:
+                            total /= len(self.devices) * self.nodes.count
+                for buffers, means in zip(self.buffers, statistics, strict=True):
+                    buffers.load_statistics(means)
             with keeping_modes(self.backbones):
                 self.eval()
                 yield
@@ -253,9 +278,9 @@ class Replicas:
 
     def _make_forwards(self) -> None:
         for forward in self.forwards:
-            forward.close()
+            forward.remove_hooks()
         self.forwards = [
-            CompiledReplica(each, self.cuda_graphs, i, len(self.devices)) if self.compiled else PixelsToOutputs(each)
+            CompiledForward(each, self.cuda_graphs, i, len(self.devices)) if self.compiled else ReplicaForward(each)
             for i, each in enumerate(self.backbones)
         ]
 
@@ -266,17 +291,13 @@ class Replicas:
             return
         if any(each != flags[0] for each in flags):
             raise UserError("the replicas differ in requires_grad: set it on all of replicas.backbones")
-        trainable = [list(compress(parameters, flags[0])) for parameters in self._parameters]
-        if [list(map(id, each)) for each in trainable] != [list(map(id, g.parameters)) for g in self.gradients]:
-            self.gradients = [FlatGradient(*each) for each in zip(trainable, self.devices, strict=True)]
+        self.gradients = [FlatGradient(list(compress(parameters, flags[0]))) for parameters in self._parameters]
         self._frozen = [p for p in self.parameters() if not p.requires_grad]
         self._requires_grad = flags
 
     def _scatter(self, images: Tensor, columns: Inputs) -> list[Slice]:
         inputs = {}
         for title in self.backbones[0].inputs:
-            if title not in columns:
-                raise UserError(f"a network takes the input {title!r}: call it on batch.images and batch.columns")
             inputs[title] = columns[title]
             if len(inputs[title]) > len(images):  # in compute_loss they are all nodes', and the images this node's
                 mine = self.nodes.mine(self.batch_size)
@@ -290,26 +311,29 @@ class Replicas:
         return [forward(*each) for forward, each in zip(self.forwards, slices, strict=True)]
 
     def _leaf(self, of: _Pass, name: str) -> Tensor:
+        """That output for the whole batch, on the first GPU, and detached from the replicas."""
         if name not in of.leaves:
-            parts = [output[name] for by_piece in of.outputs for output in by_piece]
-            is_cut = len(self.devices) * self.micro_batches * self.nodes.count > 1
-            if name == FEATURES and is_cut and all(getattr(part, "from_batch_norm", False) for part in parts):
-                of.after_neck = self._neck_on_the_whole_batch(of)
-                rows = of.after_neck.detach()
+            pieces = [output for by_piece in of.outputs for output in by_piece]
+            is_cut = len(pieces) * self.nodes.count > 1
+            if name == FEATURES and is_cut and all(BEFORE_BATCH_NORM in output for output in pieces):
+                of.normalized = self._batch_norm_on_the_whole_batch(of)
+                rows = of.normalized.detach()
             else:
-                rows = torch.cat([move(part.detach(), self.devices[0]) for part in parts])
+                rows = torch.cat([move(output[name].detach(), self.devices[0]) for output in pieces])
                 rows = self.nodes.gather(rows, self.batch_size)
             of.leaves[name] = rows.requires_grad_(of.trains and rows.is_floating_point())
-            rows.stands_for = self.gradients[0].parameters[:1]  # type: ignore[attr-defined]  # see require_added
         return of.leaves[name]
 
-    def _neck_on_the_whole_batch(self, of: _Pass) -> Tensor:
+    def _batch_norm_on_the_whole_batch(self, of: _Pass) -> Tensor:
         """The statistics of a few images cost much accuracy here. Each replica has updated its running ones itself."""
-        neck: Any = self.backbones[0].neck
+        layer, rows = last_batch_norm(self.backbones[0]), self._leaf(of, BEFORE_BATCH_NORM)
+        assert layer is not None
         with torch.set_grad_enabled(of.trains):
-            return F.batch_norm(self._leaf(of, BEFORE_NECK), None, None, neck.weight, neck.bias, True, eps=neck.eps)
+            weight, bias = (None if each is None else each.to(rows.dtype) for each in (layer.weight, layer.bias))
+            return F.batch_norm(rows, None, None, weight, bias, training=True, eps=layer.eps)
 
     def _backward(self, of: _Pass) -> None:
+        """Sends each replica its rows of the leaves' gradients, and runs its backward pass from those."""
         sizes = [sum(len(piece.pixels) for piece in pieces) for pieces in of.pieces]
         first_row = self.nodes.mine(self.batch_size).start
         my_rows = slice(first_row, first_row + sum(sizes))
@@ -319,7 +343,7 @@ class Replicas:
                 for rows, device in zip(leaf.grad[my_rows].split(sizes), self.devices, strict=True)
             ]
             for name, leaf in of.leaves.items()
-            if leaf.grad is not None and (name != FEATURES or of.after_neck is None)
+            if leaf.grad is not None and (name != FEATURES or of.normalized is None)
         }  # [output][replica][micro-batch]
 
         def through(outputs: Sequence[Outputs], piece: int) -> None:

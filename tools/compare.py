@@ -1,4 +1,4 @@
-"""One table of several runs' best and last scores. Runs that differ only in their seed share a row."""
+"""One table of several runs' first, best and last scores. Runs that differ only in their seed share a row."""
 
 import json
 import re
@@ -34,6 +34,8 @@ def make_table(groups: list[list[Run]], wanted: Sequence[str] | None, ignored: C
     options = _differences([group[0] for group in groups], ignored) | {"runs": list(map(len, groups))}
     scores = {}
     for name in _score_names([run for group in groups for run in group], wanted):
+        if any(run.start for group in groups for run in group):
+            scores[f"start {name}"] = [_summary([run.start.get(name) for run in group]) for group in groups]
         scores[f"best {name}"] = [_summary([run.best.get(name) for run in group]) for group in groups]
         scores[f"last {name}"] = [_summary([run.last.get(name) for run in group]) for group in groups]
     return Table(options, scores)

@@ -1,122 +1,121 @@
-"""Under torchrun: joining the other processes, and agreeing with them. Alone, each call is a no-op."""
+"""Under torchrun: joining the other processes, and agreeing with them. With one process, nothing here does anything."""
 
 import os
 import random
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import asdict
 from datetime import timedelta
 from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from data import Batch, Columns
-from heads import Nodes, ShardedHead
-from heads.links import move
+from heads import ShardedHead, links
 from utils.errors import UserError
-from utils.options import Options
 
 _Value = TypeVar("_Value")
-_MAY_DIFFER = (
-    "data_path", "val_path", "pretrained", "recipe", "recipe_values", "gpus", "num_workers", "worker_start", "flags",
-)  # fmt: skip
 _PATIENCE = timedelta(minutes=30)  # for a node that is still scanning its data or writing a checkpoint
 
 
-class Cluster:
-    """`nodes` carries tensors between GPUs. `hosts` carries decisions, over gloo, so that no GPU is waited for."""
+class Nodes(links.Nodes):
+    """torchrun's processes. Tensors travel as in the head. Decisions travel by `hosts`, which waits for no GPU."""
 
-    def __init__(self, nodes: Nodes | None = None, hosts: Nodes | None = None) -> None:
-        self.nodes, self.hosts = nodes or Nodes(), hosts or Nodes()
-        self.rank, self.count = self.nodes.rank, self.nodes.count
+    def __init__(self, group: "dist.ProcessGroup | None" = None, host_group: "dist.ProcessGroup | None" = None) -> None:
+        super().__init__(group)
+        self.hosts = links.Nodes(host_group)
         self.is_main = self.rank == 0  # it logs, and writes what all have in common
-        self._shared_failure: BaseException | None = None
+        self._is_exchanging = False
+        self._shared_error: Exception | None = None
 
-    def anyone(self, flag: bool) -> bool:
-        return bool(self.hosts.sum(torch.tensor([int(flag)]))) if self.count > 1 else flag
+    def any(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether it is set on any node."""
+        if self.count == 1 or not flags:
+            return flags
+        return self.hosts.sum(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
 
-    def exchange(self, value: _Value) -> list[_Value]:
-        """Every process's value."""
+    def all_gather(self, value: _Value) -> list[_Value]:
+        """Every node's value."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value, group=self.hosts.group)
         return values
 
-    def in_unison(self, work: Callable[..., _Value], *arguments: object) -> _Value:
-        """This process's result. If one process raises, all do, so that none waits for the others in vain."""
-        failure: Exception | None = None
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on one node, it raises on all, so that none waits for the others in vain."""
         try:
-            result = work(*arguments)
+            yield
         except Exception as error:
-            failure = error
-        if not self.anyone(failure is not None):
-            return result
-        is_a_bug = failure is not None and not isinstance(failure, UserError)  # which keeps its traceback here
-        failures = self.exchange(UserError(f"another node failed: {failure}") if is_a_bug else failure)
-        self._shared_failure = failure if failure and is_a_bug else next(each for each in failures if each)
-        raise self._shared_failure
+            if self.count == 1 or self._is_exchanging or error is self._shared_error:
+                raise
+            self._raise_on_all(error)
+        else:
+            self._raise_on_all(None)
+
+    def failed_together(self, error: BaseException) -> bool:
+        """Whether all nodes have that error, so that they can still retry or save together. Ask only once."""
+        shared, self._shared_error = self._shared_error, None  # its traceback keeps a failed step's tensors alive
+        return self.count == 1 or error is shared
 
     def on_main(self, work: Callable[[], _Value]) -> _Value:
-        """Only the main process works. All get its result, or its error."""
-        return cast(_Value, self.exchange(self.in_unison(lambda: work() if self.is_main else None))[0])
-
-    def all_failed_with(self, error: Exception) -> bool:
-        """Only then can they still save together."""
-        return self.count == 1 or error is self._shared_failure
-
-    def whole_batch(self, batch: Batch, device: torch.device, batch_size: int) -> Batch:
-        """With the labels, indices and columns [B] of all nodes, on that GPU. The images stay this node's."""
-
-        def whole(rows: torch.Tensor) -> torch.Tensor:
-            return self.nodes.gather(move(rows, device), batch_size)
-
-        columns = Columns() | batch.columns  # an override of train_step may have put a plain dict there
-        return batch._replace(labels=whole(batch.labels), indices=whole(batch.indices), columns=columns.map(whole))
+        """Only the main node works. All get its result, or its error."""
+        with self.together():
+            result = work() if self.is_main else None
+        return cast(_Value, self.all_gather(result)[0])
 
     @contextmanager
-    def shared_randomness(self, device: torch.device, heads: Sequence[ShardedHead]) -> Iterator[None]:
-        """Every node computes the whole loss, so dropout inside it must be the same on all. Shards sample apart."""
+    def exchanging(self, device: torch.device, heads: Sequence[ShardedHead]) -> Iterator[None]:
+        """The part of a step in which the nodes exchange tensors, and all compute the same loss on `device`.
+
+        An error in here can't be retried, because the other nodes wait for a tensor. So they first agree that there is
+        room for it. They also get one seed, for any dropout in the loss. The shards still sample apart.
+        """
         if self.count == 1:
             yield
             return
+        with self.together():
+            for head in heads:
+                head.check_room()
         seed = random.getrandbits(63)  # the trainer seeds Python's generator alike on all nodes
         generators = {torch.device("cpu"): torch.default_generator}
         if device.type == "cuda":
             generators[device] = torch.cuda.default_generators[device.index]
         private = {where: generator.clone_state() for where, generator in generators.items()}
-        branches = [branch for head in heads for branch in head.am_branches]
-        for branch in branches:
+        for branch in (branch for head in heads for branch in head.am_branches):
             branch.engine.generator = private.get(branch.device)
         for generator in generators.values():
             generator.manual_seed(seed)
-        try:
-            yield
-        finally:
-            for where, generator in generators.items():
-                generator.set_state(private[where].get_state())
-            for branch in branches:
-                branch.engine.generator = None
+        self._is_exchanging = True
+        yield
+        self._is_exchanging = False
+        for where, generator in generators.items():
+            generator.set_state(private[where].get_state())
+        for branch in (branch for head in heads for branch in head.am_branches):
+            branch.engine.generator = None
 
-    def require_agreement(self, options: Options, data: Callable[[], dict[str, object]], num_devices: int) -> None:
-        if self.count == 1:
-            return
-        flags = {f"--{name}": value for name, value in asdict(options).items() if name not in _MAY_DIFFER}
-        first, *others = self.exchange(data() | flags | {"the number of --gpus": num_devices})
+    def require_same(self, facts: Mapping[str, object]) -> None:
+        first, *others = self.all_gather(facts)
         for rank, theirs in enumerate(others, 1):
             for name, value in first.items():
                 if theirs.get(name) != value:
                     difference = f"{name} is {value} on node 0, but {theirs.get(name)} on node {rank}"
                     raise UserError(f"the nodes disagree: {difference}; give all the same flags and the same data")
 
+    def _raise_on_all(self, error: Exception | None) -> None:
+        if self.any([error is not None])[0]:
+            is_a_bug = error is not None and not isinstance(error, UserError)  # which keeps its traceback here
+            errors = self.all_gather(UserError(f"another node failed: {error!r}") if is_a_bug else error)
+            self._shared_error = error if error and is_a_bug else next(filter(None, errors))
+            raise self._shared_error
+
 
 @contextmanager
-def join_cluster(devices: list[torch.device]) -> Iterator[Cluster]:
+def join_nodes(devices: list[torch.device]) -> Iterator[Nodes]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Cluster()
+        yield Nodes()
         return
     try:
         store, rank, count = next(dist.rendezvous("env://", timeout=_PATIENCE))
@@ -124,18 +123,18 @@ def join_cluster(devices: list[torch.device]) -> Iterator[Cluster]:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=_PATIENCE)
     except RuntimeError as error:
         raise UserError(f"the nodes can't meet ({error}): see that all run, and try GLOO_SOCKET_IFNAME") from None
-    hosts = Nodes(dist.group.WORLD)
+    nodes = Nodes(dist.group.WORLD, dist.group.WORLD)
     gpu = str(torch.cuda.get_device_properties(devices[0]).uuid) if devices[0].type == "cuda" else None
-    gpus = Cluster(hosts, hosts).exchange(gpu)
+    gpus = nodes.all_gather(gpu)
     use_nccl = None not in gpus and len(set(gpus)) == len(gpus) and dist.is_nccl_available()  # NCCL can't share one
-    nodes = Nodes(cast(dist.ProcessGroup, dist.new_group(backend="nccl" if use_nccl else "gloo", timeout=_PATIENCE)))
+    nodes.group = cast(dist.ProcessGroup, dist.new_group(backend="nccl" if use_nccl else "gloo", timeout=_PATIENCE))
     if nodes.sum(torch.ones(1, device=devices[0])) != count:  # also makes NCCL allocate now, while there is room
         raise UserError("a sum over the nodes comes out wrong: check their network, with NCCL_DEBUG=INFO")
 
     with open(os.devnull, "w") as nowhere, redirect_stdout(sys.stdout if rank == 0 else nowhere):
-        print(f"cluster:    {count} processes, joined by {'NCCL' if use_nccl else 'gloo'}")
+        print(f"nodes:      {count} processes, joined by {'NCCL' if use_nccl else 'gloo'}")
         try:
-            yield Cluster(nodes, hosts)
+            yield nodes
         except RuntimeError as error:
             if "gloo/transport" not in str(error):
                 raise
@@ -143,7 +142,7 @@ def join_cluster(devices: list[torch.device]) -> Iterator[Cluster]:
         finally:
             if not (use_nccl and isinstance(sys.exception(), Exception)):  # NCCL could wait for a dead node
                 dist.destroy_process_group()
-                nodes.group = hosts.group = None  # ends gloo's threads now; at Python's exit, they can abort it
+                nodes.group = nodes.hosts.group = None  # ends gloo's threads now; at Python's exit, they can abort it
 
 
 def _name_of_this_attempt(store: dist.Store, rank: int, count: int) -> str:

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,13 +15,16 @@ from models.pretrained import file_of
 from utils.checkpoint.history import History, history_of, stored_history, trained_identities
 from utils.checkpoint.run_folder import read_class_names, read_column_names
 from utils.checkpoint.storage import DamagedCheckpoint, all_damaged
-from utils.checkpoint.trained import RunOptions, stored_input_names
-from utils.cluster import Cluster
+from utils.checkpoint.trained import RunOptions, stored_backbone
+from utils.cluster import Nodes
 from utils.errors import UserError
 from utils.messages import note
 from utils.options import DEFAULTS, Options
 
 HELD_OUT = "hold_out"  # the name of that validation set
+_MAY_DIFFER = (
+    "data_path", "val_path", "pretrained", "recipe", "recipe_values", "gpus", "num_workers", "worker_start", "flags",
+)  # fmt: skip
 
 
 @dataclass
@@ -38,30 +41,35 @@ class Datasets:
 
     @cached_property
     def history(self) -> History:
-        """As a checkpoint stores it."""
+        """With this run's training set too, as a checkpoint stores it."""
         return self.earlier.after(self.unflipped)
 
     def batches(
-        self, order: data.Order, augmentation: data.Augmentation, steps: range, workers: data.Workers, cluster: Cluster
+        self, order: data.Order, augmentation: data.Augmentation, steps: range, workers: data.Workers, nodes: Nodes
     ) -> AbstractContextManager[Iterator[data.Batch]]:
         """This process's share of each step's batch."""
-        rows = cluster.nodes.mine(order.batch_size)
+        rows = nodes.mine(order.batch_size)
         return data.training_batches(
             self.train, order, augmentation, steps, workers, max_damaged=self.max_damaged, rows=rows
         )
 
-    def fingerprint(self) -> dict[str, object]:
-        """What nodes must agree on. Each may keep its copy of the data at a path of its own."""
+    def require_same_on_all(self, nodes: Nodes, options: Options, num_devices: int) -> None:
+        """Refuses nodes that differ in their data, flags or GPUs. Each may keep the data at a path of its own."""
+        if nodes.count == 1:
+            return
         names = zlib.crc32(b"")
         for name in self.train.class_names:
             names = zlib.crc32(os.fsencode(f"{name}/"), names)
-        return {
+        facts = {
             "the number of images": len(self.train.images),
             "the checksum of the labels": zlib.crc32(self.train.labels.tobytes()),
             "the checksum of the class names": names,
             "the checksum of the columns": [zlib.crc32(each.tobytes()) for each in self.train.columns.values()],
             "the size of each validation set": [len(each.images) for each in self.validation.values()],
+            **{f"--{name}": value for name, value in asdict(options).items() if name not in _MAY_DIFFER},
+            "the number of --gpus": num_devices,
         }
+        nodes.require_same(facts)
 
 
 def open_datasets(options: Options) -> Datasets:
@@ -111,7 +119,8 @@ def _with_lasting_indices(columns: data.Columns, options: Options) -> data.Colum
     if not columns.names:
         return columns
     source = options.resume or options.pretrained or "none"
-    earlier = {} if source in ("none", "imagenet") else stored_input_names(source)
+    stored = None if source in ("none", "imagenet") else stored_backbone(source)
+    earlier = stored.probe.input_names if stored and stored.probe else {}
     if options.resume:
         # A run that stored no names also counted the cameras that only its held-out images had.
         as_read = {title: names[: columns[title].max() + 1] for title, names in columns.names.items()}

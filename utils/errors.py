@@ -16,6 +16,7 @@ class UserError(Exception):
 # Only PyTorch's allocator has an exception for it. These are the words of the libraries that allocate for themselves.
 _OUT_OF_MEMORY = (
     "CUDA out of memory",  # PyTorch's own, when the compiler wraps it in another error
+    "OutOfMemoryError",  # as another node reports that
     "CUDA error: out of memory",  # the runtime, for example when it loads a kernel
     "CUDA driver error: out of memory",
     "[CUDA]: out of memory",  # Triton
@@ -31,11 +32,11 @@ _OUT_OF_MEMORY = (
 _MAYBE_OUT_OF_MEMORY = ("unable to find an engine", "Unable to find a valid cuDNN algorithm")
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
-def may_be_out_of_memory(error: RuntimeError) -> bool:
+def may_be_out_of_memory(error: Exception) -> bool:
     """Such an error is worth a try with less memory, but a message must not blame memory alone."""
     return is_out_of_memory(error) or any(words in str(error) for words in _MAYBE_OUT_OF_MEMORY)
 

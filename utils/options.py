@@ -341,8 +341,6 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self, argv: Sequence[object] | None) -> argparse.Namespace:
         """A program may pass numbers and paths among its flags."""
-        if isinstance(argv, str):
-            raise UserError(f"main takes a list of flags, and not one string: pass {argv.split()}")
         return self.parse_args(None if argv is None else [str(flag) for flag in argv])
 
     def error(self, message: str) -> NoReturn:

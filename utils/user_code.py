@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from utils.errors import UserError, first_sentence
+from utils.errors import UserError
 
 Code = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
@@ -41,10 +41,4 @@ def _import(path: Path) -> None:
     assert spec is not None
     assert spec.loader is not None
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        del sys.modules[name]
-        way_out = 'mend it, and keep what it runs under if __name__ == "__main__":'
-        cause = f"{type(error).__name__}: {first_sentence(error)}"
-        raise UserError(f"--code {path} can't be imported ({cause}): {way_out}") from None
+    spec.loader.exec_module(module)

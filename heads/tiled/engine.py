@@ -65,7 +65,7 @@ class Engine:
         sink, inputs = weight, adjust.inputs.values() if adjust else ()
         if deferred:
             sweep.weight_version = _version(weight)
-            sink = collect(torch.empty_like(sweep.summary), sweep, self.pending.sweeps, weight)
+            sink = collect(torch.empty_like(sweep.summary), sweep, self.pending.sweeps)
         return SweepFunction.apply(scaled_features, sink, sweep, deferred, *inputs)
 
     def defers(self, weight: Tensor) -> bool:
@@ -87,7 +87,7 @@ class Engine:
 
     def detach(self) -> None:
         self._optimizer, self.was_skipped = None, False
-        self.drop_pending()
+        self.pending.clear()
 
     def require_unchanged(self, weight: Tensor) -> None:
         if any(sweep.weight_version != _version(weight) for sweep, _ in self.pending.sweeps):
@@ -106,9 +106,6 @@ class Engine:
         classes = pending.classes(num_classes) if dense is None else num_classes
         for tile, weights, gradient in pending.by_tile(weight.detach(), classes, workspace):
             yield tile, weights, gradient if dense is None else gradient.add_(dense[tile.rows])
-
-    def drop_pending(self) -> None:
-        self.pending.clear()
 
     # Planning the workspace
 

@@ -22,8 +22,8 @@ from .tiles import Tile, Workspace, find_sorted, walk
 _Source = TypeVar("_Source")
 
 
-def collect(leaf: Tensor, source: _Source, into: list[tuple[_Source, Tensor]], weight: Tensor) -> Tensor:
-    """Let `leaf` stand in for `weight` in the graph: each backward adds its gradient to a list."""
+def collect(leaf: Tensor, source: _Source, into: list[tuple[_Source, Tensor]]) -> Tensor:
+    """Lets `leaf` stand in for the weights in autograd's graph. Each backward pass adds its gradient to the list."""
 
     def hand_over(leaf: Tensor) -> None:
         assert leaf.grad is not None
@@ -31,7 +31,6 @@ def collect(leaf: Tensor, source: _Source, into: list[tuple[_Source, Tensor]], w
         leaf.grad = None
 
     leaf.requires_grad_().register_post_accumulate_grad_hook(hand_over)
-    leaf.stands_for = [weight]  # type: ignore[attr-defined]  # for whoever asks which parameters a loss reaches
     return leaf
 
 

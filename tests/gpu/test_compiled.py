@@ -15,7 +15,7 @@ from data import Batch, Columns
 from models import BACKBONES, Backbone
 from models.backbones.iresnet import Float32Linear
 from train import Trainer
-from utils.cluster import Cluster
+from utils.cluster import Nodes
 from utils.training.flags import parse_options
 
 GAIN = 1.0
@@ -155,7 +155,7 @@ def test_a_compiled_run_leaves_no_memory_behind(flags, monkeypatch):
 
 def test_a_trainer_that_is_let_go_frees_its_memory(flags, gpus):
     def one_step():
-        trainer = Trainer(parse_options([str(flag) for flag in flags]), gpus[:1], Cluster())
+        trainer = Trainer(parse_options([str(flag) for flag in flags]), gpus[:1], Nodes())
         labels = torch.zeros(16, dtype=torch.long)
         trainer.train_step(Batch(torch.zeros(16, 16, 16, 3, dtype=torch.uint8), labels, labels, Columns(), 0))
         return weakref.ref(trainer.replicas.backbones[0])

@@ -1,4 +1,4 @@
-"""What keeps a run's accuracy when its batch is cut: dealt identities, and a neck that sees the whole batch."""
+"""What keeps a run's accuracy when its batch is cut: interleaved identities, and a neck that sees the whole batch."""
 
 import copy
 
@@ -19,7 +19,7 @@ def first_batch(images_per_identity, rows=None):
     data = builtin_training_set(20)
     order = default_order(data.labels, 32, 0, images_per_identity)
     with training_batches(data, order, Augmentation((8, 8), pad=2), range(1, 2), Workers(), rows=rows) as batches:
-        return next(batches), order.sampler.undealt(0)[0]
+        return next(batches), order.sampler.epoch_batches(0)[0]
 
 
 @pytest.mark.parametrize("pieces", [2, 4, 8])
@@ -31,7 +31,7 @@ def test_each_piece_of_a_batch_has_as_many_identities_as_it_can(k, pieces):
         assert len(labels.unique()) == min(len(labels), 32 // k)
 
 
-def test_a_node_reads_its_rows_of_the_dealt_batch():
+def test_a_node_reads_its_rows_of_the_interleaved_batch():
     (whole, _), (share, _) = first_batch(4), first_batch(4, range(8, 16))
     assert torch.equal(share.labels, whole.labels[8:16])
     assert torch.equal(share.images, whole.images[8:16])
@@ -114,9 +114,9 @@ def test_the_batch_size_that_the_warning_names_holds_whole_identities(flags, cap
     assert "raise --batch_size to 18," in capsys.readouterr().err
 
 
-def test_on_one_device_dealing_changes_only_the_order_of_the_rows(flags, smooth, tmp_path, monkeypatch):
+def test_on_one_device_interleaving_changes_only_the_order_of_the_rows(flags, smooth, tmp_path, monkeypatch):
     flags += [*smooth, "--gpus", "cpu", "--images_per_identity", 3, "--triplet", 1, "--pad", 2, "--max_steps", 4]
     run_train(*flags)
-    monkeypatch.setattr(BatchSampler, "dealt", np.arange(12))
+    monkeypatch.setattr(BatchSampler, "interleaved_rows", np.arange(12))
     run_train(*flags, "--out_dir", tmp_path / "in_order")
     assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "in_order"), rel=1e-4)

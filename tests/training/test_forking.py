@@ -280,7 +280,7 @@ def holding(value):
         (
             holding(lambda s: [ShardedHead(16, 12, s.devices)]),
             lambda s, f, b: s.extra[0](f, b.labels).loss,
-            r"in self.extra\[0\] that was never added",
+            "in self.extra that was never added",
         ),
         (
             holding(lambda s: s.replicate(lambda: build_backbone("tiny", 4, (16, 16)))),
@@ -294,8 +294,8 @@ def holding(value):
         (lambda s: s.add("x", s.replicas.backbones[0].neck), None, "share a parameter"),
         (lambda s: s.replicas.backbones[0].neck.requires_grad_(False), None, "differ in requires_grad"),
         (lambda s: s.add("backbone", s.replicas, optimizer=lambda p: torch.optim.SGD(p[1:])), None, "in no group"),
-        (None, lambda s, f, b: s.add("late", nn.Linear(1, 1)), "call it in build"),
-        (None, lambda s, f, b: f.sum(1), "must return one number"),
+        (None, lambda s, f, b: s.add("late", nn.Linear(16, 1))(f).mean(), "in build.., give self.add"),
+        (lambda s: s.add("ema", nn.Linear(1, 1)), None, "that name is taken"),
     ],
 )
 def test_what_cannot_work_is_refused(flags, build, loss, message):
@@ -317,7 +317,7 @@ def with_dropout(*flags):
 
     def compute_loss(self, features, batch):
         features = self.extra(features)
-        first, second = self.cluster.exchange([features.detach(), *self.extra.state_dict().values()])
+        first, second = self.nodes.all_gather([features.detach(), *self.extra.state_dict().values()])
         assert_identical(first, second)
         return Trainer.compute_loss(self, features, batch)
 

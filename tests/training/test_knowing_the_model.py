@@ -248,7 +248,7 @@ def test_pruning_does_not_compare_every_checkpoint_with_every_other(flags, tmp_p
     for step in range(4, 204):
         checkpoint_path(run, step).mkdir()
         shutil.copy(checkpoint_path(run, 3) / "manifest.json", checkpoint_path(run, step))
-        storage.amend_manifest(checkpoint_path(run, step), {"step": step, "score": 2.0 - abs(step - 150) / 1000})
+        storage.add_to_manifest(checkpoint_path(run, step), {"step": step, "score": 2.0 - abs(step - 150) / 1000})
     monkeypatch.setattr(json, "loads", functools.partial(json.loads, parse_float=Counted))
     storage.prune_checkpoints(run, keep=2)
     assert checkpoint_steps(run) == [150, 202, 203]

@@ -105,7 +105,7 @@ def test_two_nodes_give_one_process_s_result(flags, nodes, tmp_path):
     nodes(*[[run_conditioned, *flags]] * 2)
     for tag in ("train/loss", "train/further"):
         assert series(tmp_path / "run", tag) == pytest.approx(series(tmp_path / "one", tag), rel=1e-4)
-    assert series(tmp_path / "run", "val/map") == pytest.approx([scores_of(tmp_path / "run")["map"]])
+    assert series(tmp_path / "run", "val/map")[1:] == pytest.approx([scores_of(tmp_path / "run")["map"]])
 
 
 def test_validation_gives_each_image_its_own_inputs(flags, animals, tmp_path):
@@ -232,25 +232,13 @@ def distil(*command):
     run_example(*command)
 
 
-@pytest.mark.parametrize(
-    ("forward", "message"),
-    [
-        (lambda x: (x, x), 'returns a tuple: .*dict such as {"features"'),
-        (lambda x: {"embedding": x}, "returns a dict of 'embedding'"),
-        (
-            lambda x: {"features": x, "loss": x.mean()},
-            "output 'loss' is a tensor of shape \\[\\] .* a row for each image",
-        ),
-        (lambda x: {"features": x}, "no output 'before_neck', but only features: call self.neck"),
-    ],
-)
-def test_outputs_that_cannot_be_joined_are_refused(flags, monkeypatch, forward, message):
+def test_an_output_without_a_row_for_each_image_is_refused(flags, monkeypatch):
     class Odd(Backbone):
         def forward(self, images):
-            return forward(self.body(images))
+            return {"features": self.body(images), "means": self.body(images).mean(0)}
 
     monkeypatch.setitem(BACKBONES, "odd", lambda dim, _: Odd(nn.Sequential(nn.Flatten(), nn.Linear(768, dim))))
-    with refused(message):
+    with refused(r"output 'means' has the shape \[16\] .* a row for each image"):
         run_train(*flags, "--backbone", "odd")
 
 
@@ -259,17 +247,9 @@ def test_a_column_that_the_set_lacks_is_named(flags):
         run_train(*flags, trainer=modified(loss=lambda self, features, batch: batch.columns["sex"].mean()))
 
 
-@pytest.mark.parametrize(
-    ("inputs", "message"),
-    [
-        ((), "forward can't take its inputs, which are none .*missing a required argument: 'cameras'"),
-        ("age", 'write inputs = \\("age",\\)'),
-        (("camera", "age", "species"), 'the cameras\' column is called "cameras"'),
-    ],
-)
-def test_inputs_that_do_not_fit_are_refused(flags, monkeypatch, inputs, message):
-    monkeypatch.setattr(Conditioned, "inputs", inputs)
-    with refused(message):
+def test_an_input_that_the_set_lacks_is_refused(flags, monkeypatch):
+    monkeypatch.setattr(Conditioned, "inputs", ("camera", "age", "species"))
+    with refused('the cameras\' column is called "cameras"'):
         run_train(*flags)
 
 
@@ -281,9 +261,8 @@ def test_build_may_add_a_column(flags):
 
         return modified(lambda self: self.datasets.train.columns.update(mine=values), loss)
 
-    for wrong in (np.arange(12), np.array(["a"] * 96)):
-        with refused("the column 'mine' must be a NumPy array with a number for each of the 96 images"):
-            run_train(*flags, trainer=adding(wrong))
+    with refused("the column 'mine' has 120 values: give one for each of 96 images"):
+        run_train(*flags, trainer=adding(np.arange(120)))
     run_train(*flags, "--max_steps", 2, trainer=adding(np.arange(96) / 2))
 
 
@@ -292,14 +271,3 @@ def test_missing_numbers_are_named_when_a_run_diverges(flags, animals, tmp_path)
     (data / "train.csv").write_text(re.sub(r"\d+\.[1-7]\d*,", ",", (animals / "train.csv").read_text()))
     with refused("diverged.*the column 'age' has missing numbers"):
         run_train(*flags, "--data_path", data / "train.toml", "--max_steps", 2)
-
-
-def test_a_step_adds_no_hook(flags, monkeypatch):
-    def train_step(self, batch):
-        monkeypatch.setattr(nn.Module, "register_forward_hook", None)
-        WithTerms.train_step(self, batch)
-        hooks.append(len(self.replicas.backbones[0].neck._forward_hooks))
-
-    hooks = []
-    run_train(*flags, "--max_steps", 2, trainer=type("Watched", (WithTerms,), {"train_step": train_step}))
-    assert hooks == [1, 1]

@@ -25,7 +25,7 @@ import export
 from embed import load_model
 from models import BACKBONES
 from utils.checkpoint.run_folder import checkpoint_path
-from utils.checkpoint.storage import amend_manifest
+from utils.checkpoint.storage import add_to_manifest
 
 HELD_OUT = ["person3", "person5", "person7"]  # by the runs that had --hold_out, which came after format 1
 
@@ -138,7 +138,7 @@ def test_one_without_a_hold_out_gets_none_of_its_own_classes(run, faces, tmp_pat
 def test_what_an_older_run_can_no_longer_know_is_said(run, people, tmp_path, capsys):
     folder = checkpoint_path(run, 4)
     options = json.loads((folder / "manifest.json").read_text())["options"]
-    amend_manifest(folder, {"options": options | {"pretrained": "parent", "data_path": str(tmp_path / "gone")}})
+    add_to_manifest(folder, {"options": options | {"pretrained": "parent", "data_path": str(tmp_path / "gone")}})
     new = ["--pretrained", run, "--backbone", "speck", "--image_size", 8, "--feature_dim", 4, "--gpus", "cpu"]
     assert held_out(*new, "--data_path", people, "--hold_out", 3, "--batch_size", 8) == HELD_OUT
     said = capsys.readouterr().err
@@ -150,6 +150,6 @@ def test_what_an_older_run_can_no_longer_know_is_said(run, people, tmp_path, cap
 def test_an_average_that_is_mostly_the_initial_weights_is_not_used(run, capsys):
     folder = checkpoint_path(run, 4)
     options = json.loads((folder / "manifest.json").read_text())["options"]
-    amend_manifest(folder, {"options": options | {"ema": 0.999}})
+    add_to_manifest(folder, {"options": options | {"ema": 0.999}})
     assert_identical(dict(load_model(run).backbone().state_dict()), dict(torch.load(folder / "backbone.pt")))
     assert "100% of the moving average" in capsys.readouterr().err

@@ -70,7 +70,7 @@ def test_2x2_gives_one_process_s_losses_and_scores(flags, nodes, assert_same_cou
 class SameOnAllNodes(Trainer):
     def compute_loss(self, features, batch):
         loss = super().compute_loss(features, batch)
-        assert len(set(self.cluster.exchange(loss.item()))) == 1
+        assert len(set(self.nodes.all_gather(loss.item()))) == 1
         return loss
 
 

@@ -2,16 +2,15 @@
 
 import json
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps, read_options
-from utils.checkpoint.storage import Checkpoint, best_checkpoint
+from utils.checkpoint.keeping import best_checkpoints
+from utils.checkpoint.run_folder import checkpoint_path, checkpoint_steps, read_metrics, read_options
+from utils.checkpoint.storage import Checkpoint
 from utils.errors import UserError
 from utils.messages import note, warn
-from utils.options import DEFAULTS
 
 # These change no result. `devices` and `step` stand for --gpus and --max_steps.
 _BOOKKEEPING = {
@@ -27,6 +26,7 @@ class Run:
     seed: int
     options: dict[str, Any]
     scored_on: list[Any]  # a checksum of each validation set
+    start: Scores  # before the first step
     best: Scores  # of the best checkpoint
     last: Scores
 
@@ -52,36 +52,31 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 
 def _read_run(folder: Path) -> Run | None:
     record, steps = read_options(folder), checkpoint_steps(folder)
-    if record.get("has_saved", True) and not steps:
+    if record["has_saved"] is not False and not steps:
         cause = "lacks its checkpoints, which say what it was scored on"
         raise UserError(f"{folder} {cause}: copy at least the manifest.json of each, or leave that run out")
     manifests = (Checkpoint(checkpoint_path(folder, step)).manifest for step in reversed(steps))
-    last = next((each for each in manifests if each["score"] is not None or each.get("scores")), None)
+    last = next((each for each in manifests if each["score"] is not None or each["scores"]), None)
     if last is None:
         return None
-    best = best_checkpoint(folder)
-    options = DEFAULTS | {"trainer": "train.Trainer"} | last["options"]
+    options = last["options"] | {"trainer": last["options"]["trainer"] or "train.Trainer"}
     seed, (nodes, devices, _) = options["seed"], last["layout"]
     options = {name: value for name, value in options.items() if name not in _BOOKKEEPING}
-    starts = record.get("starts", [])
+    starts = record["starts"]
     facts = {"devices": nodes * devices, "step": last["step"], "earlier": _earlier(starts), "code": _code(starts)}
     # A trainer's own flag may have one of these names.
     options = {f"own_{name}" if name in (*facts, "runs") else name: value for name, value in options.items()} | facts
-    scored_on = last.get("checksums")
-    if scored_on is None:  # earlier checkpoints know the first set's checksum at most, and the others' paths
-        scored_on = [last["scored_on"], *options["val_path"][0 if options["hold_out"] else 1 :]]
-    best_scores = _scores_at(folder, Checkpoint(best).manifest["step"]) if best.exists() else {}
-    return Run(folder, seed, options, scored_on, best_scores, _scores_at(folder, last["step"]))
+    logged = {line["step"]: line for line in read_metrics(folder) if any(tag.startswith("val/") for tag in line)}
 
+    def scores_at(step: int) -> Scores:
+        if step not in logged:
+            cause = f"{folder / 'metrics.jsonl'} lacks the scores of step {step}"
+            raise UserError(f"{cause}: restore it, or leave that run out")
+        return {tag.removeprefix("val/"): value for tag, value in logged[step].items() if tag.startswith("val/")}
 
-def _scores_at(folder: Path, step: int) -> Scores:
-    path = folder / "metrics.jsonl"
-    with suppress(OSError, ValueError), open(path, "rb") as lines:
-        for line in lines:
-            if line.startswith(b'{"step": %d,' % step):
-                logged = json.loads(line)
-                return {tag.removeprefix("val/"): value for tag, value in logged.items() if tag.startswith("val/")}
-    raise UserError(f"{path} lacks the scores of step {step}: restore it, or leave that run out")
+    start = scores_at(0) if last["scored_on"] in last["baseline"] else {}  # unless the set has changed since
+    best = [scores_at(each.manifest["step"]) for each in best_checkpoints(folder)[-1:]]
+    return Run(folder, seed, options, last["checksums"], start, best[0] if best else {}, scores_at(last["step"]))
 
 
 def _earlier(starts: list[dict[str, Any]]) -> str | None:

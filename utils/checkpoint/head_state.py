@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from heads import ShardedHead
-from utils.errors import UserError, explained
+from utils.errors import UserError
 from utils.messages import note
 
 from .storage import Checkpoint
@@ -22,14 +22,14 @@ PIECE_BYTES = 32 * 2**20  # of the weights in one file
 
 @dataclass
 class HeadState:
-    """All but the margin's own state."""
+    """A head's centres, what has been added to it, and its optimiser's state; but not its margin's own."""
 
     name: str
     head: ShardedHead
     optimizer: torch.optim.Optimizer
 
     def small_state(self) -> dict[str, Any]:
-        """For training.pt."""
+        """What has no row for each class, for training.pt."""
         state: dict[str, Any] = {"optimizer": {key: tensors[0] for key, tensors in self._optimizer_state().items()}}
         added, by_class = self._added_to_head(), self._added_to_branches()
         if added or by_class:
@@ -66,14 +66,14 @@ class HeadState:
         for key, tensor, values in self._saved_rows(checkpoint):
             load(key.removeprefix("added/"), tensor, values)
         for key, tensors in self._optimizer_state().items():
-            is_margin_s = key != "step" and not key.startswith("added/")
-            if key in saved["optimizer"] and (same_loss or not is_margin_s):
+            is_of_margin = key != "step" and not key.startswith("added/")
+            if key in saved["optimizer"] and (same_loss or not is_of_margin):
                 for tensor in tensors:
                     load(key, tensor, saved["optimizer"][key])
 
     @property
     def _stem(self) -> str:
-        """Of its pieces' file names."""
+        """The start of its pieces' file names."""
         return quote(self.name, safe="")
 
     def _misfit(self, checkpoint: Checkpoint, cause: str) -> UserError:
@@ -114,8 +114,7 @@ class HeadState:
         return {name: tensor for name, tensor in state.items() if not name.startswith(("margin.", "am_branches."))}
 
     def _added_to_branches(self) -> list[str]:
-        with explained(f'"{self.name}"'):
-            return [name for name in self.head.am_branches[0].state_by_class() if name != "weight"]
+        return [name for name in self.head.am_branches[0].state_by_class() if name != "weight"]
 
     def _optimizer_state(self) -> dict[str, list[Tensor]]:
         """The live tensors that are not cut into rows. Each branch has its own copy of a step count."""

@@ -1,7 +1,6 @@
 """identities.pt: whom a checkpoint's weights were trained on, in this run and in all before it, and who is held out."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,26 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from data import (
-    Comparison,
-    Identities,
-    Labelled,
-    Split,
-    builtin_training_set,
-    join_sets,
-    open_training_set,
-    without_small_classes,
-)
-from data.holding_out import by_name_hash, seen_classes
+from data import Comparison, Identities, Labelled, Split
 from data.sets import Names
-from data.shaping import distinct_names, with_classes
+from data.shaping import with_classes
 from models.pretrained import file_of
 from utils.errors import UserError
-from utils.messages import note, warn
+from utils.messages import warn
 
+from . import upgrade
 from .run_folder import read_class_names
 from .storage import Checkpoint, DamagedCheckpoint
-from .trained import RunOptions, checkpoint_around, exported_facts, insightface_backbone, read_latest
+from .trained import checkpoint_around, exported_facts, insightface_backbone, read_latest
 
 FILE = "identities.pt"
 EXPORTED_IMAGES = 4  # of each identity
@@ -92,7 +82,7 @@ class History:
 
 
 def stored_history(path: Path) -> tuple[Checkpoint, History | None]:
-    """Of a checkpoint, or of a run's latest. Formats 1 and 2 have none."""
+    """Of a checkpoint, or of a run's latest, and None if it stores none."""
 
     def read(checkpoint: Checkpoint) -> History | None:
         if FILE not in checkpoint.manifest["files"]:
@@ -109,7 +99,7 @@ def stored_history(path: Path) -> tuple[Checkpoint, History | None]:
 
 
 def history_of(path: Path, data: Labelled) -> History:
-    """Stored or worked out. `data` is the run's own, as it is today."""
+    """The history of a checkpoint or a run. `data` is the run's own, as it is today."""
     checkpoint, history = stored_history(path)
     return history or _worked_out(checkpoint, data, ())
 
@@ -132,74 +122,9 @@ def trained_identities(source: str, children: tuple[Path, ...] = ()) -> list[Ide
 
 
 def _worked_out(checkpoint: Checkpoint, data: Labelled | None, children: tuple[Path, ...]) -> History:
-    """For formats 1 and 2: the classes of classes.jsonl were trained on, so only others can be the held-out ones."""
-    options, run = RunOptions.of(checkpoint.manifest["options"]), checkpoint.run
-    paths, names = list(map(Path, options.data_paths)), read_class_names(run)
-    names = names[: len(names) // 4] if options.flipped_classes else names
-    by_name = Identities(Names.pack(names), distinct_names(paths) if len(paths) > 1 else ())
-    earlier = _inherited(checkpoint.manifest["options"]["pretrained"], (*children, run))
-    is_given = data is not None
-    if data is None and not paths:
-        data = builtin_training_set(len(names))
-    if data is None:
-        with suppress(UserError):  # then the names are all that is left
-            sets = [open_training_set(path, options.class_depth) for path in paths]
-            data = without_small_classes(join_sets(sets, paths), options.min_images)
-    if data is None:
-        return _by_names_alone(run, paths, [*earlier, by_name])
-
-    number = {name: label for label, name in enumerate(names)}
-    labels = np.array([number.get(name, -1) for name in map(str, data.class_names)], np.int32)
-    if not set(by_name.set_names) <= set(data.set_names) or 2 * np.count_nonzero(labels >= 0) < len(names):
-        if is_given and options.hold_out:
-            raise UserError(
-                f"{run} knows its classes only by names such as {names[0]!r}, and the data has others, such as "
-                f"{str(data.class_names[0])!r}: name its own sets, and keep their folders' names"
-            )
-        return _by_names_alone(run, paths, [*earlier, by_name])
-    present = Identities.of(with_classes(data, labels >= 0))
-    own = replace(present, names=by_name.names, labels=labels[labels >= 0][present.labels])
-    trained = [*earlier, own] if len(present.names) == len(names) else [*earlier, by_name, own]
-    if not (is_given and options.hold_out):
-        return History(trained)
-
-    untrained = by_name_hash(data, np.flatnonzero((labels < 0) & (np.bincount(data.labels) > 1)))
-    if len(untrained) != options.hold_out:
-        warn(
-            f"{run} does not record its {options.hold_out:,} held-out identities, and the data now has "
-            f"{len(untrained):,} that it was not trained on; scores on those don't compare with the run's earlier ones"
-        )
-    out = np.isin(np.arange(len(labels)), untrained[: options.hold_out])
-    candidates, held = with_classes(data, out), out.copy()
-    held[out] = ~(seen_classes(candidates, earlier)[0] | Comparison(candidates, own).sharing)
-    split = Split.of(data, held, out)
-    if split.set_aside:
-        warn(
-            f"{len(split.set_aside):,} identities that {run} held out, such as {split.set_aside[0]!r}, had been "
-            "trained on, so its earlier scores are too high; they are left out now"
-        )
-    return History(trained, Identities.of(split.held_out), split.set_aside)
-
-
-def _by_names_alone(run: Path, paths: list[Path], trained: list[Identities]) -> History:
-    cause = (
-        f"{run} stored only its classes' names, and {' and '.join(map(str, paths)) or 'its data'} no longer has them"
-    )
-    warn(f"{cause}, so --hold_out can't avoid them under other names: put the data back, if you can")
-    return History(trained)
-
-
-def _inherited(source: str | None, children: tuple[Path, ...]) -> list[Identities]:
-    """What an older run's --pretrained had seen, if that is still there. A later run may have taken its folder."""
-    if not source or source in ("none", "imagenet"):
-        return []
-    places = [Path(source), children[-1].parent / Path(source).name]  # the path counted from a folder that is unknown
-    for place in places:
-        if place.exists() and not any(place.resolve().is_relative_to(child) for child in children):
-            with suppress(UserError):
-                return trained_identities(str(place), children) or []
-    note(f"{source}, from which {children[-1]} started, is not there, so --hold_out can't avoid whom it had seen")
-    return []
+    options, run = checkpoint.manifest["options"], checkpoint.run
+    earlier = upgrade.inherited(options["pretrained"], (*children, run), trained_identities)
+    return History(*upgrade.history(options, run, read_class_names(run), data, earlier))
 
 
 def _state(identities: Identities) -> dict[str, Any]:

@@ -10,7 +10,6 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -18,12 +17,14 @@ from typing import Any
 import numpy as np
 
 from data import Labelled, image_keys
-from utils.cluster import Cluster
+from utils.cluster import Nodes
 from utils.errors import UserError
 from utils.files import write_durably
 from utils.messages import note
 from utils.options import Options
 from utils.outputs import record_in
+
+from . import upgrade
 
 FORMAT_VERSION = 3
 
@@ -41,9 +42,9 @@ def checkpoint_steps(run: Path) -> list[int]:
 
 def require_nothing_to_lose(run: Path, may_restart: bool) -> None:
     """Before a new run starts there. With --resume auto, one that ended before its first checkpoint starts again."""
-    record, metrics = record_in(run / "run.json"), run / "metrics.jsonl"
-    has_logged = "format_version" in record and metrics.is_file() and metrics.stat().st_size > 0
-    has_saved = record.get("has_saved", has_logged)  # formats 1 and 2 don't say
+    record = upgrade.run_record(record_in(run / "run.json"))
+    has_logged = "format_version" in record and any(line["step"] > 0 for line in read_metrics(run))
+    has_saved = has_logged if record["has_saved"] is None else record["has_saved"]
     if checkpoint_steps(run) or (has_logged and not has_saved and not may_restart):
         raise UserError(f"--out_dir {run} holds a run: choose another, or continue with --resume auto")
     if has_saved:
@@ -66,7 +67,7 @@ def new_run_folder() -> Path:
 
 
 @contextmanager
-def claim_folder(options: Options, cluster: Cluster) -> Iterator[Path]:
+def claim_folder(options: Options, nodes: Nodes) -> Iterator[Path]:
     """The run's folder, which the main process holds locked."""
 
     def claim() -> Path:
@@ -79,7 +80,7 @@ def claim_folder(options: Options, cluster: Cluster) -> Iterator[Path]:
         return run
 
     with ExitStack() as stack:
-        yield cluster.on_main(claim)
+        yield nodes.on_main(claim)
 
 
 @contextmanager
@@ -113,13 +114,7 @@ def read_options(run: Path) -> dict[str, Any]:
         require_known_version(record, path)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f'{path} can\'t be read ({error}): restore it from "options" in a manifest.json') from None
-    return record
-
-
-def options_record(options: Options) -> dict[str, Any]:
-    record = {"format_version": FORMAT_VERSION, **asdict(options)}
-    del record["flags"]  # they are in `starts`
-    return record
+    return upgrade.run_record(record)
 
 
 def write_options(run: Path, record: dict[str, Any]) -> None:
@@ -132,10 +127,15 @@ def write_names(path: Path, names: Iterable[object]) -> None:
 
 
 def read_class_names(run: Path) -> list[str]:
+    return list(class_names(run))
+
+
+def class_names(run: Path) -> Iterator[str]:
+    """One at a time, since there may be a hundred million."""
     path = run / "classes.jsonl"
     try:
         with open(path) as lines:
-            return list(map(json.loads, lines))
+            yield from map(json.loads, lines)
     except (OSError, ValueError) as error:
         raise UserError(f"{path} can't be read ({error}): restore it, and keep checkpoints in their run") from None
 
@@ -157,18 +157,13 @@ def read_column_names(run: Path) -> dict[str, list[str]]:
 
 
 def require_same_classes(run: Path, names: Iterable[object]) -> None:
-    path = run / "classes.jsonl"
-    try:
-        with open(path) as lines:
-            for index, (saved, present) in enumerate(zip_longest(map(json.loads, lines), map(str, names))):
-                if saved != present:
-                    was, now = ("absent" if name is None else repr(name) for name in (saved, present))
-                    raise UserError(
-                        f"class {index} is {was} in {path}, but {now} in the data: resume on the same classes, "
-                        f"or start a new run with --pretrained {run}"
-                    )
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} can't be read ({error}): restore it, or start anew with --pretrained {run}") from None
+    for index, (saved, present) in enumerate(zip_longest(class_names(run), map(str, names))):
+        if saved != present:
+            was, now = ("absent" if name is None else repr(name) for name in (saved, present))
+            raise UserError(
+                f"class {index} is {was} in {run / 'classes.jsonl'}, but {now} in the data: resume on the same "
+                f"classes, or start a new run with --pretrained {run}"
+            )
 
 
 def write_image_index(run: Path, data: Labelled) -> None:
@@ -179,12 +174,12 @@ def write_image_index(run: Path, data: Labelled) -> None:
 
 
 def describe_changes(run: Path, data: Labelled, saved_count: int) -> str:
-    """Empty if there are none. A file that keeps its name and moves to another class counts as relabelled."""
+    """How the images differ from the run's, or "". A file that moves to another class counts as relabelled."""
     now = _index(data)
     totals = f"it had {saved_count:,} images, and has {len(now):,}"
     try:
         then = np.load(run / "images.npy")
-    except (OSError, ValueError, EOFError):  # format 1 has none
+    except (OSError, ValueError, EOFError):
         return totals if len(now) != saved_count else ""
     if np.array_equal(then, now):
         return ""
@@ -208,15 +203,18 @@ def _surplus(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     return both[first].repeat(counts.clip(min=0), axis=0)
 
 
-def drop_steps_after(run: Path, step: int) -> None:
-    """A resumed run takes those steps again. A line that a crash cut short goes too."""
-    path, kept = run / "metrics.jsonl", []
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    for line in lines:
+def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
+    """The lines of metrics.jsonl, without one that a crash cut short."""
+    path = run / "metrics.jsonl"
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
         with suppress(ValueError):
-            if json.loads(line)["step"] <= step:
-                kept.append(line + b"\n")
-    write_durably(path, kept)
+            yield json.loads(line)
+
+
+def drop_steps_after(run: Path, step: int) -> None:
+    """A resumed run takes those steps again."""
+    kept = [json.dumps(line).encode() + b"\n" for line in read_metrics(run) if line["step"] <= step]
+    write_durably(run / "metrics.jsonl", kept)
 
 
 def without_nan(scalars: Mapping[str, float | None]) -> dict[str, float | None]:

@@ -1,38 +1,32 @@
-"""Checkpoints on the disk: each is a folder of tensor files and a manifest, which appears whole or not at all.
-
-The latest few stay, and so does the best on each validation set that the run has had.
-"""
+"""Checkpoints on the disk: each is a folder of tensor files and a manifest, which appears whole or not at all."""
 
 import io
 import json
 import os
 import shutil
-import sys
 import uuid
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import torch
 
-from heads import MARGINS
 from models import Probe
-from utils.cluster import Cluster
+from utils.cluster import Nodes
 from utils.errors import UserError
 from utils.files import sync_folder, write_durably
-from utils.messages import note, warn
 
+from . import upgrade
 from .run_folder import FORMAT_VERSION, checkpoint_path, checkpoint_steps, require_known_version
 
 WRITERS = 4  # threads
 
 
 class DamagedCheckpoint(UserError):
-    """Whoever has an earlier checkpoint to turn to catches it."""
+    """It is caught wherever an earlier checkpoint can serve in its place."""
 
     @property
     def cause(self) -> str:
@@ -47,19 +41,10 @@ def all_damaged(run: Path) -> UserError:
 
 
 class Checkpoint:
-    """Reads one. Every file is held against the manifest's checksum before it is opened."""
+    """A checkpoint to read from. Every file is held against the manifest's checksum before it is opened."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, path = folder, folder / "manifest.json"
-        try:
-            self.manifest: dict[str, Any] = json.loads(path.read_text())
-            require_known_version(self.manifest, path)
-            if self.manifest.pop("checksum") != _checksum_of(self.manifest):
-                raise ValueError("its checksum is wrong")
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            raise DamagedCheckpoint(f"{path} is damaged ({error})") from None
-        except OSError as error:
-            raise UserError(f"{path} can't be read ({error.strerror}): check its permissions and its disk") from None
+        self.folder, self.manifest = folder, upgrade.manifest(_read_manifest(folder))
 
     @property
     def run(self) -> Path:
@@ -76,25 +61,14 @@ class Checkpoint:
         return found
 
     def training_state(self) -> dict[str, Any]:
-        """training.pt in today's format: what each component saved, by its name."""
-        saved = self.read("training.pt")
-        if self.manifest["format_version"] == 1:
-            return _training_state_of_format_1(saved, self.manifest["options"]["loss"])
-        if self.manifest["format_version"] == 2 and "ema" in saved:  # it had the full decay from the start
-            saved["ema"]["steps"] = sys.maxsize if self.has_useful_average() else 0
-        return saved
+        """The state of each module and of its optimiser, by the name that `Trainer.add` was given."""
+        return upgrade.training_state(self.read("training.pt"), self.manifest)
 
-    def initial_share(self) -> float:
-        """Of the weights from before the first step, in the moving average. Format 2 did not correct it for them."""
-        facts = self.manifest
-        is_uncorrected = facts["format_version"] == 2 and "ema.pt" in facts["files"]
-        return facts["options"]["ema"] ** (facts["step"] - facts["skipped"][0]) if is_uncorrected else 0.0
-
-    def has_useful_average(self) -> bool:
-        return "ema.pt" in self.manifest["files"] and self.initial_share() <= 0.5
+    def weights_file(self, averaged: bool) -> str:
+        return "ema.pt" if averaged and "ema.pt" in self.manifest["files"] else "backbone.pt"
 
     def probe(self, weights: str) -> Probe | None:
-        """What the network computed with the weights of that file. Formats 1 and 2 don't say."""
+        """What the network computed with the weights of that file."""
         return Probe(**self.read("probe.pt")[weights]) if "probe.pt" in self.manifest["files"] else None
 
     def read(self, name: str) -> Any:
@@ -111,7 +85,7 @@ class Checkpoint:
         return torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
 
 
-def write_checkpoint(run: Path, facts: dict[str, Any], files: Iterable[tuple[str, object]], cluster: Cluster) -> None:
+def write_checkpoint(run: Path, facts: dict[str, Any], files: Iterable[tuple[str, object]], nodes: Nodes) -> None:
     """Each process writes its own `files`. `facts` go into the manifest."""
     folder = checkpoint_path(run, facts["step"])
     partial = folder.with_name("partial")
@@ -149,17 +123,23 @@ def write_checkpoint(run: Path, facts: dict[str, Any], files: Iterable[tuple[str
         partial.rename(folder)
         sync_folder(folder.parent)
 
-    cluster.on_main(start)
-    checksums = {name: crc for part in cluster.exchange(cluster.in_unison(write_mine)) for name, crc in part.items()}
-    cluster.on_main(finish)
+    nodes.on_main(start)
+    with nodes.together():
+        mine = write_mine()
+    checksums = {name: checksum for of_node in nodes.all_gather(mine) for name, checksum in of_node.items()}
+    nodes.on_main(finish)
 
 
-def amend_manifest(folder: Path, facts: dict[str, Any]) -> None:
-    """For scores, which are known only after the save."""
+def add_to_manifest(folder: Path, facts: dict[str, Any]) -> None:
     try:
-        _write_manifest(folder, Checkpoint(folder).manifest | facts)
+        _write_manifest(folder, _read_manifest(folder) | facts)
     except OSError as error:
         raise UserError(f"the scores of {folder} can't be saved ({error.strerror}): make room, and resume") from None
+
+
+def out_of_sight(folder: Path) -> Path:
+    """A name for a folder that is about to be deleted."""
+    return folder.with_name(f".deleting-{uuid.uuid4().hex}")
 
 
 class _ChecksummedFile:
@@ -191,6 +171,20 @@ def _write_tensors(path: Path, content: object) -> int:
     return checksummed.checksum
 
 
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / "manifest.json"
+    try:
+        manifest = json.loads(path.read_text())
+        require_known_version(manifest, path)
+        if manifest.pop("checksum") != _checksum_of(manifest):
+            raise ValueError("its checksum is wrong")
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpoint(f"{path} is damaged ({error})") from None
+    except OSError as error:
+        raise UserError(f"{path} can't be read ({error.strerror}): check its permissions and its disk") from None
+    return manifest
+
+
 def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     text = json.dumps(manifest | {"checksum": _checksum_of(manifest)}, indent=1)
     write_durably(folder / "manifest.json", [text.encode()])
@@ -200,147 +194,8 @@ def _discard(partial: Path) -> None:
     """On NFS a file that is open can't be deleted, so what remains of the folder gets another name."""
     shutil.rmtree(partial, ignore_errors=True)
     with suppress(OSError):
-        partial.rename(partial.with_name(f".deleting-{uuid.uuid4().hex}"))
-
-
-def set_aside(folder: Path) -> None:
-    """Out of the way of the checkpoint that will take its step, but not lost."""
-    earlier = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
-    folder.rename(folder.with_name(f"{folder.name}.damaged{earlier or ''}"))
+        partial.rename(out_of_sight(partial))
 
 
 def _checksum_of(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
-
-
-def rivalry(val_path: list[str], best_by: str | None) -> tuple[str, ...]:
-    """Format 1 has no checksum of its validation set, so its scores compare with those for which this is the same."""
-    return (*val_path[:1], best_by) if best_by else tuple(val_path[:1])
-
-
-def is_best(run: Path, score: float, scored_on: str, val_path: tuple[str, ...]) -> bool:
-    scored = _scored(_folders(run))
-    return all(score > rival.score for rival in scored if rival.set in (scored_on, val_path))
-
-
-def note_a_new_set(run: Path, scored_on: str, val_path: tuple[str, ...]) -> None:
-    """Before the first score on it is stored, since `best` will then point at that checkpoint, however it scores."""
-    scored = _scored(_folders(run))
-    if scored and not any(each.set in (scored_on, val_path) for each in scored):
-        note(
-            "the validation set's pixels or labels are not those that the run was scored on, or --best_by differs, so "
-            f"checkpoints/best starts afresh; the earlier best is kept as {_winners(_folders(run))[-1]}"
-        )
-
-
-def best_checkpoint(run: Path) -> Path:
-    """By the scores, because `scp -r` and `zip -r` turn the link `best` into a folder, which then goes stale."""
-    copy = run / "checkpoints" / "best"
-    winners = _winners([*_folders(run), copy])
-    return winners[-1] if winners else copy
-
-
-def best_scores(run: Path) -> dict[str, float | None]:
-    """Of the best checkpoint, by tag. Format 1 has none."""
-    winners = _winners(_folders(run))
-    return Checkpoint(winners[-1]).manifest.get("scores", {}) if winners else {}
-
-
-def prune_checkpoints(run: Path, keep: int) -> None:
-    """The link `best` points at the best on the set that was used last. What can't be deleted is only a warning."""
-    folder, link = run / "checkpoints", run / "checkpoints" / "best"
-    try:
-        if link.is_dir() and not link.is_symlink():
-            _dissolve(link)
-    except (OSError, DamagedCheckpoint) as error:
-        warn(f"{link} is a folder, and can't be turned into a link ({error.args[-1]}): move it away")
-    best = _winners(_folders(run))
-    if best:
-        try:
-            (folder / ".best").unlink(missing_ok=True)
-            (folder / ".best").symlink_to(best[-1].name)
-            (folder / ".best").replace(link)
-        except OSError as error:
-            note(f"{link} can't be made ({error.strerror}); the best is {best[-1].name}")
-    for leftover in folder.glob(".deleting-*"):
-        shutil.rmtree(leftover, ignore_errors=True)  # it has had its warning
-    for path in _folders(run)[:-keep]:
-        if path not in best:
-            try:  # renamed first, so that it is never seen half deleted
-                shutil.rmtree(path.rename(folder / f".deleting-{uuid.uuid4().hex}"))
-            except OSError as error:
-                warn(f"{path} can't be deleted ({error.strerror}); later saves try again")
-
-
-def last_sound_checkpoint(run: Path, last_good_step: int) -> str:
-    """For a message. That step's own update led to the weights that fail, so a sound checkpoint is from before it."""
-    steps = checkpoint_steps(run)
-    sound = [step for step in steps if step < last_good_step]
-    if not sound:
-        return "no checkpoint is from before the update that led there, so start anew"
-    first = "move the later ones out of checkpoints/, and " if sound[-1] < steps[-1] else ""
-    return f"the last sound checkpoint is {checkpoint_path(run, sound[-1])}: {first}resume"
-
-
-def _dissolve(copy: Path) -> None:
-    """A copy of a checkpoint goes, unless it is the only one of its step."""
-    original = checkpoint_path(copy.parent.parent, Checkpoint(copy).manifest["step"])
-    copy.rename(copy.with_name(f".deleting-{uuid.uuid4().hex}") if original.exists() else original)
-
-
-def _folders(run: Path) -> list[Path]:
-    return [checkpoint_path(run, step) for step in checkpoint_steps(run)]
-
-
-class _Scored(NamedTuple):
-    step: int
-    folder: Path
-    score: float
-    set: str | tuple[str, ...]  # a checksum of the validation set; format 1 has none, and gives its path
-    path: tuple[str, ...]
-
-
-def _scored(folders: list[Path]) -> list[_Scored]:
-    found = []
-    for folder in folders:
-        with suppress(DamagedCheckpoint):  # it is named if it is ever needed
-            facts = Checkpoint(folder).manifest
-            if facts["score"] is not None:
-                path = rivalry(facts["options"]["val_path"], facts["options"].get("best_by"))
-                scored_on = path if facts["format_version"] == 1 else facts["scored_on"]
-                found.append(_Scored(facts["step"], folder, facts["score"], scored_on, path))
-    return sorted(found, key=lambda each: each.step)
-
-
-def _winners(folders: list[Path]) -> list[Path]:
-    """The best on each validation set, with that of the set which was used last at the end. The earlier wins a tie.
-
-    A newer checkpoint is no rival to one of format 1, whose best therefore always stays.
-    """
-    leaders: dict[object, _Scored] = {}
-    for each in _scored(folders):
-        rivals = [leaders.get(each.path), leaders.pop(each.set, None), each]
-        leaders[each.set] = max(filter(None, rivals), key=lambda rival: rival.score)
-    return [leader.folder for leader in leaders.values()]
-
-
-def _training_state_of_format_1(saved: dict[str, Any], loss: str) -> dict[str, Any]:
-    """It has four flat dicts, with optimiser state under "parameter/state"."""
-    by_parameter: dict[str, dict[str, Any]] = defaultdict(dict)
-    for key, tensor in saved["backbone optimiser"].items():
-        parameter, name = key.rsplit("/", 1)
-        by_parameter[parameter][name] = tensor
-    optimizer = "AdamW" if "step" in saved["head optimiser"] else "SGD"
-    margin = saved[f"loss {loss}"]
-    return {
-        "backbone": {
-            "kind": f"the optimiser {optimizer}",
-            "optimizer": {"state": dict(by_parameter), "param_groups": []},
-        },
-        "head": {
-            "kind": f"the loss {MARGINS[loss].__name__ if loss in MARGINS else loss}",
-            "module": {key: tensor for key, tensor in margin.items() if "/" not in key},
-            "optimizer": {key: tensor for key, tensor in margin.items() if "/" in key} | saved["head optimiser"],
-        },
-        "loss_scale": {"kind": "fp16" if saved["loss scale"] else "no loss scaling", "module": saved["loss scale"]},
-    }

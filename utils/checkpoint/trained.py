@@ -18,8 +18,9 @@ from utils.errors import UserError
 from utils.messages import note, warn
 from utils.options import DEFAULTS, list_of_paths, parse_backbone_args, parse_size
 
+from .keeping import best_checkpoints
 from .run_folder import checkpoint_path, checkpoint_steps, read_class_names
-from .storage import Checkpoint, DamagedCheckpoint, best_checkpoint
+from .storage import Checkpoint, DamagedCheckpoint
 
 _Content = TypeVar("_Content")
 _INSIGHTFACE_SHARDS = (r"checkpoint_gpu_(\d+)\.pt", r"rank[_:](\d+)_softmax_weight\.pt")  # today's, and the older
@@ -120,22 +121,17 @@ def read_trained(path: str | Path, averaged: bool = True) -> Trained:
     """If the run had --ema, the weights are the average, unless `averaged` is False."""
 
     def read(checkpoint: Checkpoint) -> Trained:
-        file, record = weights_file(checkpoint, averaged), checkpoint.manifest["options"]
-        return Trained(RunOptions.of(record), checkpoint.read(file), checkpoint.probe(file), record.get("trainer"))
+        file, record = checkpoint.weights_file(averaged), checkpoint.manifest["options"]
+        return Trained(RunOptions.of(record), checkpoint.read(file), checkpoint.probe(file), record["trainer"])
 
     checkpoint, trained = read_latest(Path(path), read)
-    if averaged and (share := checkpoint.initial_share()) > 0.05:
-        outcome = "so it may score badly" if checkpoint.has_useful_average() else "so its training weights are used"
-        warn(f"{share:.0%} of the moving average in {checkpoint.folder} is the weights that it began with, {outcome}")
+    if averaged and "caveat" in checkpoint.manifest:
+        warn(f"in {checkpoint.folder}, {checkpoint.manifest['caveat']}")
     return trained
 
 
-def weights_file(checkpoint: Checkpoint, averaged: bool) -> str:
-    return "ema.pt" if averaged and checkpoint.has_useful_average() else "backbone.pt"
-
-
 def checkpoint_around(file: Path) -> Path | None:
-    """If the file is a checkpoint's weights."""
+    """The checkpoint's folder, if the file is a checkpoint's weights."""
     return file.parent if file.name in ("backbone.pt", "ema.pt") and (file.parent / "manifest.json").exists() else None
 
 
@@ -150,47 +146,36 @@ def _facts_of(file: Path, version: tuple[int, int, int]) -> dict[str, Any]:
     return getattr(read_file(file), "_metadata", {}).get("shardhead", {})
 
 
-def probe_of_file(source: str) -> Probe | None:
-    """Of a checkpoint's weights or of an export. A FILE:PART is not the whole network."""
-    file = Path(source)
-    if not file.is_file():
-        return None
-    if folder := checkpoint_around(file):
-        return Checkpoint(folder).probe(file.name)
-    facts = exported_facts(file)
-    return Probe(**facts["probe"]) if "probe" in facts else None
-
-
 class StoredBackbone(NamedTuple):
     name: str
     args: list[str]
+    feature_dim: int
     size: tuple[int, int]
+    probe: Probe | None
 
 
-def stored_backbone(source: str) -> StoredBackbone | None:
-    """What a run, a checkpoint, its weights or an export was built as. Loading anything else will say what is wrong."""
-    path = Path(source)
-    with suppress(UserError, OSError):
-        if source and (folder := path if path.is_dir() else checkpoint_around(path)):
-            run = RunOptions.of(read_latest(folder, lambda it: it.manifest["options"], quietly=True)[1])
-            return StoredBackbone(run.backbone, run.backbone_args, run.size)
-        if path.is_file() and "backbone" in (facts := exported_facts(path)):
-            return StoredBackbone(facts["backbone"], facts.get("backbone_args", []), (facts["height"], facts["width"]))
-    return None
+def stored_backbone(source: str, averaged: bool = False) -> StoredBackbone | None:
+    """What a run, a checkpoint, its weights or an export says of its backbone. It is None for any other source."""
+    path, facts = Path(source), {}
+    folder = checkpoint_around(path)
+    if folder or (source and _checkpoints_in(path)):
 
+        def read(checkpoint: Checkpoint) -> Probe | None:
+            return checkpoint.probe(path.name if folder else checkpoint.weights_file(averaged))
 
-def stored_input_names(source: str) -> dict[str, list[str] | None]:
-    """Of the backbone of a run, a checkpoint or an export. It is empty for anything else."""
-    path = Path(source)
-    if (path / "manifest.json").exists() or checkpoint_steps(path):
-        probe = read_latest(path, lambda checkpoint: checkpoint.probe("backbone.pt"), quietly=True)[1]
-    else:
-        probe = probe_of_file(source)
-    return probe.input_names if probe else {}
+        checkpoint, probe = read_latest(folder or path, read, quietly=True)
+        run = RunOptions.of(checkpoint.manifest["options"])
+        return StoredBackbone(run.backbone, run.backbone_args, run.feature_dim, run.size, probe)
+    with suppress(UserError, OSError):  # loading its weights will say what is wrong
+        facts = exported_facts(path) if path.is_file() else {}
+    if "backbone" not in facts:
+        return None
+    size, probe = (facts["height"], facts["width"]), Probe(**facts["probe"]) if "probe" in facts else None
+    return StoredBackbone(facts["backbone"], facts.get("backbone_args", []), facts["feature_dim"], size, probe)
 
 
 def latest_checkpoint(path: Path) -> Checkpoint:
-    """Of those whose backbone is sound."""
+    """The latest one whose backbone is sound."""
     return read_latest(path, lambda checkpoint: checkpoint.read("backbone.pt"))[0]
 
 
@@ -198,12 +183,7 @@ def read_latest(
     path: Path, read: Callable[[Checkpoint], _Content], quietly: bool = False
 ) -> tuple[Checkpoint, _Content]:
     """`path` is one checkpoint, or a run, which stands for its latest one in which `read` meets no damage."""
-    place = Path(os.path.abspath(path))
-    if place.parts[-2:] == ("checkpoints", "best") and not place.is_symlink():
-        path = best_checkpoint(place.parents[1])
-    folders = [path]
-    if not (path / "manifest.json").exists():
-        folders = [checkpoint_path(path, step) for step in checkpoint_steps(path)]
+    folders = _checkpoints_in(path)
     for folder in reversed(folders):
         try:
             checkpoint = Checkpoint(folder)
@@ -214,6 +194,14 @@ def read_latest(
             if not quietly:
                 warn(f"{error.cause}; using the checkpoint before it")
     raise UserError(f"{path} holds no checkpoint: name a run's folder, or one of the folders in its checkpoints/")
+
+
+def _checkpoints_in(path: Path) -> list[Path]:
+    place = Path(os.path.abspath(path))
+    is_a_lost_link = place.parts[-2:] == ("checkpoints", "best") and not place.is_symlink()
+    if is_a_lost_link and (best := best_checkpoints(place.parents[1])):
+        return [best[-1].folder]
+    return [path] if (path / "manifest.json").exists() else [checkpoint_path(path, n) for n in checkpoint_steps(path)]
 
 
 @dataclass
@@ -235,7 +223,7 @@ def read_centers(path: Path) -> SavedCenters:
 
 
 def insightface_shards(folder: Path) -> list[Path]:
-    """In the numeric order of their ranks."""
+    """The files of its head, in the order of their ranks."""
     for pattern in _INSIGHTFACE_SHARDS:
         found = {}
         for file in folder.iterdir():
@@ -277,7 +265,7 @@ def centers_of(checkpoint: Checkpoint) -> SavedCenters:
 
 
 def _of_insightface(folder: Path) -> SavedCenters:
-    """Joined, row i is the class whose label in the RecordIO file is i."""
+    """With the ranks' files joined, row i is the class whose label in the RecordIO file is i."""
     files = insightface_shards(folder)
 
     def pieces() -> Iterator[tuple[int, Tensor]]:

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from data import Columns, DamagedImages, Images, Workers, plain_batches
 from models.probe import IMAGES, made_up_images, made_up_inputs
-from utils.cluster import Cluster
+from utils.cluster import Nodes
 from utils.errors import UserError, first_sentence, may_be_out_of_memory
 from utils.messages import progress
 
 
 class FeaturesOverflow(UserError):
-    """Training catches it, since its BatchNorm statistics may only be untrained."""
+    """A run goes on after this error, since its cause may only be BatchNorm's untrained statistics."""
 
 
 class Network(Protocol):
@@ -47,7 +47,7 @@ class Embedder:
     mirror: bool  # whether the mirror image's features are added
     batch_size: int
     workers: Workers
-    cluster: Cluster = field(default_factory=Cluster)
+    nodes: Nodes = field(default_factory=Nodes)
     bgr: bool = False
     feature_dim: int = 0  # of the embedding, which may differ from that of the features in training
 
@@ -69,15 +69,16 @@ class Embedder:
                 yield EmbeddedBatch(read, pixels, features)
                 bar.update(len(read))
 
-        bar = progress(desc="embedding", total=len(indices), unit=" images", disable=not self.cluster.is_main)
+        bar = progress(desc="embedding", total=len(indices), unit=" images", disable=not self.nodes.is_main)
         with bar, plain_batches(images, indices, self.size, self.batch_size, self.workers, damaged) as batches:
             yield embedded()
 
     def whole_set(self, images: Images, columns: Columns, unit: bool = True) -> tuple[Tensor, int]:
         """Features [N, D] on the host, and a checksum of the pixels. Neither depends on how nodes divide the work."""
-        cluster, hosts = self.cluster, self.cluster.hosts
-        features, checksums = cluster.in_unison(self._my_share, images, columns, hosts.mine(len(images)))
-        cluster.in_unison(to_unit_length if unit else finite_norms, features)
+        hosts = self.nodes.hosts
+        with self.nodes.together():
+            features, checksums = self._my_share(images, columns, hosts.mine(len(images)))
+            (to_unit_length if unit else finite_norms)(features)
         return hosts.gather(features, len(images)), zlib.crc32(hosts.gather(checksums, len(images)).numpy().data)
 
     def made_up_features(self) -> Tensor:
@@ -116,7 +117,7 @@ class Embedder:
 
 
 def to_unit_length(features: Tensor) -> Tensor:
-    """In place."""
+    """Scales each row, in place."""
     return features.div_(finite_norms(features).clamp_(min=1e-12))
 
 

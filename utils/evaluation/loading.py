@@ -26,7 +26,6 @@ from utils.checkpoint.trained import (
     another_network,
     exported_facts,
     load_backbone,
-    probe_of_file,
     stored_backbone,
 )
 from utils.devices import borrowed, loader_workers, parse_devices, prepare_devices, require_usable
@@ -353,7 +352,7 @@ def _from_weights(
     only_the_trunk = any(key.startswith("body.projection.") for key in loaded.untrained)
     if only_the_trunk:
         note("the file has no embedding layer, so the features are the pooled output of its trunk")
-    probe = probe_of_file(path)
+    probe = built_as.probe if built_as else None
     if backbone.inputs and not probe:
         cause = f"does not say what the {name}'s input {backbone.inputs[0]!r} held in training"
         raise UserError(f"{path} {cause}: name the run, or a file from export.py")

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from data import Labelled, Pairs, QueryGallery, Templates, ValidationSet, Workers
 from models import MovingAverage, Replicas
-from utils.cluster import Cluster
 from utils.devices import tf32
 from utils.errors import UserError
 from utils.messages import say
@@ -88,7 +87,8 @@ def validate(embedder: Embedder, sets: dict[str, ValidationSet], rerank: Reranki
             overflow = error
             continue
         try:
-            protocol, scores, curves = score(data, features, embedder.network.devices, rerank)
+            with embedder.nodes.together():
+                protocol, scores, curves = score(data, features, embedder.network.devices, rerank)
         except UserError as error:
             raise UserError(f"validation set {name}: {error}") from None
         mirror = "with mirror images" if embedder.mirror else "without mirror images"
@@ -104,20 +104,16 @@ def validate_during_training(
     sets: dict[str, ValidationSet],
     options: Options,
     workers: Workers,
-    cluster: Cluster,
     step: int,
 ) -> list[Result]:
     """With the moving average if there is one. Features that overflow cost this validation, and not the run."""
     if not sets:
         return []
-    batch_size = max(1, options.batch_size // cluster.count // replicas.micro_batches)
-    with ExitStack() as stack:
-        if ema:
-            average = {key: tensor.clone() for key, tensor in ema.state_dict().items()}
-            cluster.nodes.broadcast(list(average.values()))  # BatchNorm's statistics differ from node to node
-            stack.enter_context(ema.applied(average))
-        stack.enter_context(replicas.averaged())
-        embedder = cluster.in_unison(Embedder, replicas, options.size, options.mirror, batch_size, workers, cluster)
+    nodes = replicas.nodes
+    batch_size = max(1, options.batch_size // nodes.count // replicas.micro_batches)
+    with ema.applied() if ema else nullcontext(), replicas.averaged():
+        with nodes.together():
+            embedder = Embedder(replicas, options.size, options.mirror, batch_size, workers, nodes)
         try:
             return validate(embedder, sets)
         except FeaturesOverflow:

@@ -1,9 +1,6 @@
 """From the options to the replicas, the head and their optimisers, with a clear error for what can't work."""
 
-import inspect
-import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,20 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from data import Columns
-from heads import Branch, HeadAdamW, HeadSGD, Margin, Nodes, ShardedHead, make_margin, margins_by_size
+from heads import Branch, HeadAdamW, HeadSGD, Margin, ShardedHead, make_margin, margins_by_size
 from heads.memory import use_spare_memory
 from heads.optimizers import HeadAdam
-from models import Backbone, Replicas, load_weights, read_weights
-from models.recognize import differ_in_colours
-from utils.checkpoint.trained import insightface_backbone, probe_of_file, read_trained, stored_backbone
+from models import Backbone, Replicas
+from utils.cluster import Nodes
 from utils.datasets import Datasets
 from utils.errors import UserError, explained, first_sentence
 from utils.messages import note
 from utils.options import DTYPES, Options, number_or_text
 
-from .components import Components, MakeOptimizer
 from .groups import parameter_groups
+from .modules import Modules, copies_of, heads_in, networks_in
+from .optimizers import ScheduledOptimizer
 from .plan import require_room_for_head, warn_of_few_images
+
+MakeOptimizer = Callable[[Any], torch.optim.Optimizer]  # from a module
 
 
 def replicas(
@@ -44,15 +43,8 @@ def replicas(
 
 def _input_names(backbone: Backbone, columns: Columns) -> dict[str, list[str] | None]:
     """A trained network, such as a teacher, has names of its own. The batch's indices must mean the same to it."""
-    if isinstance(backbone.inputs, str):
-        raise UserError(f'the backbone\'s inputs must be a tuple of titles: write inputs = ("{backbone.inputs}",)')
     ours = {title: columns.names.get(title) for title in backbone.inputs}
     columns.require(ours)
-    try:
-        inspect.signature(backbone.forward).bind("images", **ours)
-    except TypeError as error:
-        cause = f"the backbone's forward can't take its inputs, which are {', '.join(ours) or 'none'} ({error})"
-        raise UserError(f'{cause}: give its class a line such as inputs = ("cameras",), with the same names') from None
     for title, theirs in backbone.input_names.items():
         names = ours.get(title)
         if names != (theirs and theirs[: len(names or ())]):
@@ -62,46 +54,19 @@ def _input_names(backbone: Backbone, columns: Columns) -> dict[str, list[str] | 
 
 
 def check_data(datasets: Datasets, replicas: Replicas, options: Options) -> None:
-    """When `build` is over, which may have added columns. A validation set must not fail only after an epoch."""
+    """Runs after `Trainer.build`, which may have added columns. A validation set must not fail only after an epoch."""
     images = len(datasets.train.labels)
     for title, values in datasets.train.columns.items():
-        if not (isinstance(values, np.ndarray) and values.shape[:1] == (images,) and values.dtype.kind in "biuf"):
-            each = f"each of the {images:,} images"
-            raise UserError(f"the column {title!r} must be a NumPy array with a number for {each}: make it one")
+        if len(values) != images:
+            raise UserError(f"the column {title!r} has {len(values):,} values: give one for each of {images:,} images")
     if options.best_by and not datasets.validation:
         raise UserError(f"--best_by {options.best_by} needs a validation set: pass --val_path or --hold_out")
     for data in (datasets.train, *datasets.validation.values()):
         data.columns.check_inputs(replicas.input_names)
 
 
-def load_pretrained(replicas: Replicas, options: Options) -> None:
-    """A resumed run has its weights in its checkpoint."""
-    first = replicas.backbones[0]
-    source = options.pretrained or first.default_weights
-    if source == "none" or options.resume:
-        return
-    is_folder = source != "imagenet" and os.path.isdir(source)
-    insightface_file = insightface_backbone(Path(source)) if is_folder else None
-    weights: Mapping[str, Tensor]
-    if is_folder and insightface_file is None:
-        # Kept centres belong to the training weights, and not to their moving average.
-        _, weights, probe, _ = read_trained(source, averaged=not options.keep_centers)
-    else:
-        source = str(insightface_file or source)
-        weights = read_weights(source, first)
-        probe = probe_of_file(source)
-    stored = stored_backbone(source)
-    if stored and differ_in_colours(stored.name, first.name):
-        raise UserError(f"--pretrained {source} takes the colours in the other order: pass --backbone {stored.name}")
-    about = f" (a {stored.name})" if stored and stored.name != first.name else ""
-    print(load_weights(first, weights, f"--pretrained {source}{about}", stored.size if stored else None))
-    replicas.load_state_dict(replicas.state_dict())
-    if probe:
-        replicas.set_pixel_statistics(probe.mean, probe.std)
-
-
 def apply_flags(replicas: Replicas, options: Options) -> None:
-    """Those that change any backbone, when `build` is over."""
+    """Applies the flags that change any backbone, after `Trainer.build`."""
     first = replicas.backbones[0]
     if options.mean or options.std:
         replicas.set_pixel_statistics(options.mean or first.mean, options.std or first.std)
@@ -206,41 +171,44 @@ def optimizer_for(
     return make
 
 
-def finish(components: Components, options: Options, processes: int) -> None:
-    """What follows `Trainer.build`, under the step's autocast."""
-    components.closed = True
-    components.save_buffers()  # so that the first step finds room for their copies
-    _set_micro_batches(components.replicas(), options, processes)
-    if (options.compile or options.compile_head) and _can_compile(components.devices[0], "--compile" in options.flags):
-        _compile(components, options)
-    if options.workspace_mib is None:
-        use_spare_memory([branch for each in components.heads() for branch in each.am_branches])
-    for each in components.heads():
-        if options.plain_head and each.sample_rate == 1:
-            each.tiled = False
-        with explained("the head"):
-            each.reserve(options.batch_size)
-    waiting = {type(o.optimizer).__name__ for each in components for o in each.optimizers if not o.skips_on_device}
-    if waiting:
+def optimizers(modules: Modules, makers: Mapping[str, MakeOptimizer]) -> list[ScheduledOptimizer]:
+    """One for each copy of each module that has parameters."""
+    made = []
+    for name, module in modules.items():
+        with explained(f'"{name}"'):
+            copies = [copy for copy in copies_of(module) if list(copy.parameters())]
+            made += [ScheduledOptimizer(name, copy, makers[name](copy)) for copy in copies]
+    if waiting := sorted({type(each.optimizer).__name__ for each in made if not each.skips_on_device}):
         note(
-            f"{' and '.join(sorted(waiting))} can't skip a step on the GPU, so the host waits once in each "
+            f"{' and '.join(waiting)} can't skip a step on the GPU, so the host waits in each "
             "step; SGD, Adam and AdamW with fused=True avoid that"
         )
+    return made
 
 
-def _compile(components: Components, options: Options) -> None:
-    """The work itself is done in the first step."""
-    if options.compile:
-        note("the first step compiles the backbone for each GPU, which can take minutes; --no_compile skips that")
-        for replicas in components.replicas():
-            replicas.compile(options.cuda_graphs)
-    if options.compile_head:
-        for head in components.heads():
-            head.compile()
+def finish(modules: Modules, options: Options) -> None:
+    """Sets the micro-batches, turns compiling on, and gives the heads their memory. Call it under autocast."""
+    networks, heads = networks_in(modules), heads_in(modules)
+    _set_micro_batches(networks, options, networks[0].nodes.count)
+    if (options.compile or options.compile_head) and _can_compile(networks[0].devices[0], "--compile" in options.flags):
+        if options.compile:
+            note("the first step compiles the backbone for each GPU, which can take minutes; --no_compile skips that")
+            for network in networks:
+                network.compile(options.cuda_graphs)
+        if options.compile_head:
+            for head in heads:
+                head.compile()
+    if options.workspace_mib is None:
+        use_spare_memory([branch for head in heads for branch in head.am_branches])
+    for head in heads:
+        if options.plain_head and head.sample_rate == 1:
+            head.tiled = False
+        with explained("the head"):
+            head.reserve(options.batch_size)
 
 
 def _can_compile(device: torch.device, required: bool) -> bool:
-    """Only a trial shows it: that takes Triton, a GPU that it supports, a C or C++ compiler and Python's headers."""
+    """Tries it, since it takes Triton, a GPU that it supports, a C or C++ compiler and Python's headers."""
     try:
         torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
     except Exception as error:

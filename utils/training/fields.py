@@ -59,8 +59,6 @@ def _plain_type(hint: Any) -> tuple[Any, bool]:
 
 def _require_only_fields(options: type[Options]) -> None:
     """Python would take any other value for a constant of the class, which no flag sets and no run records."""
-    if not issubclass(options, Options):
-        raise UserError(f"{options.__qualname__} lacks train.py's flags: write class Options(Trainer.Options)")
     for subclass in options.__mro__[: options.__mro__.index(Options)]:
         annotated = subclass.__annotations__
         for name in annotated:

@@ -1,6 +1,9 @@
-"""From the command line to Options: defaults, then a recipe, then a resumed run's options, then flags.
+"""From the command line to Options. They come from these sources, and a later one overrides an earlier one:
 
-A recipe is a TOML file of `flag = value` lines.
+1. the defaults, which recipes/builtin.toml changes if no data is named, and then a trainer's own;
+2. the options that a resumed run has saved;
+3. the lines of --recipe, which is a TOML file of `flag = value` lines, unless that run has applied them already;
+4. the flags.
 """
 
 import argparse
@@ -9,7 +12,6 @@ import os
 import sys
 import tomllib
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,26 +53,15 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
         saved.pop(name, None)
 
     recipe = read_recipe(flags["recipe"], known) if "recipe" in flags else {}
-    own = {name: each.default for name, each in known.items() if each.is_own}  # the trainer's defaults
-    has_data = any(layer.get("data_path") for layer in (own, saved, recipe, flags))
+    own = {name: each.default for name, each in known.items() if each.is_own}
+    has_data = any(source.get("data_path") for source in (own, saved, recipe, flags))
     builtin = {} if has_data else read_recipe("builtin", known)
-    edits = recipe_edits(flags.get("recipe"), recipe, saved, DEFAULTS | builtin | own)
-    given_args = flags.pop("backbone_args", [])
-    values: dict[str, Any] = {}
-    for layer in (builtin, own, saved, edits, flags):
-        if layer.get("loss", values.get("loss")) != values.get("loss") and "loss" in values:
-            values |= {name: DEFAULTS[name] for name in _OF_THE_LOSS}  # they were meant for the other loss
-        if "margin" in layer or "margin_by_size" in layer:
-            values |= {"margin": None, "margin_by_size": []}  # either one replaces the other
-        if layer.get("schedule", "multistep") != "multistep":
-            values["lr_drops"] = []
-        if "warmup_steps" in layer or "warmup_epochs" in layer:
-            values |= {"warmup_steps": 0, "warmup_epochs": 0.0}  # likewise
-        if layer.get("compile"):
-            values["compile_head"] = True  # unless the same layer or a later one says otherwise
-        values |= layer
     if "recipe" in flags:
-        values["recipe_values"] = recipe
+        flags["recipe_values"] = recipe
+        if flags["recipe"] == saved.get("recipe"):
+            recipe = _edited_lines(saved["recipe_values"], recipe, DEFAULTS | builtin | own)
+    given_args = flags.pop("backbone_args", [])
+    values = _merged(builtin, own, saved, recipe, flags)
 
     values["resume"] = str(run) if run else None
     if run:
@@ -89,9 +80,34 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
         raise UserError(f"--hold_out {options.hold_out}: {cause}; drop the flag, or start anew with --pretrained {run}")
     if run:
         _print_changes(record, options, known)
-    if run and "recipe" not in flags:
-        _note_an_edited_recipe(saved, known)
     return options
+
+
+def _merged(*sources: Mapping[str, Any]) -> dict[str, Any]:
+    """A source that sets an option also resets those which went with its earlier value."""
+    values: dict[str, Any] = {}
+    for source in sources:
+        if "loss" in values and source.get("loss", values["loss"]) != values["loss"]:
+            values |= {name: DEFAULTS[name] for name in _OF_THE_LOSS}
+        for alternatives in (("margin", "margin_by_size"), ("warmup_steps", "warmup_epochs")):
+            if source.keys() & alternatives:
+                values |= {name: DEFAULTS[name] for name in alternatives}
+        if source.get("schedule", "multistep") != "multistep":
+            values["lr_drops"] = []
+        if source.get("compile"):
+            values["compile_head"] = True
+        values |= source
+    return values
+
+
+def _edited_lines(
+    then: Mapping[str, Any] | None, now: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The lines of a recipe that have changed since a run read it. A deleted line has its value in `defaults`."""
+    then = now if then is None else then
+    has_new_loss = now.get("loss") != then.get("loss")  # which resets its settings, so their lines count again
+    edits = {key: now[key] for key in now if then.get(key) != now[key] or (has_new_loss and key in _OF_THE_LOSS)}
+    return {key: defaults[key] for key in (then.keys() - now.keys()) & defaults.keys()} | edits
 
 
 def _all_backbone_args(values: Mapping[str, Any], given: list[str]) -> list[str]:
@@ -113,14 +129,6 @@ def _require_free(run: Path, values: Mapping[str, Any], may_restart: bool) -> No
     inputs = [*list_of_paths(values.get("data_path")), *values.get("val_path", []), values.get("pretrained")]
     is_a_run = {"format_version", "num_images"} <= record_in(run / "run.json").keys()
     require_output_folder("--out_dir", run, inputs, RUN_FILES, is_ours=is_a_run)
-
-
-def _note_an_edited_recipe(saved: Mapping[str, Any], known: Mapping[str, Flag]) -> None:
-    name = saved.get("recipe")
-    if name and Path(name).is_file():
-        with suppress(UserError):  # it is not in use now
-            if read_recipe(name, known) != saved.get("recipe_values"):
-                note(f"{name} may have changed since the run read it; add --recipe {name} to apply that")
 
 
 def _print_changes(saved: Mapping[str, Any], options: Options, known: Mapping[str, Flag]) -> None:
@@ -195,7 +203,7 @@ def _help(option: Flag) -> str:
 
 
 def read_recipe(name: str, known: Mapping[str, Flag]) -> dict[str, Any]:
-    path = Path(name) if _is_file(name) else RECIPES / f"{name}.toml"
+    path = Path(name) if name.lower().endswith(".toml") else RECIPES / f"{name}.toml"
     try:
         lines = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -224,25 +232,3 @@ def read_recipe(name: str, known: Mapping[str, Flag]) -> dict[str, Any]:
             raise UserError(f"--recipe {name}: {key} = {value!r} must be of type {kind.__name__}")
         recipe[key] = value
     return recipe
-
-
-def recipe_edits(
-    name: str | None, recipe: Mapping[str, Any], saved: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> Mapping[str, Any]:
-    """What to lay over a run's saved options: the lines that have been edited since the run read its recipe.
-
-    A line that was deleted goes back to its value in `defaults`.
-    """
-    if name is None or name != saved.get("recipe"):
-        return recipe
-    then = saved.get("recipe_values")
-    if then is None:  # format 1 did not record them, and a recipe of ours may have changed with the release
-        return recipe if _is_file(name) else {}
-    edits = {key: value for key, value in recipe.items() if then.get(key) != value}
-    if "loss" in edits:  # another loss drops the saved margin and scale, so the recipe's must count again
-        edits |= {key: recipe[key] for key in _OF_THE_LOSS if key in recipe}
-    return {key: defaults[key] for key in (then.keys() - recipe.keys()) & defaults.keys()} | edits
-
-
-def _is_file(name: str) -> bool:
-    return name.lower().endswith(".toml")

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.profiler import profile, record_function, schedule
 
+from utils.checkpoint.keeping import best_checkpoints
 from utils.checkpoint.run_folder import append_metrics, drop_steps_after
-from utils.checkpoint.storage import best_scores
-from utils.cluster import Cluster
+from utils.cluster import Nodes
 from utils.errors import UserError
 from utils.evaluation.validation import Result
 from utils.messages import note, progress, say, warn
@@ -37,13 +37,12 @@ class Logger:
         record: Mapping[str, Any],
         steps: range,
         devices: list[torch.device],
-        cluster: Cluster,
+        nodes: Nodes,
     ) -> None:
         self._run, self._options, self._record, self._all_steps = run, options, record, steps
-        self._devices, self._cluster = list(dict.fromkeys(devices)), cluster
+        self._devices, self._nodes = list(dict.fromkeys(devices)), nodes
         self._stack = ExitStack()
         self._final: dict[str, float | None] = {}  # what the last step logged
-        self._logged: Scores = {}  # of the last validation
         self._skipped, self._shown_a_batch = 0, False
         self._failed_pictures: set[str] = set()
         self.restart_clock()
@@ -56,13 +55,14 @@ class Logger:
         try:
             with self._writing(), self._stack:
                 if self._final:
-                    self._board.final_scores(self._all_steps.stop - 1, self._final, best_scores(self._run))
+                    best = [each.manifest["scores"] for each in best_checkpoints(self._run)]
+                    self._board.final_scores(self._all_steps.stop - 1, self._final, best[-1] if best else {})
         except UserError:
             if kind is None:  # otherwise the first error says more
                 raise
 
     def restart_clock(self) -> None:
-        """After validating or saving, which are no part of the steps' throughput or of their peak of memory."""
+        """Call it after validating or saving, which count neither for the throughput nor for the peak of memory."""
         self._since, self._waited, self._steps = time.perf_counter(), 0.0, 0
         for device in self._devices:
             if device.type == "cuda":
@@ -71,7 +71,7 @@ class Logger:
     def timed(self, batches: Iterator[_Item]) -> Iterator[_Item]:
         """Passes the batches on, and notes how long each kept the loop waiting."""
         profiler = None
-        if self._options.profile and self._cluster.is_main:
+        if self._options.profile and self._nodes.is_main:
             profiler = self._stack.enter_context(step_profiler(self._run, len(self._all_steps)))
         self.restart_clock()
         for step in self._all_steps:
@@ -79,7 +79,7 @@ class Logger:
             with record_function("data"):
                 batch = next(batches)
             self._waited, self._steps = self._waited + time.perf_counter() - start, self._steps + 1
-            if self._cluster.is_main:
+            if self._nodes.is_main:
                 self._bar.update()
             yield batch
             if step == self._all_steps.start:  # it compiles, and cuDNN's tuning takes what memory it can get
@@ -88,10 +88,10 @@ class Logger:
                 profiler.step()
 
     def training(self, step: int, scalars: Mapping[str, Any], vectors: Mapping[str, Tensor], images: Tensor) -> None:
-        """Reading the tensors waits for the GPUs."""
+        """Logs a step. Reading its tensors waits for the GPUs."""
 
         def write() -> None:
-            line = _numbers(scalars)
+            line = {tag: as_number(value) for tag, value in scalars.items()}
             seconds = time.perf_counter() - self._since
             line["speed/samples_per_second"] = self._steps * self._options.batch_size / seconds
             line["speed/share_waiting_for_data"] = self._waited / seconds
@@ -114,9 +114,8 @@ class Logger:
         self.restart_clock()
 
     def validation(self, step: int, results: list[Result]) -> Scores:
-        """Returns the scores by tag."""
+        """Logs a validation, and returns its scores by tag."""
         scores = by_tag(results)
-        self._logged = dict(scores)
 
         def write() -> None:
             self._scalars(step, scores)
@@ -136,16 +135,6 @@ class Logger:
         self.restart_clock()
         return scores
 
-    def more(self, step: int, scores: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:
-        """After a validation: the scores that are new or changed since, and the scalars."""
-        line = {tag: value for tag, value in scores.items() if value is not self._logged.get(tag)} | dict(scalars)
-
-        def write() -> None:
-            if line:
-                self._scalars(step, _numbers(line))
-
-        self._write(write)
-
     def flush(self) -> None:
         self._write(lambda: self._board.writer.flush())
 
@@ -158,19 +147,15 @@ class Logger:
         self._bar = self._stack.enter_context(bar)
 
     def _scalars(self, step: int, line: Mapping[str, float | None]) -> None:
-        if step > 0:
-            append_metrics(self._run, step, line)
+        append_metrics(self._run, step, line)
         self._board.scalars(step, line)
         if step == self._all_steps.stop - 1:
             self._final |= {tag: value for tag, value in line.items() if tag.startswith("val/") or tag == "train/loss"}
 
     def _write(self, work: Callable[[], None]) -> None:
-        def on_the_main_process() -> None:
-            if self._cluster.is_main:
-                with self._writing():
-                    work()
-
-        self._cluster.in_unison(on_the_main_process)
+        with self._nodes.together(), self._writing():
+            if self._nodes.is_main:
+                work()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -182,17 +167,13 @@ class Logger:
 
     @contextmanager
     def _drawing(self, what: str) -> Iterator[None]:
-        """No picture is worth a run. If the disk is the cause, the next scalars will say so."""
+        """A picture that fails is only a warning. If the disk is the cause, writing the next scalars will say so."""
         try:
             yield
         except Exception as error:
             if what not in self._failed_pictures:
                 warn(f"{what} can't be drawn ({error}), so it is left out")
             self._failed_pictures.add(what)
-
-
-def _numbers(scalars: Mapping[str, Any]) -> dict[str, float]:
-    return {tag: as_number(value, f'self.scalars["{tag}"]') for tag, value in scalars.items()}
 
 
 def _peaks_gib(devices: list[torch.device]) -> dict[torch.device, float]:

@@ -1,16 +1,51 @@
-"""When `build` is over: is the backbone the one that --pretrained trained, and can other scripts load it?"""
+"""The backbone's first weights. And checks that it is the network which they belong to, and which others can load."""
 
-import os
+from collections.abc import Mapping
 from pathlib import Path
 
-from models import BACKBONES, Backbone, Probe, Replicas, build_backbone
+from torch import Tensor
+
+from models import BACKBONES, Backbone, Probe, Replicas, build_backbone, load_weights, read_weights
 from models.patches import require_whole_patches
+from models.recognize import differ_in_colours
 from models.replay import Rewind
-from utils.checkpoint.trained import exported_facts, insightface_backbone, probe_of_file, read_latest, weights_file
+from utils.checkpoint.trained import (
+    another_network,
+    checkpoint_around,
+    insightface_backbone,
+    read_trained,
+    stored_backbone,
+)
 from utils.errors import UserError, first_sentence, may_be_out_of_memory
-from utils.evaluation.loading import load_model
 from utils.messages import warn
-from utils.options import Options
+from utils.options import Options, parse_backbone_args
+
+
+def load_pretrained(replicas: Replicas, options: Options) -> None:
+    first = replicas.backbones[0]
+    source = options.pretrained or first.default_weights
+    if source == "none" or options.resume:  # a resumed run has its weights in its checkpoint
+        return
+    if source != "imagenet" and Path(source).is_dir():
+        source = str(insightface_backbone(Path(source)) or source)
+    weights, probe = _read_pretrained(source, first, options)
+    stored = stored_backbone(source)
+    if stored and differ_in_colours(stored.name, first.name):
+        raise UserError(f"--pretrained {source} takes the colours in the other order: pass --backbone {stored.name}")
+    about = f" (a {stored.name})" if stored and stored.name != first.name else ""
+    print(load_weights(first, weights, f"--pretrained {source}{about}", stored.size if stored else None))
+    replicas.load_state_dict(replicas.state_dict())
+    if probe:
+        replicas.set_pixel_statistics(probe.mean, probe.std)
+
+
+def _read_pretrained(source: str, backbone: Backbone, options: Options) -> tuple[Mapping[str, Tensor], Probe | None]:
+    if source != "imagenet" and Path(source).is_dir():
+        # Kept centres belong to the training weights, and not to their moving average.
+        trained = read_trained(source, averaged=not options.keep_centers)
+        return trained.weights, trained.probe
+    weights, stored = read_weights(source, backbone), stored_backbone(source)
+    return weights, stored.probe if stored else None
 
 
 def check_network(replicas: Replicas, options: Options) -> None:
@@ -29,7 +64,7 @@ def check_network(replicas: Replicas, options: Options) -> None:
 
 
 def _difference_from_registered(backbone: Backbone, options: Options) -> str:
-    """It does what `load_backbone` will do. The result is empty if that gives the same network."""
+    """How the backbone differs from the one that other scripts would build for this run, or ""."""
     if options.backbone not in BACKBONES and not options.backbone.startswith("timm:"):
         return "none has that name"
     try:
@@ -39,7 +74,7 @@ def _difference_from_registered(backbone: Backbone, options: Options) -> str:
         probe.restore(registered)
         return "" if probe.fits(registered.to(backbone.gain.device)) else "it computes other features"
     except Exception as error:
-        if isinstance(error, RuntimeError) and may_be_out_of_memory(error):  # the first step will say more
+        if may_be_out_of_memory(error):  # the first step will say more
             return ""
         if isinstance(error, UserError) or "CUDA error" in str(error):
             raise
@@ -55,22 +90,19 @@ def _difference_from_registered(backbone: Backbone, options: Options) -> str:
 
 
 def _require_pretrained_network(backbone: Backbone, options: Options) -> None:
-    """Another --backbone or size is taken to be meant. So is this trainer's change to a network that loads rightly."""
+    """Refuses weights whose network's code has changed. Another --backbone or size, or a trainer's change, is meant."""
     source = options.pretrained or "none"
-    if source in ("none", "imagenet") or not os.path.exists(source):
+    if source in ("none", "imagenet") or checkpoint_around(Path(source)):
         return
-    if os.path.isdir(source):
-        if insightface_backbone(Path(source)):
-            return
-        averaged = not options.keep_centers
-        checkpoint, probe = read_latest(Path(source), lambda it: it.probe(weights_file(it, averaged)), quietly=True)
-        name, file = checkpoint.manifest["options"]["backbone"], str(checkpoint.folder / "backbone.pt")
-    else:
-        name, file = exported_facts(Path(source)).get("backbone"), ""
-        probe = probe_of_file(source) if name == options.backbone else None  # it reads the whole file
-    if probe and name == options.backbone and probe.size == options.size and not probe.fits(backbone):
-        try:
-            load_model(source, gpus=str(backbone.gain.device).removeprefix("cuda:"), averaged=not options.keep_centers)
-        except UserError as error:
-            way_out = f"pass --pretrained {file}" if file else "register the present network under another name"
-            raise UserError(f"--pretrained {error}; to take only its weights, {way_out}") from None
+    stored = stored_backbone(source, averaged=not options.keep_centers)
+    if not (stored and stored.probe and (stored.name, stored.size) == (options.backbone, options.size)):
+        return
+    if not stored.probe.fits(backbone):
+        registered = build_backbone(stored.name, stored.feature_dim, stored.size, parse_backbone_args(stored.args))
+        weights, probe = _read_pretrained(source, registered, options)
+        assert probe is not None
+        probe.restore(registered)
+        is_whole = not load_weights(registered, weights, f"--pretrained {source}").untrained
+        if not (is_whole and probe.fits(registered.to(backbone.gain.device))):
+            way_out = "pass a checkpoint's backbone.pt, or register the present network under another name"
+            raise UserError(f"--pretrained {another_network(source, stored.name)}; to take only its weights, {way_out}")

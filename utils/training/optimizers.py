@@ -1,55 +1,27 @@
 """Any torch optimiser, made to follow the schedule, to skip a step whole, and to resume exactly."""
 
 import copy
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from heads.links import move
 from heads.optimizers import TiledOptimizer
 from utils.errors import UserError
 
 
-@dataclass
-class Verdict:
-    """What the first GPU has decided about a step."""
+class ScheduledOptimizer:
+    """Wraps the `optimizer` of one copy of the module that was added as `name`."""
 
-    flags: Tensor  # [3]: found_inf; the loss scale; the loss scale times the factor by which the backbone is clipped
-    grad_norm: Tensor  # the backbone's, unscaled
-    _copies: dict[torch.device, Tensor] = field(default_factory=dict)
-
-    @property
-    def found_inf(self) -> Tensor:
-        return self.flags[0]
-
-    def on(self, device: torch.device) -> Tensor:
-        if device not in self._copies:
-            self._copies[device] = move(self.flags, device)
-        return self._copies[device]
-
-    @cached_property
-    def skipped(self) -> bool:
-        """This waits for the GPU."""
-        return bool(self.found_inf)
-
-
-class ManagedOptimizer:
     def __init__(self, name: str, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise UserError(f'"{name}": LBFGS evaluates the loss several times in a step; choose another optimiser')
         self.name, self.optimizer = name, optimizer
         self._names = {parameter: key for key, parameter in module.named_parameters()}
-        if any(parameter not in self._names for parameter in self._parameters()):
-            raise UserError(f'the optimiser of "{name}" has parameters of another module: give it only those passed in')
         self.device = next(iter(self._names)).device
         self._left_out = self._names.keys() - set(self._parameters())
-        self._is_head = isinstance(optimizer, TiledOptimizer)
-        self.skips_on_device = self._is_head or _is_fused(optimizer)
+        self.skips_on_device = isinstance(optimizer, TiledOptimizer) or _is_fused(optimizer)
         self._as_built = [copy.deepcopy(_settings(group)) for group in optimizer.param_groups]
         self._factor, self._scheduled = 1.0, dict[int, Any]()
+        self.state_dict()  # it fails now, and not at the first save, if a parameter is another module's
         self.allocate_state()
 
     @property
@@ -69,20 +41,23 @@ class ManagedOptimizer:
             group["lr"] = self._scheduled[index] = factor * peak
         self._factor = factor
 
-    def step(self, verdict: Verdict, clipped: bool) -> None:
+    def step(self, found_inf: Tensor, grad_scale: Tensor) -> None:
+        """Divides the gradient by `grad_scale`, and changes nothing if `found_inf`."""
         self._require_all_gradients_are_used()
-        flags, scale = verdict.on(self.device), 2 if clipped else 1
-        if isinstance(self.optimizer, TiledOptimizer):
-            self.optimizer.step(grad_scale=flags[scale], found_inf=flags[0])
+        optimizer: Any = self.optimizer
+        if isinstance(optimizer, TiledOptimizer):  # the head's
+            optimizer.step(found_inf=found_inf, grad_scale=grad_scale)
         elif self.skips_on_device:
-            self._step_fused(found_inf=flags[0], grad_scale=flags[scale])
-        elif not verdict.skipped:
+            optimizer.found_inf, optimizer.grad_scale = found_inf, grad_scale  # as GradScaler passes them
+            optimizer.step()
+            del optimizer.found_inf, optimizer.grad_scale
+        elif not found_inf:  # the host waits
             if gradients := [p.grad for p in self._parameters() if p.grad is not None]:
-                torch._foreach_div_(gradients, flags[scale])
-            self.optimizer.step()
+                torch._foreach_div_(gradients, grad_scale)
+            optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimiser's, by parameter name. Of the groups it keeps what has changed, since flags set the rest."""
+        """Its state by parameter name. Of the groups it has only what has changed, since flags set the rest."""
         saved, names = dict(self.optimizer.state_dict()), [self._names[p] for p in self._parameters()]
         saved["state"] = {names[key] if isinstance(key, int) else key: state for key, state in saved["state"].items()}
         as_built = self._as_built + [{}] * len(saved["param_groups"])
@@ -113,21 +88,12 @@ class ManagedOptimizer:
 
     def allocate_state(self) -> None:
         """No update may run out of memory, and fused SGD leaves its momentum uninitialised if it skips step 1."""
-        if self._is_head or not self.skips_on_device:
+        if isinstance(self.optimizer, TiledOptimizer) or not self.skips_on_device:
             return
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter.requires_grad and not self.optimizer.state.get(parameter):
                     self.optimizer.state[parameter] = _zero_state(parameter, group)
-
-    def _step_fused(self, found_inf: Tensor, grad_scale: Tensor) -> None:
-        """PyTorch's fused optimisers take those two as attributes."""
-        optimizer: Any = self.optimizer
-        optimizer.found_inf, optimizer.grad_scale = found_inf, grad_scale
-        try:
-            optimizer.step()
-        finally:
-            del optimizer.found_inf, optimizer.grad_scale
 
     def _parameters(self) -> list[nn.Parameter]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -143,7 +109,7 @@ class ManagedOptimizer:
 
 
 def _is_fused(optimizer: torch.optim.Optimizer) -> bool:
-    """These read `found_inf` on the device. With dampening, SGD's first step differs from one with zero momentum."""
+    """Whether it reads `found_inf` on the device, and may start from zero momentum, as SGD with dampening may not."""
     is_known = type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
     return is_known and all(group["fused"] and not group.get("dampening") for group in optimizer.param_groups)
 
@@ -156,7 +122,7 @@ def _zero_state(parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    """Without the present rate, which the schedule sets."""
+    """A group's settings, without the present rate, which the schedule sets."""
     rest = {key: value for key, value in group.items() if key not in ("params", "param_names", "lr")}
     return rest if group["lr"] is None else {"initial_lr": float(group["lr"])} | rest
 

@@ -9,6 +9,7 @@ import torch
 from data import Order, describe_labels
 from heads.links import even_ranges
 from heads.memory import device_bytes
+from models.outputs import last_batch_norm
 from models.replicas import BATCH_NORMS, Replicas
 from utils.datasets import Datasets
 from utils.errors import UserError
@@ -64,10 +65,10 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
 
 
 def warn_of_few_images(replicas: Replicas, options: Options) -> None:
-    """Dealing and the neck keep the accuracy down to FEWEST_IMAGES. docs/recipes.md has the measurements."""
+    """BatchNorm loses accuracy on fewer than FEWEST_IMAGES at a time. docs/recipes.md has the measurements."""
     first, replica_count = replicas.backbones[0], len(replicas.devices) * replicas.nodes.count
     pieces = replica_count * replicas.micro_batches
-    layers = [layer for layer in first.modules() if isinstance(layer, BATCH_NORMS) and layer is not first.neck]
+    layers = {layer for layer in first.modules() if isinstance(layer, BATCH_NORMS)} - {last_batch_norm(first)}
     if pieces > 1 and replicas.batch_size < FEWEST_IMAGES * pieces and any(layer.training for layer in layers):
         k = options.images_per_identity or 1
         enough = math.ceil(FEWEST_IMAGES * pieces / k) * k

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from data import STOP_SIGNALS
-from utils.cluster import Cluster
+from utils.cluster import Nodes
 
 
 class StopSignals(ExitStack):
     """A context manager. Inside it, output that can't be written is dropped, so that it can't prevent a save."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, nodes: Nodes) -> None:
         super().__init__()
-        self._cluster, self._numbers = cluster, list[int]()
+        self._nodes, self._numbers = nodes, list[int]()
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
@@ -32,11 +32,11 @@ class StopSignals(ExitStack):
         return self
 
     def received(self) -> bool:
-        """By any node."""
-        return self._cluster.anyone(bool(self._numbers))
+        """Whether any node has got a signal."""
+        return self._nodes.any([bool(self._numbers)])[0]
 
     def exit(self, step: int, run: Path) -> None:
-        """With the status that a shell gives for the signal."""
+        """Exits with the status that a shell gives for the signal."""
         print(f"\nstopped and saved at step {step}; continue with --resume {run}", file=sys.stderr)
         print(end="", flush=True)
         sys.exit(128 + next(iter(self._numbers), signal.SIGTERM))
