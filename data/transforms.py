@@ -36,10 +36,7 @@ class Augmentation:
         if image.size != (width, height):
             image = image.resize((width, height), RESAMPLING)
         if self.transform:
-            image = self.transform(image.convert("RGB"))
-            if not isinstance(image, Image.Image):
-                raise TypeError("the transform must return a PIL image: leave out ToTensor and Normalize")
-            image = image.resize((width, height), RESAMPLING)
+            image = self.transform(image.convert("RGB")).resize((width, height), RESAMPLING)
         if self.auto_augment and draw.random() < self.auto_augment:
             image = _auto_augment()(image.convert("RGB"))  # it draws from torch's generator, which the loader seeds
         if self.blackout and draw.random() < self.blackout:

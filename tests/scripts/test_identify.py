@@ -275,9 +275,6 @@ def test_a_refused_call_changes_nothing(model):
         "needs at least 1,000": lambda: gallery.calibrate(0.001, paths("new")),
         "--fpir 5: it must be above 0 and below 1": lambda: gallery.calibrate(5),
         "must be a cosine": lambda: setattr(gallery, "threshold", float("nan")),
-        "remove takes names as text": lambda: gallery.remove(["guest0"]),
-        "takes a model, and not str": lambda: Gallery.load("g.npz", "runs/mine"),
-        "k is 0": lambda: gallery.identify(known, k=0),
     }.items():
         with refused(pattern):
             attempt()

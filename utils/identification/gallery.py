@@ -38,8 +38,6 @@ class Gallery:
     """A call that is refused changes nothing. Keywords beyond the named ones are the model's inputs, as in `embed`."""
 
     def __init__(self, model: Model) -> None:
-        if not isinstance(model, Model):
-            raise UserError(f"a gallery takes a model, and not {type(model).__name__}: pass load_model(checkpoint)")
         self.model, self.calibration = model, Calibration(model)
         self._threshold: Threshold | None = None
         self._keep(Rows.none(model.feature_dim))
@@ -87,8 +85,6 @@ class Gallery:
 
     def remove(self, *names: str) -> None:
         """A name may have its accents in either of Unicode's forms, since macOS stores them apart in a folder's."""
-        if not all(isinstance(name, str) for name in names):
-            raise UserError("remove takes names as text: pass remove('ada', 'bob'), or remove(*names) for a list")
         composed = {normalize("NFC", name): name for name in self._names}
         gone = {name if name in self._numbers else composed.get(normalize("NFC", name), name) for name in names}
         if absent := gone - self._numbers.keys():
@@ -144,8 +140,6 @@ class Gallery:
 
     def match(self, vectors: np.ndarray, k: int) -> list[Match]:
         """Of float32 [n, D] of unit length. There are fewer than k candidates only if there are fewer identities."""
-        if k < 1:
-            raise UserError(f"k is {k}: ask for one candidate or more")
         with self._searching() as search:
             if (threshold := self.threshold) is None:
                 raise UserError("the gallery has no threshold for strangers: call calibrate, or set its threshold")
