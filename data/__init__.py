@@ -1,5 +1,6 @@
 """Finding, reading, augmenting and batching images. It knows nothing of the models or the head."""
 
+# ruff: noqa: F401
 from .builtin import builtin_training_set, builtin_validation_set
 from .checks import describe_labels, identity_warnings, label_warnings, overlap_warnings, seen_warnings
 from .columns import Columns, Kinds
@@ -24,46 +25,3 @@ from .sets import (
 from .shaping import join_sets, with_flipped_classes, without_small_classes
 from .transforms import Augmentation
 from .workers import STOP_SIGNALS, Workers
-
-__all__ = [
-    "STOP_SIGNALS",
-    "Augmentation",
-    "Batch",
-    "BatchSampler",
-    "Columns",
-    "Comparison",
-    "DamagedImages",
-    "DataError",
-    "Identities",
-    "Images",
-    "Kinds",
-    "Labelled",
-    "Order",
-    "Pairs",
-    "QueryGallery",
-    "Sampler",
-    "Split",
-    "Templates",
-    "ValidationSet",
-    "Workers",
-    "builtin_training_set",
-    "builtin_validation_set",
-    "describe_labels",
-    "has_query_and_gallery",
-    "hold_out",
-    "identity_warnings",
-    "image_checksums",
-    "image_keys",
-    "join_sets",
-    "label_warnings",
-    "open_images",
-    "open_training_set",
-    "open_validation_set",
-    "overlap_warnings",
-    "plain_batches",
-    "rebuilding_indices",
-    "seen_warnings",
-    "training_batches",
-    "with_flipped_classes",
-    "without_small_classes",
-]

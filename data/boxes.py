@@ -9,9 +9,8 @@ from .checksums import checksum
 from .images import ImageFiles
 from .sets import DataError
 
-_SCATTER = np.array(
-    [0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F, 0x369DEA0F31A53F85]
-)  # any large odd ones
+# Large odd numbers that hash a box's four sides. Stored checksums depend on them.
+_SCATTER = np.array([0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F, 0x369DEA0F31A53F85])
 
 
 @dataclass

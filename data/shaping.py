@@ -18,7 +18,7 @@ from .images import as_png, load_for_resizing
 from .jpeg import Size
 from .sets import Images, Labelled, Names, QueryGallery, ValidationSet, image_checksums, image_keys
 
-_Set = TypeVar("_Set", Labelled, ValidationSet)
+AnySet = TypeVar("AnySet", Labelled, ValidationSet)
 
 _FLIPS = {
     "": None,
@@ -142,7 +142,7 @@ def with_classes(data: Labelled, wanted: np.ndarray) -> Labelled:
     )
 
 
-def without_labels(data: _Set, labels: Sequence[str], source: Path) -> _Set:
+def without_labels(data: AnySet, labels: Sequence[str], source: Path) -> AnySet:
     """A description's `skip_labels`. In a gallery, their images become junk."""
     if not labels or not isinstance(data, Labelled | QueryGallery):
         return data

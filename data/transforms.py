@@ -53,9 +53,8 @@ class Augmentation:
                 image = enhancer(image).enhance(1 + draw.uniform(-self.color_jitter, self.color_jitter))
         if draw.random() < self.flip:
             image = ImageOps.mirror(image)
-        pixels = np.ndarray(
-            (height, width, 3), np.uint8, (image if image.mode == "RGB" else image.convert("RGB")).tobytes()
-        )
+        rgb = image if image.mode == "RGB" else image.convert("RGB")
+        pixels = np.ndarray((height, width, 3), np.uint8, rgb.tobytes())
         return _erase(pixels, draw) if draw.random() < self.erase else pixels
 
 

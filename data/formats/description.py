@@ -7,6 +7,7 @@ import re
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from utils.errors import UserError
@@ -96,7 +97,7 @@ _BARE = Description(Path())
 
 def describe(path: Path) -> Description:
     """Of a .toml, or of the set itself."""
-    _require(path, "check the path")
+    _require_exists(path, "check the path")
     if path.suffix.lower() != ".toml" or path.is_dir():
         return Description(path)
     try:
@@ -114,27 +115,20 @@ def describe(path: Path) -> Description:
     if "path" not in lines:
         raise UserError(f'{path} names no set: add a line such as path = "train.csv"')
     lines["path"] = path.parent / os.path.expanduser(lines["path"].replace("\\", "/"))
-    _require(lines["path"], f"correct it in {path}, where paths count from that file's folder")
+    _require_exists(lines["path"], f"correct it in {path}, where paths count from that file's folder")
     if "images" in lines:
         lines["images"] = os.path.expanduser(lines["images"].replace("\\", "/"))
     if "name_pattern" in lines:
         _require_groups(lines["name_pattern"], path)
-    if "label" in lines and lines["path"].is_dir():
-        _require_folders(lines, path)
     if "box" in lines:
         lines["box"] = _box(lines["box"], path)
-    if "query" in lines or "gallery" in lines:
-        _require_both_parts(lines, path)
     for key in ("where", "query", "gallery"):
         if isinstance(lines.get(key), dict):
             lines[key] = {column: _texts(values) for column, values in lines[key].items()}
     for key in ("skip_labels", "columns"):
         lines[key] = _texts(lines.get(key, []))
-    if CAMERAS in lines["columns"]:
-        raise UserError(f'{path}: the set\'s cameras are a column already; take "{CAMERAS}" out of columns')
     description = Description(**lines, file=path)
-    if description.template and not description.template_fields():
-        raise UserError(f'{path}: images is a template, but it names no column; write one such as "train/{{c1}}.jpg"')
+    _require_consistent_keys(description)
     return description
 
 
@@ -145,21 +139,22 @@ def _box(box: dict[str, Any], path: Path) -> dict[str, str | int]:
     raise UserError(f"{path}: box needs a column for each of x1, y1, x2 and y2; or of x, y, w and h; or xywh; or xyxy")
 
 
-def _require_folders(lines: dict[str, Any], path: Path) -> None:
-    label = lines["label"]
-    if "(?P<identity>" in lines.get("name_pattern", ""):
-        raise UserError(f"{path}: both label and name_pattern give the identity: remove one of them")
-    if label != FOLDER and not (isinstance(label, int) and label > 0):
-        raise UserError(f'{path}: a folder has no column {label!r}; write label = "{FOLDER}", or a number of levels')
+def _require_consistent_keys(description: Description) -> None:
+    file, path, label = description.file, description.path, description.label
+    if label and path.is_dir() and description.names_identity:
+        raise UserError(f"{file}: both label and name_pattern give the identity: remove one of them")
+    if label and path.is_dir() and label != FOLDER and not (isinstance(label, int) and label > 0):
+        raise UserError(f'{file}: a folder has no column {label!r}; write label = "{FOLDER}", or a number of levels')
+    kind, example = (str, 'query = "query"') if path.is_dir() else (dict, 'query = { split = "test" }')
+    if {type(description.query), type(description.gallery)} not in ({kind}, {NoneType}):
+        raise UserError(f"{file}: query and gallery go together, and for {path} each is written as {example}")
+    if CAMERAS in description.columns:
+        raise UserError(f'{file}: the set\'s cameras are a column already; take "{CAMERAS}" out of columns')
+    if description.template and not description.template_fields():
+        raise UserError(f'{file}: images is a template, but it names no column; write one such as "train/{{c1}}.jpg"')
 
 
-def _require_both_parts(lines: dict[str, Any], path: Path) -> None:
-    kind, example = (str, 'query = "query"') if lines["path"].is_dir() else (dict, 'query = { split = "test" }')
-    if not (isinstance(lines.get("query"), kind) and isinstance(lines.get("gallery"), kind)):
-        raise UserError(f"{path}: query and gallery go together, and for {lines['path']} each is written as {example}")
-
-
-def _require(path: Path, way_out: str) -> None:
+def _require_exists(path: Path, way_out: str) -> None:
     try:
         path.stat()
     except (OSError, ValueError) as error:

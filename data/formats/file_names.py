@@ -13,7 +13,6 @@ from utils.messages import listed
 MARKET = re.compile(r"(-1|\d{1,18})_c(\d{1,9})", re.IGNORECASE)  # 0002_c1s1_000451_03.jpg; VeRi and Duke too
 _MSMT17 = re.compile(r"(\d{1,18})_\d{3}_(\d\d)_\d{4}[a-z]", re.IGNORECASE)  # 0000_000_01_0303morning_0015_0.jpg
 
-
 TRAINING = ("train", "training", "trainval", "database")
 VALIDATION = ("val", "valid", "validation", "dev")
 TEST = ("test", "testing", "eval", "evaluation")
@@ -101,7 +100,5 @@ def pattern_for(name: str) -> tuple[str, str]:
     stem = name.rpartition("/")[2].rpartition(".")[0]
     identity = "[^_]+(?=_)" if "_" in stem[1:] else f".{{{(len(stem) + 1) // 2}}}"
     taken = re.search(identity, stem)
-    return (
-        f"^(?P<identity>{identity})",
-        f"the identity in a file's name: of {name!r}, this takes {taken and taken[0]!r}",
-    )
+    hint = f"the identity in a file's name: of {name!r}, this takes {taken and taken[0]!r}"
+    return f"^(?P<identity>{identity})", hint

@@ -55,7 +55,7 @@ class Index:
 
 
 @contextmanager
-def rebuilding_indices(rebuild: bool = True) -> Iterator[None]:
+def rebuilding_indices(rebuild: bool) -> Iterator[None]:
     """Sets that are opened inside the block are scanned anew, whatever the cache holds."""
     token = _REBUILDING.set(rebuild)
     try:

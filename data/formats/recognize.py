@@ -11,7 +11,7 @@ from ..checks import queries_without_match
 from ..columns import Columns
 from ..images import ImageFiles, is_image_name
 from ..sets import Labelled, QueryGallery, ValidationSet, camera_column
-from ..shaping import parts_of, without_labels
+from ..shaping import AnySet, parts_of, without_labels
 from .archives import kind_of, require_packed
 from .description import Description, describe
 from .file_names import parse_name
@@ -29,15 +29,12 @@ _KEYS_OF_FOLDERS = "skip_labels", "name_pattern", "label", "query", "gallery"
 
 def open_training_set(path: Path, class_depth: int = 1) -> Labelled:
     description = describe(path)
-    found = without_labels(_read_labelled(description, class_depth), description.skip_labels, path)
-    found.columns.source = os.path.abspath(path)
-    return found
+    return finish_reading(_read_labelled(description, class_depth), description)
 
 
 def open_validation_set(path: Path, class_depth: int = 1) -> ValidationSet:
     description = describe(path)
-    found = without_labels(_read_validation_set(description, class_depth), description.skip_labels, path)
-    found.columns.source = os.path.abspath(path)
+    found = finish_reading(_read_validation_set(description, class_depth), description)
     if isinstance(found, Labelled | QueryGallery):
         _require_matches(found, description)
     return found
@@ -60,6 +57,14 @@ def open_images(
         images, columns = read_table_of_images(description)
     columns.source = os.path.abspath(path)
     return images, columns
+
+
+def finish_reading(found: AnySet, description: Description) -> AnySet:
+    """Applies `skip_labels`, and records the set's path for messages about its columns."""
+    path = description.file or description.path
+    found = without_labels(found, description.skip_labels, path)
+    found.columns.source = os.path.abspath(path)
+    return found
 
 
 def has_query_and_gallery(path: Path) -> bool:

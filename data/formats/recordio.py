@@ -7,7 +7,6 @@ import json
 import os
 import struct
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -16,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from utils.errors import UserError
+from utils.files import write_durably
 from utils.messages import progress
 
 from ..checksums import checksum
@@ -162,7 +162,7 @@ def _scan(path: Path) -> Index:
                 bar.update(offset - bar.n)
 
     offsets, raw_labels = np.array(starts, np.int64), np.array(labels, np.int64)
-    wanted = raw_labels >= 0
+    wanted = is_image = raw_labels >= 0
     if idx.exists():
         absent = np.flatnonzero(~np.isin(listed, offsets))
         if len(absent):
@@ -171,18 +171,18 @@ def _scan(path: Path) -> Index:
             raise UserError(f"{path}, record {keys[lost]} at byte {listed[lost]}: {cause}; copy it and its .idx again")
         if unlisted := np.count_nonzero(wanted & ~np.isin(offsets, listed)):
             notes.append(f"{idx} leaves out {unlisted:,} images of {path.name}; delete it to train on them too")
-            wanted &= np.isin(offsets, listed)
+            wanted = is_image & np.isin(offsets, listed)
     if not wanted.any():
         images = "images that its .idx lists" if idx.exists() else "images"
         raise UserError(f"{path} holds no {images}: check the path")
     classes, numbers = np.unique(raw_labels[wanted], return_inverse=True)
-    known_names, cameras, originals = read_side_files(path, raw_labels[raw_labels >= 0]) or (None, Columns(), None)
+    known_names, cameras, originals = _read_side_files(path, raw_labels[is_image])
     names = Names.pack(known_names[label] if known_names else str(label) for label in classes.tolist())
-    cameras = cameras.rows(wanted[raw_labels >= 0])
-    checksums = np.frombuffer(content, np.int64)[wanted] if originals is None else originals[wanted[raw_labels >= 0]]
-    watched, told = Names.pack(map(os.path.abspath, [path, idx, *side_files(path)])), Names.pack(notes)
-    labels_now, no_text = numbers.astype(np.int32), np.zeros(0, np.uint8)
-    return Index(offsets[wanted], no_text, labels_now, names, watched, told, cameras, checksums=checksums)
+    cameras = cameras.rows(wanted[is_image])
+    checksums = np.frombuffer(content, np.int64)[wanted] if originals is None else originals[wanted[is_image]]
+    watched = Names.pack(map(os.path.abspath, [path, idx, *side_files(path)]))
+    numbers, no_paths = numbers.astype(np.int32), np.zeros(0, np.uint8)
+    return Index(offsets[wanted], no_paths, numbers, names, watched, Names.pack(notes), cameras, checksums=checksums)
 
 
 def side_files(rec: Path) -> list[Path]:
@@ -190,22 +190,22 @@ def side_files(rec: Path) -> list[Path]:
     return [manifest_of(rec), *map(rec.with_suffix, (".classes.jsonl", ".cameras.int32", ".checksums.int64"))]
 
 
-def side_file_contents(rec: Path, data: Labelled, rec_bytes: int) -> Iterator[tuple[Path, Iterator[bytes]]]:
+def write_side_files(rec: Path, data: Labelled, rec_bytes: int) -> None:
     manifest, classes, cameras, checksums = side_files(rec)
     facts = {"format": FORMAT, "bytes": rec_bytes, "classes": len(data.class_names), "cameras": data.num_cameras}
     names = {"camera_names": data.columns.names.get(CAMERAS, []), "sets": list(data.set_names)}
-    yield manifest, iter([json.dumps({**facts, "checksums": True, **names}).encode() + b"\n"])
-    yield checksums, iter([image_checksums(data.images).astype("<i8").tobytes()])
-    yield classes, (json.dumps(name).encode() + b"\n" for name in data.class_names)
+    write_durably(manifest, [json.dumps({**facts, "checksums": True, **names}).encode() + b"\n"])
+    write_durably(checksums, [image_checksums(data.images).astype("<i8").tobytes()])
+    write_durably(classes, (json.dumps(name).encode() + b"\n" for name in data.class_names))
     if data.cameras is not None:
-        yield cameras, iter([data.cameras.astype("<i4").tobytes()])
+        write_durably(cameras, [data.cameras.astype("<i4").tobytes()])
 
 
-def read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names, Columns, np.ndarray | None] | None:
+def _read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names | None, Columns, np.ndarray | None]:
     """Each label's name, and each image's camera and checksum. `labels` are those of all the images in `rec`."""
     manifest, classes, cameras, checksums = side_files(rec)
     if not manifest.exists() and not classes.exists():
-        return None
+        return None, Columns(), None
     try:
         facts = json.loads(manifest.read_bytes())
         if facts["format"] != FORMAT:

@@ -1,6 +1,5 @@
 """The three sets of a search: a gallery, which needs names, and queries and strangers, which don't."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
@@ -10,13 +9,12 @@ from utils.errors import UserError
 from ..columns import Columns
 from ..images import UNREAD_EXTENSIONS, ImageFiles, is_image_name
 from ..sets import Images, Labelled, Names, camera_column, number_classes
-from ..shaping import without_labels
 from .archives import kind_of
 from .description import Description, describe
 from .file_names import look_into, parse_name
 from .folders import folder_label
 from .ijb import is_ijb
-from .recognize import is_recordio, open_images, open_training_set
+from .recognize import finish_reading, is_recordio, open_images, open_training_set
 from .reid import read_training_part, reid_layout
 from .tables.cells import JUNK
 from .tables.labelled import read_table_to_search
@@ -30,9 +28,9 @@ def open_gallery(path: Path, class_depth: int = 1) -> Labelled:
     if place.suffix.lower() == ".bin" or is_ijb(place) or (place.is_file() and is_image_name(place.name)):
         raise UserError(f"{place} gives its images no names: name a folder with a folder for each identity, or a table")
     if layout and (place / layout[2]).exists():
-        return _finished(read_training_part(place, layout[2], description), description, path)
+        return finish_reading(read_training_part(place, layout[2], description), description)
     if _is_table(place):
-        return _finished(read_table_to_search(description, "the gallery"), description, path)
+        return finish_reading(read_table_to_search(description, "the gallery"), description)
     if place.is_dir() and not (is_recordio(place) or description.name_pattern):
         _require_names(description)
     return open_training_set(path, class_depth)
@@ -45,7 +43,7 @@ def open_queries(paths: list[Path]) -> tuple[Images, Columns]:
         place, layout = description.path, reid_layout(description.path, description)
         if layout and (place / layout[1]).is_dir():
             return open_images(paths[0], layout[1], _is_photo)
-        if layout and (place / layout[1]).exists():
+        if layout and (place / layout[1]).exists():  # MSMT17's list
             found = read_training_part(place, layout[1], description)
         else:
             found = _all_images(paths[0], "the queries", class_depth=1)
@@ -61,7 +59,7 @@ def open_strangers(path: Path, class_depth: int = 1) -> Labelled:
     description = describe(path)
     if reid_layout(description.path, description):
         return open_gallery(path, class_depth)
-    return _finished(_all_images(path, "the strangers", class_depth), description, path)
+    return finish_reading(_all_images(path, "the strangers", class_depth), description)
 
 
 def partly_named(images: Images, names: Iterable[str], columns: Columns) -> Labelled:
@@ -103,10 +101,8 @@ def _require_names(description: Description) -> None:
 
 
 def _name_in(path: str, description: Description, class_depth: int) -> str:
-    by_folder, by_file = (
-        folder_label(path, description.label or class_depth),
-        parse_name(path, description.name_pattern)[0],
-    )
+    by_folder = folder_label(path, description.label or class_depth)
+    by_file = parse_name(path, description.name_pattern)[0]
     return (by_file if description.names_identity else by_folder or by_file) or ""
 
 
@@ -117,9 +113,3 @@ def _is_photo(name: str) -> bool:
 
 def _is_table(place: Path) -> bool:
     return not (place.is_dir() or is_recordio(place) or kind_of(place) or is_image_name(place.name))
-
-
-def _finished(found: Labelled, description: Description, path: Path) -> Labelled:
-    found = without_labels(found, description.skip_labels, path)
-    found.columns.source = os.path.abspath(path)
-    return found

@@ -14,6 +14,7 @@ from .reid import reid_layout
 
 _MOST_SETS = 30  # more subfolders than this are identities
 _TABLES = (".csv", ".tsv", ".txt", ".lst", ".toml", ".bin", ".rec", ".xml", ".json")
+_CAMERA = re.compile(r"cam(era)?[_ -]?(\d+|[a-z])", re.IGNORECASE)
 _NO_TABLES = ("readme", "license", "licence", "sample_submission")
 
 
@@ -32,12 +33,7 @@ def require_one_set(description: Description, class_depth: int) -> None:
         raise UserError(
             f"{root} holds whole sets, not identities: {listed(sets, 8)}; name one, such as {root / sets[0]}"
         )
-    if (
-        len(folders) > 1
-        and all(re.fullmatch(r"(?i)cam(era)?[_ -]?(\d+|[a-z])", name) for name in folders)
-        and not is_deeper
-        and not description.name_pattern
-    ):
+    if len(folders) > 1 and all(map(_CAMERA.fullmatch, folders)) and not (is_deeper or description.name_pattern):
         inner, names = _entries(root / folders[0])
         lines: Lines = {"label": (FOLDER, "each image's own folder")}
         if not inner and (name := next(filter(is_image_name, names), None)):

@@ -91,17 +91,12 @@ def write_page(found: Findings, summary: list[str], out: Path) -> None:
     later = np.unique(np.geomspace(WORST_IMAGES, max(WORST_IMAGES, len(order) // 2), SAMPLES).astype(int))
     image_titles = "Row", "Image", "Its label", "The nearest other class"
     pairs = (
-        (f"{pair.cosine:.3f}", _class(found, pair.label, 6), _class(found, pair.other, 6))
-        for pair in found.pairs[:WORST_CLASSES]
+        (f"{cosine:.3f}", _class(found, label, 6), _class(found, other, 6))
+        for cosine, label, other in found.pairs[:WORST_CLASSES]
     )
     mixed = (
-        (
-            f"{each.cosine:.3f}",
-            page.text(found.names[each.label]),
-            _group(found, each.larger),
-            _group(found, each.smaller),
-        )
-        for each in found.mixed[:WORST_CLASSES]
+        (f"{cosine:.3f}", page.text(found.names[label]), _group(found, larger), _group(found, smaller))
+        for cosine, label, larger, smaller in found.mixed[:WORST_CLASSES]
     )
     sections = {
         "Likeliest wrong labels": page.table(image_titles, _images(found, order, range(WORST_IMAGES))),

@@ -60,7 +60,7 @@ def score_images(features: Features, centers: Tensor, devices: Sequence[torch.de
         for places, rows, labels in features.blocks():
             cosines, classes = search.nearest_others(rows, labels, k=1)
             scores.nearest[places], scores.nearest_cosine[places] = classes[:, 0], cosines[:, 0]
-            scores.cosine[places] = torch.linalg.vecdot(rows, centers[labels])
+            scores.cosine[places] = vecdot(rows, centers[labels])
             bar.update(len(rows))
     return scores
 

@@ -45,7 +45,7 @@ class Landmarks:
         table = Table(Description(path), _is_title, are_paths=lambda starts: not is_number(starts[0].split()[0]))
         name, numbers = _columns(table)
         self.example = table.top[0][name]
-        self._require_a_face_s_order([[to_number(row[i], table.separator) for i in numbers] for row in table.top[:200]])
+        self._require_point_order([[to_number(row[i], table.separator) for i in numbers] for row in table.top[:200]])
         hashes, points, lines = array("q"), array("f"), array("i")
         for line_numbers, cells in table.chunks(may_end_early=True):
             for line, image, *point in zip(line_numbers, cells[name], *(cells[i] for i in numbers[:10]), strict=True):
@@ -92,7 +92,7 @@ class Landmarks:
         if len(unused := self._lines[self._users == 0]):
             note(f"{self.path}: {len(unused):,} lines, such as line {unused[0]}, name no image that was packed")
 
-    def _require_a_face_s_order(self, rows: list[list[float]]) -> None:
+    def _require_point_order(self, rows: list[list[float]]) -> None:
         table = np.array([[*row, np.nan][:11] for row in rows])
         table = table[np.ptp(table[:, :10], axis=1) > 0]  # detectors mark a failure with NaN, or ten equal numbers
         if not len(table):

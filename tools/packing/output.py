@@ -10,7 +10,7 @@ from pathlib import Path
 
 from data import Labelled
 from data.formats.archives import UNFINISHED
-from data.formats.recordio import MOST_CLASSES, image_record, side_file_contents
+from data.formats.recordio import MOST_CLASSES, image_record, write_side_files
 from utils.errors import UserError
 from utils.files import sync_folder, write_durably
 from utils.messages import progress
@@ -61,8 +61,7 @@ def write_set(work: Path, data: Labelled, images: Iterable[bytes], size: tuple[i
             file.flush()
             os.fsync(file.fileno())
     write_durably(work / "property", [b"%d,%d,%d\n" % (len(data.class_names), *size)])
-    for path, content in side_file_contents(work / "train.rec", data, written):
-        write_durably(path, content)
+    write_side_files(work / "train.rec", data, written)
 
 
 @contextmanager

@@ -57,9 +57,6 @@ class _Choice(NamedTuple):
         ]
         return f" without {' and '.join(parts)}" if parts else ""
 
-    def may_be_unseen(self) -> bool:
-        return _NAMESAKES in self.left_out and bool(self.left_out[_NAMESAKES].any())
-
 
 @dataclass
 class Calibration:
@@ -75,7 +72,7 @@ class Calibration:
         """`gallery` has the labels of `rows`, by the search's class numbers."""
         assert self.fpir is not None
         choice = self.choose(gallery)
-        self._tell_of(choice)
+        self._print_caveats(choice)
         if choice.source != OWN and isinstance(self.strangers, Labelled):
             self.strangers = self._embedded(choice)
             choice = self.choose(gallery)  # without the damaged images
@@ -121,7 +118,7 @@ class Calibration:
                 most = max(most, len(choice.usable()))
             if choice == _UNKNOWN:
                 hint = "; or use its run as --checkpoint; or, if training never saw those individuals, pass --unseen"
-            elif isinstance(choice, _Choice) and choice.may_be_unseen():
+            elif isinstance(choice, _Choice) and np.any(choice.left_out.get(_NAMESAKES, False)):
                 hint = "; if training never saw those individuals, pass --unseen"
         higher = f"raise --fpir to {math.ceil(1000 / most) / 1000:g}, " if most > 1 else ""
         raise UserError(
@@ -155,7 +152,7 @@ class Calibration:
         """Each is a stranger to the others, unless training has pushed it away from them, or it is one of them."""
         if len(gallery.class_names) < 2:
             return "the gallery has only one identity"
-        if not self._knows_whom_it_saw():
+        if not self._knows_trained_identities():
             return _UNKNOWN
         trained, namesakes, like_trained = self._trained_on(gallery)
         groups = linked_classes(gallery)
@@ -173,15 +170,15 @@ class Calibration:
                 names, numbers = names | maybe, numbers | same_number
         return images, names & ~images, numbers & ~(images | names)
 
-    def _knows_whom_it_saw(self) -> bool:
+    def _knows_trained_identities(self) -> bool:
         return self.unseen or any(len(each.names.text) for each in self._trained)
 
-    def _tell_of(self, choice: _Choice) -> None:
+    def _print_caveats(self, choice: _Choice) -> None:
         if choice.source == OWN and self.strangers is None and choice.why_not_held_out != _NONE_HELD_OUT:
             note(f"{choice.why_not_held_out}, so {OWN} are the strangers; to use others, pass them as --strangers")
         if without := choice.without():
             note(f"the threshold comes from {choice.source},{without}")
-        if choice.source == GIVEN and not self._knows_whom_it_saw():
+        if choice.source == GIVEN and not self._knows_trained_identities():
             cause = f"the model does not say whether it was trained on {GIVEN}, which would make the threshold too low"
             warn(f"{cause}: if it was, give other --strangers, and if it was not, pass --unseen")
         if choice.doubtful is not None and choice.doubtful.any():

@@ -39,13 +39,8 @@ def write_tables(answers: Answers, out: Path) -> None:
 def _match_rows(answers: Answers) -> Iterator[Row]:
     images, ranks = answers.images, range(1, len(answers.matches[0].candidates) + 1)
     box_title = ["box"] if has_boxes(images) else []
-    yield (
-        "path",
-        "name",
-        "cosine",
-        *(f"{title}_{rank}" for rank in ranks for title in ("candidate", "cosine")),
-        *box_title,
-    )
+    candidate_titles = [f"{title}_{rank}" for rank in ranks for title in ("candidate", "cosine")]
+    yield "path", "name", "cosine", *candidate_titles, *box_title
     for index, match in zip(answers.indices.tolist(), answers.matches, strict=True):
         row: list[str | float] = [images.name(index), match.name or "", round(match.cosine, 6)]
         for name, cosine in match.candidates:

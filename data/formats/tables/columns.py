@@ -48,7 +48,7 @@ def image_columns(table: Table) -> list[int]:
         second = [i for i in columns[1:] if table.width > 2 and not is_listed(table.titles[i])][:1]  # of a pair
         found = sorted(i for i in columns[:1] + second if folders_holding(table.column(i), description))
     if not found:
-        line = os.path.abspath(table.path.parent / f"FOLDER/{{c{columns[0] + 1}}}.jpg"), _about(table, columns)
+        line = os.path.abspath(table.path.parent / f"FOLDER/{{c{columns[0] + 1}}}.jpg"), _examples(table, columns)
         cause = f"no column names images in its folder or near it (if a second file names them, {OWN_TABLE})"
         raise description.incomplete(cause, {"images": line})
     return found
@@ -75,14 +75,15 @@ def find_columns(table: Table, images: list[int], purpose: Purpose) -> Roles:
         label = _label(table, images, rest, named, doubts, GALLERY_LABELS if purpose == "the gallery" else LABELS)
     if purpose in _WORDS:
         if len(cameras) > 1:
-            doubts["several columns could be the camera"] = {"camera": (table.key(cameras[0]), _about(table, cameras))}
+            offered = table.key(cameras[0]), _examples(table, cameras)
+            doubts["several columns could be the camera"] = {"camera": offered}
         if description.query is None and not named.issuperset(marks):
             doubts["it marks queries or a gallery"] = {part: _marked(table, marks, part) for part in MARKS}
         parts = _parts(table, [i for i in rest if _is_split(table, i)], purpose, doubts)
     if len(images) > 1 and not (len(images) == 2 and label is not None and _has_flags(table, label)):
         column = (_titled(table, images, IMAGES) or images)[0]
         template = os.path.abspath(image_folder(table.column(column), description, []) / f"{{c{column + 1}}}")
-        lines: Lines = {"images": (template, f"which column to load; {_about(table, images)}")}
+        lines: Lines = {"images": (template, f"which column to load; {_examples(table, images)}")}
         lines |= {} if label is None else {"label": (table.key(label), "the identity")}
         but = ", and none says by 1 or 0 whether a pair matches" if purpose in ("training", "validation") else ""
         doubts[f"{len(images)} columns name images{but}"] = lines
@@ -138,7 +139,7 @@ def _label(
     choices = [i for i in rest if not _is_split(table, i)]
     choices.sort(key=lambda i: (likelihood(i), _variety(table, i)), reverse=True)
     meaning = "the column that is 1 for one identity" if is_pairs else f'the identity, or "{FOLDER}"'
-    lines: Lines = {"label": (table.key(choices[0]), f"{meaning}; {_about(table, choices)}")} if choices else {}
+    lines: Lines = {"label": (table.key(choices[0]), f"{meaning}; {_examples(table, choices)}")} if choices else {}
     if len(choices) > 1 and not is_pairs:
         lines["# camera"] = table.key(choices[1]), "if a column is the camera"
         lines["# where"] = {table.key(choices[-1]): table.column(choices[-1])[0]}, "if only some rows count"
@@ -167,7 +168,7 @@ def _parts(table: Table, splits: list[int], purpose: Purpose, doubts: Doubts) ->
             return [where | {split: set(queries)}, where | {split: set(searched)}]
         part = _first_of(words, *_WORDS["validation" if searches else purpose])
         if not (is_clear and part):
-            hint = f"keep the values for {purpose}, and delete the others; {_about(table, list(values))}"
+            hint = f"keep the values for {purpose}, and delete the others; {_examples(table, list(values))}"
             line = description.where | {str(table.key(split)): words[:30]}, hint
             doubts[f"{table.name(split)} does not say which rows are for {purpose}"] = {"where": line}
         where[split] = set(part)
@@ -254,6 +255,6 @@ def _variety(table: Table, column: int) -> int:
     return len(set(table.column(column)))
 
 
-def _about(table: Table, columns: list[int]) -> str:
+def _examples(table: Table, columns: list[int]) -> str:
     examples = {i: [cell[:30] for cell in dict.fromkeys(table.column(i))][:3] for i in columns[:8]}
     return "; ".join(f"{table.name(i)} has {', '.join(map(repr, cells))}" for i, cells in examples.items())

@@ -73,9 +73,8 @@ def _scan(table: Table, purpose: Purpose) -> Index:
     text, lengths, labels, cameras = bytearray(), array("q", [0]), Column(), Column()
     boxes, ends = [np.zeros((0, 4), np.int32)], list[int]()
     by_name = names_camera = False
-    for part, use in zip(
-        columns.parts, [purpose] if len(columns.parts) == 1 else ["the queries", "the gallery"], strict=True
-    ):
+    uses = [purpose] if len(columns.parts) == 1 else ["the queries", "the gallery"]
+    for part, use in zip(columns.parts, uses, strict=True):
         for chunk in chosen_rows(table, part, use, columns.label if purpose in NAMED else None):
             paths, cells = image_paths(chunk, image), chunk[1]
             if not text:
