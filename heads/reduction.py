@@ -43,7 +43,7 @@ def cross_entropy(target_logit: Tensor, negatives: Tensor) -> Tensor:
 
 
 def flag_unknown_labels(losses: Tensor, labels: Tensor, num_classes: int) -> Tensor:
-    """Raise on the host. On a GPU that would cost a wait, so there the loss turns NaN."""
+    """Raises for a label that is no class. On a GPU that would make the host wait, so the loss turns NaN instead."""
     unknown = labels.clamp(0, num_classes - 1) != labels
     if labels.is_cuda:
         return losses.masked_fill(move(unknown, losses.device), torch.nan)
@@ -70,14 +70,12 @@ class ShardLogits(list[Tensor]):
     terms: LossTerms
 
 
-def parallel_cross_entropy(logits: Sequence[Tensor], labels: Tensor, *, reduction: str = "mean") -> Tensor:
-    """Cross-entropy of logits that stay on their GPUs, side by side in class order.
+def parallel_cross_entropy(logits: Sequence[Tensor], labels: Tensor) -> Tensor:
+    """The mean cross-entropy of logits that stay on their GPUs, side by side in class order.
 
     The list from `head.logits` brings the head's label smoothing with it, and the margin's `loss` and `penalty`.
-    `reduction` is "mean", or "none" for each sample's loss. The result is on the first shard's device.
+    The result is on the first shard's device.
     """
-    if reduction not in ("mean", "none"):
-        raise ValueError(f"reduction must be 'mean' or 'none', not {reduction!r}")
     terms = logits.terms if isinstance(logits, ShardLogits) else LossTerms(sum(s.shape[1] for s in logits))
     first, device = terms.first_class, logits[0].device
     target_logits, summaries = [], []
@@ -95,5 +93,4 @@ def parallel_cross_entropy(logits: Sequence[Tensor], labels: Tensor, *, reductio
         losses = losses + terms.label_smoothing * (target_logit - (total + target_logit) / terms.num_classes)
     if terms.penalty is not None:
         losses = losses + terms.penalty
-    losses = flag_unknown_labels(losses, labels, terms.num_classes)
-    return losses.mean() if reduction == "mean" else losses
+    return flag_unknown_labels(losses, labels, terms.num_classes).mean()
