@@ -30,7 +30,7 @@ class Centers(nn.Parameter):
 
 
 def target_centers(weight: Tensor, target_index: Tensor, sub_centers: int) -> tuple[Tensor, Tensor]:
-    """Centres [B, K, D], never in half precision; and [B] whether they really are the sample's target."""
+    """Each sample's target centres [B, K, D], in at least float32, and [B] whether this shard holds that class."""
     by_class = weight.unflatten(0, (-1, sub_centers))
     index = target_index.clamp(0, len(by_class) - 1)
     return by_class.index_select(0, index).to(torch.promote_types(weight.dtype, torch.float32)), index == target_index
@@ -39,7 +39,7 @@ def target_centers(weight: Tensor, target_index: Tensor, sub_centers: int) -> tu
 def initial_centers(
     rows: range, feature_dim: int, std: float, seed: int, device: torch.device, dtype: torch.dtype
 ) -> Tensor:
-    """Those rows of the whole head, as N(0, std^2). They depend on the seed, and not on the sharding."""
+    """Initial values from N(0, std^2) for `rows` of the whole head, which are the same however it is sharded."""
     centers = torch.empty(len(rows), feature_dim, device=device, dtype=dtype)
 
     def fill(first: int) -> None:  # each block of rows has a generator of its own
@@ -63,7 +63,7 @@ class Shard(Protocol):
     def device(self) -> torch.device: ...
 
     def products(self, features: Tensor, rows: slice, /) -> Tensor:
-        """[classes, B], for those of its rows."""
+        """The products [classes, B] of the features with the classes whose centres are `rows`."""
 
 
 def nearest_classes(
@@ -91,9 +91,9 @@ def nearest_classes(
 
 
 def _contenders(products: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Of a tile's products [T, B], a few [B, any] that include each feature's k largest, and their places in the tile.
+    """A shortlist [B, any] of a tile's products [T, B] that includes each feature's k largest, and its indices.
 
-    Those lie in the k groups with the largest maxima, and a maximum costs a fraction of what `topk` does.
+    The k largest lie in the k groups of classes with the largest maxima, and `amax` is far cheaper than `topk`.
     """
     groups, device = len(products) // _GROUP, products.device
     if groups < 4 * k:
@@ -114,7 +114,7 @@ def largest(products: list[Tensor], classes: list[Tensor], k: int) -> tuple[Tens
 
 
 def take_rows(shards: Sequence[Tensor], rows: range, device: torch.device) -> Tensor:
-    """Those rows of the shards laid end to end."""
+    """`torch.cat(shards)[rows]`, without copying the other rows."""
     parts, first = [], 0
     for shard in shards:
         parts.append(move(shard[max(0, rows.start - first) : max(0, rows.stop - first)], device))
@@ -137,7 +137,10 @@ def recut(shards: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
 def recut_optimizer_state(
     state_dict: dict[str, Any], size: int, first: int, by_shard: Sequence[Sequence[Tensor]]
 ) -> dict[str, Any]:
-    """For an optimiser whose first group has `size` parameters, with each shard's from place `first` on."""
+    """An optimiser's saved state, recut for the shards whose parameters are `by_shard`.
+
+    The optimiser's first group has `size` parameters, and the shards' begin at index `first`.
+    """
     groups = [[state_dict["state"].get(key, {}) for key in group["params"]] for group in state_dict["param_groups"]]
     if len(groups[0]) != size:
         per_shard = len(by_shard[0])

@@ -50,10 +50,10 @@ class Margin(nn.Module):
             setattr(self, key, value)
 
     def set_class_sizes(self, sizes: Tensor) -> None:
-        """Override it to be told each class's number of images, once. `sizes` is [C], of floats on the host."""
+        """Called once with each class's number of images, as floats [C] on the host."""
 
     def set_num_classes(self, num_classes: int, sample_rate: float) -> None:
-        """Override it to make parameters that start from these. The head calls it once, when it is built."""
+        """Called once when the head is built, to make parameters whose start depends on the number of classes."""
 
     def target(self, batch: Targets) -> Tensor:
         """The target cosine after the margin [B]."""
@@ -108,10 +108,9 @@ def make_margin(
 
 
 def margins_by_size(sizes: Tensor | Sequence[int], low: float, high: float) -> Tensor:  # [C] -> [C]
-    """size ** -0.25, mapped linearly so that the largest class gets `low` and the smallest `high`.
+    """A margin for each class, linear in size ** -0.25 (Ha et al., 2020, https://arxiv.org/abs/2010.05350).
 
-    It is from Ha et al., 2020, https://arxiv.org/abs/2010.05350. If all sizes are equal, each gets the middle.
-    A class without images is never a target, and so does not count.
+    The largest class gets `low` and the smallest `high`, not counting empty ones. Equal sizes all get the middle.
     """
     sizes = torch.as_tensor(sizes, dtype=torch.get_default_dtype())
     rarity = sizes.clamp(min=sizes[sizes > 0].min()) ** -0.25
@@ -121,10 +120,7 @@ def margins_by_size(sizes: Tensor | Sequence[int], low: float, high: float) -> T
 
 
 def batch_hard_triplet(features: Tensor, labels: Tensor, margin: float) -> Tensor:  # [B, D], [B]
-    """Each sample's farthest positive should be nearer than its nearest negative. A margin of 0 is the soft margin.
-
-    It is from Hermans et al., 2017, https://arxiv.org/abs/1703.07737.
-    """
+    """The batch-hard triplet loss (Hermans et al., 2017, arxiv.org/abs/1703.07737). Margin 0 is the soft margin."""
     with torch.autocast(features.device.type, enabled=False):
         features = features - features.detach().mean(0)  # no distance changes, and the product loses fewer digits
         squares = features.square().sum(1)
@@ -157,7 +153,7 @@ def add_angle(cos: Tensor, margin: Any) -> Tensor:
 
 
 def softplus(x: Tensor) -> Tensor:
-    """ln(1 + e^x). It stays above e^-60, so that its logarithm is finite."""
+    """ln(1 + e^x), kept above e^-60 so that its logarithm is finite."""
     return F.softplus(x.clamp(min=-60), threshold=40)
 
 
@@ -180,7 +176,7 @@ class AMSoftmax(Margin):
 
 @register("cosface")
 class CosFace(AMSoftmax):
-    """The same margin with the defaults of face recognition (Wang et al., 2018)."""
+    """AM-Softmax with the defaults of face recognition (Wang et al., 2018)."""
 
     default_margin, default_scale = 0.4, 64.0
 
@@ -322,7 +318,7 @@ class ElasticCosFace(Margin):
 
 @register("elastic_arcface")
 class ElasticArcFace(ElasticCosFace):
-    """ArcFace, with the margins drawn likewise."""
+    """ArcFace, with each sample's margin drawn from a normal distribution (Boutros et al., 2022)."""
 
     default_margin = 0.5
 
@@ -364,7 +360,7 @@ class SphereFace2(Margin):
         self.bias = nn.Parameter(torch.tensor(math.log(root) - scale * (2 * 0.5**self.t - 1) - shift))
 
     def _stretch(self, cos: Tensor) -> Tensor:
-        """Its slope is 1 in the backward pass, as in the authors' code."""
+        """2((cos + 1) / 2)^t - 1, with a slope of 1 in the backward pass, as in the authors' code."""
         fixed = cos.detach()
         return cos + (2 * ((fixed + 1) / 2).relu() ** self.t - 1 - fixed)
 

@@ -1,4 +1,4 @@
-"""How much of a device the head may take for its probabilities. Kept there, they save a fourth matrix product."""
+"""How much memory the head may use to keep its probabilities, which saves computing them again for the update."""
 
 import os
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from .branch import Branch
 
 
 def device_bytes(device: torch.device) -> int:
-    """The most that PyTorch could hold there, beside what other programs hold of a GPU now."""
+    """The most that PyTorch could allocate on the device. On a GPU, that excludes what other programs hold now."""
     if device.type != "cuda":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     free, total = torch.cuda.mem_get_info(device)
@@ -18,7 +18,7 @@ def device_bytes(device: torch.device) -> int:
 
 
 def use_spare_memory(branches: Sequence[Branch]) -> None:
-    """Those on one device share an eighth of it, as far as they stay within half of it in all."""
+    """Gives the branches on each device up to an eighth of its memory, while the head stays within half of it."""
     for device in {branch.device for branch in branches}:
         size, sharing = device_bytes(device), [branch for branch in branches if branch.device == device]
         taken = sum(3 * branch.weight.nbytes + branch.engine.workspace_bytes for branch in sharing)  # as with Adam

@@ -1,4 +1,4 @@
-"""A margin's `negatives` as each branch gets it, and the way back for the gradient of all that it reads."""
+"""Runs a loss's `negatives` on each branch's tiles, with gradients for all the tensors that it reads."""
 
 import copy
 import re
@@ -26,7 +26,7 @@ ELEMENTWISE = """
 
 
 class NeedsPlainHead(RuntimeError):
-    """A gradient can't be had in tiles. The message names the cause and the way out."""
+    """The tiled head can't compute this gradient, and --plain_head can."""
 
 
 class NegativeLogits(nn.Module):
@@ -50,14 +50,14 @@ class NegativeLogits(nn.Module):
         return self.scale * cos
 
     def with_inputs(self, products: Tensor, inputs: dict[str, Tensor]) -> Tensor:
-        """The logits, with those tensors in place of its own of the same names."""
+        """The logits, computed with `inputs` in place of the attributes of the same names."""
         return torch.func.functional_call(self, inputs, products, tie_weights=False)
 
     def for_tiles(self) -> "NegativeLogits":
         """A copy whose `inputs` give each sample its own copy [B] of every tensor that gets a gradient from it.
 
-        A sweep adds up each sample's slope by those, before it knows that sample's weight in the loss. This is right
-        only if the logits depend on those elementwise, so one row is computed to see that they do.
+        A sweep sums each sample's derivative by the inputs before it knows that sample's weight in the loss. That is
+        right only if the logits depend on the inputs elementwise, which is checked here on one row.
         """
         if self.margin is None or not torch.is_grad_enabled():
             return self
@@ -86,12 +86,12 @@ class NegativeLogits(nn.Module):
         return copy.deepcopy(self, {id(tensor): of(tensor) for tensor in tensors})
 
     def copy_on(self, device: torch.device) -> "NegativeLogits":
-        """Differentiable. It shares no memory, since the margin's state may move before the optimiser runs it again."""
+        """A differentiable copy that shares no memory, since the margin's state may change before the update."""
         return self.copy(lambda tensor: tensor.clone() if tensor.device == device else move(tensor, device))
 
 
 class _OnlyElementwise(TorchDispatchMode):
-    """Allows only elementwise operators on those tensors and on their results, detached or not, and no random draws.
+    """Refuses random draws, and all but elementwise operators on `tensors` and their results, detached or not.
 
     A top-k, a dropout or an `if` on the cosines would make a logit depend on its tile.
     """
@@ -119,7 +119,7 @@ def _tensors_in(tree: Any) -> list[Tensor]:
 
 
 def graph_nodes(tensor: Tensor) -> Iterator[Any]:
-    """Each node of its autograd graph, once. That of a leaf has it as `variable`."""
+    """Each node of the tensor's autograd graph, once. A leaf's node holds the leaf as `variable`."""
     waiting, seen = [tensor.grad_fn], set()
     while waiting:
         node = waiting.pop()
@@ -130,7 +130,7 @@ def graph_nodes(tensor: Tensor) -> Iterator[Any]:
 
 
 def _reached(logits: Tensor, leaves: dict[str, Tensor]) -> set[str]:
-    """The names of the leaves that the logits depend on. Any other way for a gradient is refused."""
+    """The names of the `leaves` that the logits depend on. Refuses other leaves, and operators that mix samples."""
     names, reached = {leaf: name for name, leaf in leaves.items()}, set()
     for node in graph_nodes(logits):
         operator, leaf = node.name().split("Backward")[0], getattr(node, "variable", None)

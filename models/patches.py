@@ -41,10 +41,10 @@ def require_whole_patches(backbone: Backbone, size: Size) -> None:
 def resized_positions(
     backbone: Backbone, weights: Mapping[str, Tensor], size: Size | None, is_published: bool
 ) -> dict[str, Tensor]:
-    """Those position embeddings among `weights` that were for another image size, made for the backbone's.
+    """The position embeddings in `weights` that were trained at another image size, resized for the backbone.
 
-    Both are under the backbone's names. `size` is the one that they were trained at, if that is known. A file that
-    `is_published` by others doesn't say, and timm takes it to be of the model's usual size, or else square.
+    `weights` has the backbone's keys, and `size` is their image size, if it is known. For a file that `is_published`
+    by others, timm assumes the model's usual size, or else a square.
     """
     trunk = _timm_model(backbone)
     if trunk is None:
@@ -52,11 +52,11 @@ def resized_positions(
     prefix, ours = str(backbone.published[""]), trunk.state_dict()
     theirs = {name: weights[prefix + name] for name in ours if prefix + name in weights}
     names = [name for name in theirs if any(part in name for part in _POSITIONS)]
-    # As many positions may lie in another grid, as 14x14 and 28x7 do.
+    # Equal shapes can hide different grids, such as 14x14 and 28x7.
     names = [name for name in names if theirs[name].shape != ours[name].shape or (name == "pos_embed" and is_published)]
     resized: dict[str, Tensor] = {}
     if names:
-        with suppress(Exception):  # it has no such function, or the grid is not square; `load_weights` then refuses
+        with suppress(Exception):  # timm can't resize this model or this grid, so `load_weights` will refuse
             resized = sys.modules[type(trunk).__module__].checkpoint_filter_fn(dict(theirs), trunk)
     resized = {name: resized[name] for name in names if name in resized}
     if size and (old_grid := _old_grid(trunk, theirs.get("pos_embed"), size)):  # timm would take it for a square
@@ -70,7 +70,7 @@ def resized_positions(
 
 
 def _old_grid(trunk: Any, positions: Tensor | None, size: Size) -> Size | None:
-    """Of `positions` [1, tokens, W] at that size and at any stride. None if it is the trunk's own, or unknown."""
+    """The grid of patches that `positions` [1, tokens, W] had at `size`. None if it is the trunk's, or unknown."""
     patches: Any = getattr(trunk, "patch_embed", None)
     if positions is None or positions.dim() != 3 or not hasattr(patches, "grid_size"):
         return None
@@ -83,7 +83,7 @@ def _old_grid(trunk: Any, positions: Tensor | None, size: Size) -> Size | None:
 
 
 def _timm_model(backbone: Backbone) -> Any:
-    """Or None, if the backbone's pretrained body is not timm's."""
+    """The timm model inside the backbone, or None."""
     path = (backbone.published.get("") or "").rstrip(".")
     trunk = dict(backbone.named_modules()).get(path)
     return trunk if hasattr(trunk, "pretrained_cfg") else None

@@ -25,7 +25,7 @@ from .weight_file import read_file
 WRAPPERS = {"module", "_orig_mod", "_modules", "_parameters", "_buffers"}
 FAST_REID_NECKS = ("heads.bottleneck.", "heads.bottleneck.0.", "heads.bnneck.")
 NECKS = ("neck.", "bottleneck.", "bnneck.", "bn_neck.", "feat_bn.", *FAST_REID_NECKS)
-# What is known to lie before or after a network's body, so that the body is whole without it.
+# Prefixes of layers that are no part of a network's body, so dropping them needs no warning.
 OUTSIDE = ("classifier", "fc.", "head.", "heads.", "logits.", "pixel_mean", "pixel_std", *NECKS)
 COUNTER = "num_batches_tracked"  # old files lack it, and it changes no feature
 
@@ -53,12 +53,12 @@ def unwrapped(key: str) -> str:
 
 
 def prefixes(key: str) -> list[str]:
-    """For "a.b.c", they are "", "a." and "a.b."."""
+    """The prefixes of "a.b.c" are "", "a." and "a.b."."""
     return ["", *(key[: index + 1] for index, letter in enumerate(key) if letter == ".")]
 
 
 def find_matches(backbone: Backbone, weights: Mapping[str, Tensor], only_own: bool = False) -> list[Match]:
-    """The likely readings, fitting or not, with the closest first. `only_own` allows no prefix and no renaming."""
+    """The prefixes and layouts under which the file has most of the backbone's names, with the best first."""
     ours = backbone.state_dict()
     if only_own:
         return [_match(backbone, ours, weights, "", own_layout=True)]
@@ -72,7 +72,7 @@ def find_matches(backbone: Backbone, weights: Mapping[str, Tensor], only_own: bo
     )
     most = max(votes.values(), default=0)
     likely = [_match(backbone, ours, weights, *reading) for reading, count in votes.items() if 2 * count > most]
-    # A file of ours holds the published layout too, under "body.". Reading only that would hide its last layers.
+    # A file of ours also matches the published layout under "body.", but that match would leave out its neck.
     matches = [
         match
         for match in likely
@@ -85,7 +85,7 @@ def find_matches(backbone: Backbone, weights: Mapping[str, Tensor], only_own: bo
 
 
 def find_neck(backbone: Backbone, weights: Mapping[str, Tensor], match: Match) -> dict[str, str]:
-    """More of `match.keys`, if the file has one BatchNorm of a usual name that sees the same features as ours."""
+    """The neck's keys -> the file's, if that has one BatchNorm of a usual name right after the matched layers."""
     neck, used = backbone.neck, set(match.keys.values())
     left = {key for key in backbone.state_dict() if key not in match.keys and not key.endswith(COUNTER)}
     shapes = {name: value.shape for name, value in neck.state_dict().items()}
@@ -183,7 +183,7 @@ class Loaded:
 
 
 def read_weights(source: str, backbone: Backbone) -> Mapping[str, Any]:
-    """`source` is "imagenet", or what `read_tensors` takes."""
+    """The tensors that --pretrained names: "imagenet", FILE or FILE:PART."""
     if source != "imagenet":
         return read_tensors(source, f"--pretrained {source}")
     if backbone.imagenet is None:
@@ -218,7 +218,7 @@ def read_tensors(path: str, source: str) -> FileWeights:
 
 
 def load_weights(backbone: Backbone, weights: Mapping[str, Tensor], source: str, size: Size | None = None) -> Loaded:
-    """The body must fit as a whole. Only layers beside it, or that the published layout lacks, stay random.
+    """Loads the whole body, or refuses. Layers beside it, or that the published layout lacks, may stay untrained.
 
     `size` is that of the images which the weights were trained on, if it is known.
     """
@@ -268,7 +268,7 @@ def _tensors(content: Any, path: tuple[str, ...] = (), parents: tuple[int, ...] 
 
 
 def _only_one(matches: list[Match], weights: Mapping[str, Tensor], source: str) -> Match:
-    """Of several networks, the main one is taken only where the file makes plain which that is."""
+    """The network at the top of the file, or any of several equal ones. Otherwise the user must choose."""
     first = matches[0]
     for match in matches:
         if match.prefix in ("", "state_dict."):
@@ -324,5 +324,5 @@ def _layers(keys: Collection[str], others: Iterable[str]) -> str:
 
 
 def file_of(source: str) -> Path:
-    """Of a FILE:PART."""
+    """The FILE of a FILE or FILE:PART."""
     return Path(source if os.path.exists(source) else source.rpartition(":")[0] or source)

@@ -1,4 +1,4 @@
-"""Which of our backbones a published face model is, by its keys. That words a refusal, and never chooses one."""
+"""Recognises a published face model by its keys, so that a refusal can name the right --backbone."""
 
 import re
 from collections.abc import Mapping
@@ -7,12 +7,12 @@ from torch import Tensor
 
 from .backbones import face_vit, ir
 
-# Their IR networks differ only in the order of the colours. Each project wraps them in a prefix of its own.
+# AdaFace's and CVLface's IR networks differ only in the order of the colours, so a file's prefix tells them apart.
 _PROJECTS = {"state_dict.model.": "adaface", "net.": "cvlface", "model.net.": "cvlface"}
 
 
 def backbones_for(weights: Mapping[str, Tensor]) -> list[str]:
-    """The names that the file may be of."""
+    """The backbones that these weights may be for."""
     for key, tensor in weights.items():
         if key.endswith("input_layer.0.weight"):
             prefix = key.removesuffix("input_layer.0.weight")

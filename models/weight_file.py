@@ -31,7 +31,7 @@ def read_file(path: str | Path, source: str | None = None) -> Any:
 
 
 class Placeholder(dict[Any, Any]):
-    """Stands for an unknown class, function or object, and keeps only its items and attributes."""
+    """An inert stand-in for an unknown class, function or object, which keeps only its items and attributes."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -51,7 +51,7 @@ class Placeholder(dict[Any, Any]):
 
 
 class _Unpickler(pickle.Unpickler):
-    """A pickle can call only what `find_class` hands it."""
+    """Builds only tensors and plain containers, and makes every other name in the pickle a `Placeholder`."""
 
     def find_class(self, module: str, name: str) -> Any:
         match module, name:

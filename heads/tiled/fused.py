@@ -1,6 +1,6 @@
 """A tile's elementwise work as three plain functions, which `head.compile()` fuses into a few kernels.
 
-They compute what the eager path does. That path works in place, and by scatters, which would not fuse.
+They give the results of the eager path, whose in-place operators and scatters would not fuse.
 The matrix products between them are left to cuBLAS.
 """
 
@@ -76,7 +76,7 @@ def update_tile(
     lr: Tensor,
     settings: dict[str, Any],
 ) -> Tensor | None:
-    """It returns the gradient's part along each centre only because Inductor's CPU backend fails otherwise."""
+    """One tile's optimiser step. Nothing uses the result, but Inductor's CPU backend fails without it."""
     along = None
     weights, *states = (matrix.to(terms.factor.dtype) for matrix in matrices)
     gradient = terms.unscaled * terms.factor
@@ -96,7 +96,7 @@ def update_tile(
 
 
 class Fused:
-    """The three functions, compiled. The number of a tile's rows is left open, so each compiles once for a GPU."""
+    """The three functions, compiled. The number of a tile's rows is dynamic, so each compiles once for a GPU."""
 
     def __init__(self, **options: Any) -> None:
         # Each GPU is a compilation of its own, and after 8 of one function PyTorch would run it eagerly.

@@ -24,7 +24,7 @@ class Kept(NamedTuple):
 
 @dataclass
 class Sweep:
-    """It keeps the tiles' exponentials for the update as far as they fit into the workspace, and no more."""
+    """One forward pass over a branch's tiles, which keeps as many exponentials for the update as fit the workspace."""
 
     weight: Tensor  # [classes * K, D], detached
     scaled_features: Tensor  # [B, D], detached: one of these times a unit centre is a logit
@@ -41,7 +41,7 @@ class Sweep:
 
     @torch.no_grad()
     def forward(self) -> Iterator[None]:
-        """Yields after each tile, for `in_rounds`. It leaves `summary` [3, B], as `merge_shards` takes it."""
+        """Computes `self.summary` [3, B] for `merge_shards`, and yields after each tile for `in_rounds`."""
         features, workspace = self.scaled_features, self.workspace
         self._kept: dict[int, Kept] = {}
         self._maxima: dict[int, Tensor] = {}  # by a tile's start: the `running_max` [B] that it was given
@@ -58,16 +58,16 @@ class Sweep:
             name: features.new_zeros(2, len(features)) for name in (self.adjust.inputs if self.adjust else ())
         }
         tiles = list(walk(self.classes, workspace))
-        # Small tensors that outlive their tile would pin the holes that its large ones leave in a CPU's heap.
-        pins_holes = workspace.job.uses_autograd and not features.is_cuda
-        maxima = [torch.empty_like(running_max) for _ in tiles if pins_holes]
-        kept_norms = [features.new_empty(len(kept), 1) for kept in workspace.kept if pins_holes]
+        # Allocated ahead, since small tensors that outlive their tile would fragment a CPU's heap.
+        preallocates = workspace.job.uses_autograd and not features.is_cuda
+        maxima = [torch.empty_like(running_max) for _ in tiles if preallocates]
+        kept_norms = [features.new_empty(len(kept), 1) for kept in workspace.kept if preallocates]
 
         for number, tile in enumerate(tiles):
             keep = self.for_weights and number < len(workspace.kept)
             centers, norms = self._unit_centers(tile, tile.read(self.weight, "weight", widen=not self.fused))
             terms = self._terms(tile, centers, running_max, workspace.kept[number] if keep else None)
-            if pins_holes:
+            if preallocates:
                 terms = terms._replace(running_max=maxima[number].copy_(terms.running_max))
                 norms = kept_norms[number].copy_(norms) if keep and norms is not None else norms
             self._maxima[tile.start] = running_max
@@ -108,12 +108,12 @@ class Sweep:
         ]
 
     def recall(self, tile: Tile, weights: Tensor) -> tuple[Kept, Tensor | None]:
-        """What forward kept of this tile if that is still there, or else the same anew; and `dtotal_dproduct`."""
+        """The tile's terms from the forward pass, computed again unless they were kept, and `dtotal_dproduct`."""
         is_own_tile = tile.workspace is self.workspace and self.walked(tile)
-        if is_own_tile and tile.start in self._kept and self.workspace.claim is self.claim:  # no later sweep's
+        if is_own_tile and tile.start in self._kept and self.workspace.claim is self.claim:  # or else overwritten
             return self._kept[tile.start], None
         centers, norms = self._unit_centers(tile, weights)
-        # From the same maximum it is the same in every bit, so no result depends on how much was kept.
+        # The forward pass's maximum gives the same bits again, so no result depends on how much was kept.
         terms = self._terms(tile, centers, self._maxima[tile.start] if is_own_tile else self.running_max, None)
         return Kept(terms.dexp_dproduct, terms.running_max, norms), terms.dtotal_dproduct
 

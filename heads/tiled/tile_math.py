@@ -40,7 +40,7 @@ def best_sub_center(products: Tensor, sub_centers: int) -> Tensor:  # [T * K, B]
 
 
 def logits_and_vjp(products: Tensor, sub_centers: int, adjust: NegativeLogits | None) -> tuple[Tensor, Any, Tensor]:
-    """The logits [T, B]; their vjp, by the products and by `adjust.inputs`; and each class's best product [T, B]."""
+    """The logits [T, B], their vjp for the products and `adjust.inputs`, and each class's best product [T, B]."""
 
     def logits_of(products: Tensor, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         best = best_sub_center(products, sub_centers)
@@ -110,8 +110,5 @@ def rounding_noise(rows: int, columns: int, device: torch.device) -> tuple[Tenso
 
 
 def round_stochastically(values: Tensor, noise: tuple[Tensor, Tensor]) -> Tensor:
-    """Float32 values that bf16, their upper 16 bits, holds exactly.
-
-    The chance of rounding up makes them unbiased, so that steps far below bf16's spacing still add up.
-    """
+    """Rounds float32 to bf16's precision at random and without bias, so that far smaller steps still add up."""
     return (noise[0] ^ noise[1]).add_(values.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .tile_math import ROWS_AT_ONCE
 
-WORKSPACE_MIB = 512  # the default, by which the tiles are cut whatever memory is spare
+WORKSPACE_MIB = 512  # the default; spare memory does not change the size of the tiles
 CPU_TILE_ROWS = 4096  # stays in the cache
 FUSED_CPU_TILE_ROWS = 8192  # fused kernels make fewer passes, and cost more to call
 GPU_TILE_ROWS = 65536  # launches cost more than cache misses
@@ -24,7 +24,7 @@ _ALIGNMENT = 48  # a multiple of every vector width, and no power of two, whose 
 
 @dataclass(frozen=True)
 class Job:
-    """All that decides the division."""
+    """The sizes and settings that decide how a workspace is divided into buffers and tiles."""
 
     device: torch.device
     classes: int  # walked in one step
@@ -85,7 +85,7 @@ class Workspace:
         }
 
     def take(self, name: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        """The start of a buffer as a matrix. It holds whatever its last user left."""
+        """An uninitialised matrix at the start of the named buffer."""
         return self._buffers[name][: rows * columns * dtype.itemsize].view(dtype).view(rows, columns).detach()
 
 
@@ -104,7 +104,7 @@ class Tile:
 
     @property
     def rows(self) -> slice:
-        """Its rows among those walked."""
+        """The tile's rows of centres, counted over the classes that the step walks."""
         sub_centers = self.workspace.job.sub_centers
         return slice(self.start * sub_centers, self.stop * sub_centers)
 
@@ -120,7 +120,7 @@ class Tile:
         return position, position == offset
 
     def read(self, matrix: Tensor, buffer: str, widen: bool = True) -> Tensor:
-        """Its rows of the weights or of an optimiser's state, as a view if possible. `widen` takes bf16 to float32."""
+        """The tile's rows of the weights or optimiser state, as a view if possible. `widen` takes bf16 to float32."""
         dtype = self.workspace.job.compute_dtype if widen else matrix.dtype
         if self.sampled is None and matrix.dtype == dtype:
             return matrix[self.rows].detach()
@@ -144,7 +144,7 @@ class Tile:
 
 
 def walk(classes: int | Tensor, workspace: Workspace) -> Iterator[Tile]:
-    """Tiles over that many classes, or over a sorted list of them."""
+    """The tiles that cover `classes`, which is a number of classes or a sorted list of them."""
     count = len(classes) if isinstance(classes, Tensor) else classes
     for start in range(0, count, workspace.tile_classes):
         stop = min(start + workspace.tile_classes, count)

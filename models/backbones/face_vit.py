@@ -35,14 +35,14 @@ class _Block(nn.Module):
         return x + self._dropped(self.mlp(self.norm2(x)))
 
     def _dropped(self, branch: Tensor) -> Tensor:
-        """Some images skip the whole branch."""
+        """Stochastic depth: zeroes the residual branch for a random share of the images."""
         if not (self.training and self.drop_path):
             return branch
         return branch * F.dropout(branch.new_ones(len(branch), 1, 1), self.drop_path)
 
 
 class FaceViT(nn.Module):
-    """It has no class token: all tokens, side by side, go to the last layers."""
+    """A ViT without a class token, whose last layers take all tokens side by side."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class FaceViT(nn.Module):
         return {"pos_embed", "mask_token"}
 
     def group_matcher(self, coarse: bool = False) -> dict[str, str]:
-        """What it leaves out is the last layer."""
+        """The layers for --layer_decay. Parameters that match no pattern count as the last layer."""
         return {"stem": r"^pos_embed|^patch_embed", "blocks": r"^blocks\.(\d+)"}
 
 

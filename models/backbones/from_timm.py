@@ -49,7 +49,7 @@ def from_timm(
             way_out = "patch_stride is for timm's plain ViTs, so drop it from --backbone_args"
         cause = f"timm can't build it ({type(error).__name__}: {first_sentence(error)})"
         raise UserError(f"--backbone timm:{name}: {cause}; {way_out}") from None
-    # With any other setting, timm would leave the layers that it adds random, and not say so.
+    # Download with these settings only: another may add layers, which timm would silently leave random.
     resizing: dict[str, Any] = {
         key: settings[key] for key in ("embed_layer", "patch_size", "window_size") if key in settings
     }
@@ -73,7 +73,7 @@ def from_timm(
 
 
 def _require_sound(settings: dict[str, Any], **switches: object) -> None:
-    """These mistakes would show only in the first step, or never."""
+    """Refuses wrong --backbone_args that timm would accept."""
     if "img_size" in settings:
         raise ValueError("it is built for --image_size, and takes no img_size")
     for key, value in switches.items():
@@ -85,7 +85,7 @@ def _require_sound(settings: dict[str, Any], **switches: object) -> None:
 
 
 def _strided_patches(stride: int, **settings: Any) -> nn.Module:
-    """timm's first layer, whose own stride is always the patch's size."""
+    """timm's PatchEmbed with a smaller stride, so that the patches overlap."""
     from timm.layers import PatchEmbed
 
     settings["strict_img_size"] = True  # or it would want a multiple of the patch's size

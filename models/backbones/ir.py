@@ -16,7 +16,7 @@ STAGE_DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 101: (3, 
 
 
 class _BlueFirst(nn.Module):
-    """It lies inside the network, so that every script and every export takes RGB."""
+    """Turns RGB into BGR inside the network, so that every script and every export takes RGB."""
 
     def forward(self, images: Tensor) -> Tensor:
         return images.flip(1)

@@ -15,7 +15,7 @@ STAGE_DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 100: (3, 
 
 
 class Float32Linear(nn.Linear):
-    """It ignores autocast, and so a BatchNorm after it works in float32 too."""
+    """A linear layer that ignores autocast, so that the BatchNorm after it works in float32 too."""
 
     def forward(self, features: Tensor) -> Tensor:
         with nullcontext() if features.is_meta else torch.autocast(features.device.type, enabled=False):

@@ -11,7 +11,7 @@ from ..registry import register
 
 
 class _Unit(nn.Module):
-    """Layers in a row. The published keys nest each such row under `layers`."""
+    """An nn.Sequential under the name `layers`, as in the published keys, with an optional shortcut."""
 
     def __init__(self, *layers: nn.Module, residual: bool = False) -> None:
         super().__init__()

@@ -90,13 +90,13 @@ def _imagenet(depth: int, ibn: bool) -> Mapping[str, Tensor]:
 
 
 def _timm_resnet18() -> Mapping[str, Tensor]:
-    """From "ResNet strikes back" (Wightman et al., 2021). recipes/reid_small.toml has rates that suit them."""
+    """The weights of "ResNet strikes back" (Wightman et al., 2021), which recipes/reid_small.toml is tuned for."""
     hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
     return _downloaded(_TIMM_RESNET18.format(hub.rstrip("/")), "resnet18_a1_in1k-80c49dee.safetensors")
 
 
 def _downloaded(url: str, name: str) -> Mapping[str, Tensor]:
-    """Into torch.hub's cache, where a name ends in the start of the file's SHA-256."""
+    """The weights at `url`, cached by torch.hub. `name` ends in the first digits of the file's SHA-256."""
     path = Path(torch.hub.get_dir(), "checkpoints", name)
     try:
         if not path.exists():

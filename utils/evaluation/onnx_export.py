@@ -39,7 +39,7 @@ class _Renormalize(nn.Module):
 
 
 class _OnlyFeatures(nn.Module):
-    """The exporters take inputs by position, and would write every output."""
+    """The backbone as the exporters need it: with positional inputs, and the features as its only output."""
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()

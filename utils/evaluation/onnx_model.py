@@ -20,7 +20,7 @@ class OnnxModel:
             import onnxruntime
         except ImportError:
             raise UserError(f"{path}: ONNX needs an optional package: pip install onnxruntime") from None
-        self.path, self.devices = path, devices  # they still do the scoring
+        self.path, self.devices = path, devices  # scoring uses all the devices, and the model only the first
         providers: list[Any] = ["CPUExecutionProvider"]
         if devices[0].type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": devices[0].index, "use_tf32": 0}))
@@ -57,7 +57,7 @@ class OnnxModel:
             note(f"the features are {path}'s first output, {self._output}, and not {' or '.join(unused)}")
 
     def preprocessing(self) -> dict[str, Any]:
-        """What export.py has stored in the file, or nothing."""
+        """The preprocessing that export.py has stored in the file. It is empty for any other file."""
         stored = self._session.get_modelmeta().custom_metadata_map
         is_ours = stored.keys() >= {"format_version", "divide_by", "add_mirror", "mean", "std", "channels"}
         wanted = stored.keys() & {"mean", "std", "add_mirror", "inputs"}

@@ -15,18 +15,18 @@ _ROUNDING = 1e-9  # since 0.29 * 100 is below 29
 
 
 def strangers_needed(fpir: float) -> int:
-    """With fewer, not even one may pass, and nothing shows how far above them the threshold must lie."""
+    """The fewest strangers with which this FPIR can be measured, which is enough for one of them to pass."""
     return math.ceil((1 - _ROUNDING) / fpir)
 
 
 def threshold_at(strangers: Tensor, fpir: float) -> float:
-    """The lowest that at most that share of the strangers' best cosines [S] pass."""
+    """The lowest threshold that at most `fpir` of the strangers' best cosines [S] pass."""
     allowed = min(math.floor(fpir * len(strangers) + _ROUNDING), len(strangers) - 1)
     return min(1.0, float(strangers.topk(allowed + 1).values[-1]) + CLEARANCE)
 
 
 def open_set_scores(found: Retrieved) -> Scores:
-    """Each query is a stranger to the gallery without its own identity. A score is None where those are too few."""
+    """TPIR and its thresholds, or None with too few queries. Each is a stranger once its identity is left out."""
     strangers = found.nearest_other[found.nearest_other.isfinite()]
     is_enrolled, is_right = found.nearest_match.isfinite(), found.nearest_match > found.nearest_other
     rates: Scores = {}

@@ -26,7 +26,7 @@ _LEFT, _TOP, _RIGHT, _BOTTOM = 100, 80, 950, 640
 
 
 def thumbnail(images: Images, index: int, size: tuple[int, int], frame: tuple[int, int, int] | None = None) -> Tensor:
-    """uint8 [H, W, 3]."""
+    """One image as uint8 [H, W, 3], resized, with a frame of the given colour."""
     image = images.load(index).convert("RGB").resize(size[::-1])
     return torch.from_numpy(np.array(ImageOps.expand(image, 3, frame) if frame else image))
 
@@ -52,7 +52,7 @@ def nearest_matches(result: Result, image_size: tuple[int, int]) -> Tensor:
 
 
 def _as_pairs(data: Templates) -> Pairs:
-    """Some of its pairs, with each template's first image standing for it."""
+    """A sample of the pairs of templates, with each template shown by its first image."""
     kinds = (np.flatnonzero(data.same == kind) for kind in (True, False))
     chosen = np.concatenate([each[evenly_spaced(len(each), 1000)] for each in kinds])
     return Pairs(data.images, np.unique(data.templates, return_index=True)[1][data.pairs[chosen]], data.same[chosen])
@@ -71,7 +71,7 @@ def _gallery_rows(result: Result, data: Labelled | QueryGallery) -> list[list[tu
 
 
 def _pair_rows(result: Result, data: Pairs) -> list[list[tuple[int, tuple[int, int, int]]]]:
-    """Pairs have no gallery, so these are the hardest: the nearest different pairs, and the farthest same ones."""
+    """The hardest pairs: the nearest ones of different identities, and the farthest ones of the same."""
     first, second = result.features[torch.from_numpy(data.pairs)].unbind(1)
     nearest_first = torch.cosine_similarity(first, second).argsort(descending=True).numpy()
     same = data.same[nearest_first]

@@ -36,7 +36,7 @@ class Embedded(NamedTuple):
 class Retrieved(NamedTuple):
     scores: dict[str, float]
     cmc: Curve
-    # For each query that is not junk, in no order, and -inf where there is none. They are cosines, unless re-ranked.
+    # Each query's best similarity, or -inf, in no order and without junk. These are cosines, unless re-ranked.
     nearest_match: Tensor
     nearest_other: Tensor  # of any other identity
 
@@ -51,7 +51,7 @@ def retrieve(
     devices: Sequence[torch.device],
     distances: Callable[[Tensor], Tensor] | None = None,
 ) -> Retrieved:
-    """Gallery images with both the query's identity and its camera don't count.
+    """Scores the queries. Gallery images with both a query's identity and its camera don't count.
 
     `distances` maps indices of queries to [q, G] on the host, to rank by those and not by the cosines.
     """
@@ -92,9 +92,10 @@ def _query_blocks(queries: Embedded, gallery: Embedded, at_once: int) -> Iterato
 
 
 def _score_block(queries: Embedded, gallery: Embedded, same_identity: Tensor, given: Tensor | None) -> Tensor:
-    """[q, 6]: the first match's rank, AP, trapezoid AP and INP; and the distances to it and to the nearest wrong image.
+    """Six numbers for each query [q, 6].
 
-    The rank is infinite if there is no match.
+    They are the first match's rank (infinite if there is none), AP, trapezoid AP, INP, and the distances to the first
+    match and to the nearest wrong image.
     """
     device, step = queries.features.device, BLOCK // max(queries.features.shape)
 

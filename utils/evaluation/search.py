@@ -1,4 +1,4 @@
-"""The head's search for the nearest centres, over vectors of another kind: a gallery's, or an audit's."""
+"""Nearest-class search over a gallery's or an audit's vectors, with the head's `nearest_classes`."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ class Share(NamedTuple):
 
 
 class _Tiles:
-    """A share as `nearest_classes` takes it, for one search. A tile's products last until the next tile's."""
+    """Adapts a `Share` to `nearest_classes`. Each call of `products` may overwrite the last one's result."""
 
     sub_centers = 1  # so that `products` is asked for classes, since ours differ in their numbers of rows
 
@@ -41,7 +41,7 @@ class _Tiles:
         self._maxima = share.vectors.new_empty(min(tile_rows, len(self.classes)) * queries if has_several_rows else 0)
 
     def products(self, features: Tensor, classes: slice) -> Tensor:
-        """[classes, B] of each class's nearest row."""
+        """Each feature's product with each class's nearest row, [classes, B]."""
         starts, count = self._starts[classes.start : classes.stop + 1] - self._starts[0], classes.stop - classes.start
         if starts[-1] - starts[0] == count:  # one row each
             return matrix_product(self._vectors[starts[0] : starts[-1]], features)
@@ -58,7 +58,7 @@ class _Tiles:
         return best
 
     def _blocks(self, starts: np.ndarray) -> Iterator[Tensor]:
-        """Views [classes, size, D] of neighbours that have the same number of rows."""
+        """Views [classes, size, D] of consecutive classes that have the same number of rows."""
         sizes = np.diff(starts)
         changes = np.flatnonzero(np.diff(sizes)) + 1
         for first, end in pairwise([0, *changes, len(sizes)]):
@@ -77,12 +77,12 @@ def matrix_product(rows: Tensor, features: Tensor) -> Tensor:
 
 
 class ClassSearch:
-    """Exact, in tiles, and sharded over the devices. A class is as near as the nearest of its rows."""
+    """An exact search in tiles, sharded over the devices. A class is as near as the nearest of its rows."""
 
     def __init__(self, vectors: Tensor, devices: Sequence[torch.device], starts: np.ndarray | None = None) -> None:
         """Class c has the rows from `starts[c]` to `starts[c + 1]` of `vectors` [N, D], or else just row c.
 
-        It is quickest if classes of one size lie together.
+        The search is quickest if classes of one size lie together.
         """
         starts = np.arange(len(vectors) + 1) if starts is None else starts
         cuts = starts.searchsorted(np.linspace(0, len(vectors), len(devices) + 1).astype(starts.dtype))  # even in rows
@@ -104,6 +104,6 @@ class ClassSearch:
         return products, classes
 
     def nearest_others(self, queries: Tensor, own: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """Likewise, without each query's `own` class [n]."""
+        """As `nearest`, but without each query's `own` class [n]."""
         products, classes = self.nearest(queries, k + 1)
         return largest([products.masked_fill(classes == own[:, None], -torch.inf)], [classes], k)

@@ -21,19 +21,16 @@ from .retrieval import Curve, Embedded
 FOLDS = 10
 FALSE_ACCEPT_POWERS = (1, 2, 3, 4)  # rates of 1e-1 to 1e-4, for a list of pairs
 ALL_POWERS = (1, 2, 3, 4, 5, 6)
-CLEARANCE = 1e-6  # of a threshold above the best impostor that it rejects, which float32 could round either way
+CLEARANCE = 1e-6  # a threshold lies this far above the best impostor that it rejects, to allow for float32's rounding
+BINS = 2**20  # of 2e-6 each, which is about float32's error in a cosine
+SIDE = 1024  # of a block of pairs
+_ROWS = 1024  # templates, or images, at a time
 
 Scores = dict[str, float | None]
 
-BINS = 2**20  # of 2e-6 each, which is about float32's error in a cosine
-SIDE = 1024  # of a block of pairs
-
-
-_ROWS = 1024  # templates, or images, at a time
-
 
 class Roc:
-    """From distinct cosines in rising order, and how many genuine and impostor pairs have each."""
+    """A ROC curve, from distinct cosines in rising order and how many genuine and impostor pairs have each."""
 
     def __init__(self, cosines: np.ndarray, genuine: np.ndarray, impostors: np.ndarray) -> None:
         # Place i stands for a threshold just above cosines[i], and place 0 for one that accepts everything.
@@ -47,9 +44,9 @@ class Roc:
         return cls(distinct, *(np.diff(counts, prepend=0) for counts in at_most))
 
     def at_false_accept_rates(self, powers: Sequence[int], nearest: bool = False) -> Scores:
-        """At the highest rate that is not above each target; or as IJB's papers do, at the `nearest` one.
+        """The true-accept rate and the threshold at each false-accept rate of at most 10 ** -power.
 
-        Without `nearest`, a score is None where there are too few impostors to measure it.
+        A score is None if there are too few impostors. With `nearest`, the nearest rate counts, as in IJB's papers.
         """
         rates: Scores = {}
         thresholds: Scores = {}
@@ -64,7 +61,7 @@ class Roc:
         return rates | thresholds
 
     def at_best_accuracy(self) -> Scores:
-        """Its threshold lies midway between the two cosines that it parts."""
+        """The best accuracy, and its threshold, which lies midway between two neighbouring cosines."""
         right = self._true + (self._false[0] - self._false)
         place = int(right.argmax())
         threshold = self._cosines[place : place + 2].mean() + CLEARANCE * (place + 1 == len(right))
@@ -83,12 +80,12 @@ class Roc:
 
 
 def verification_scores(first: Tensor, second: Tensor, same: Tensor) -> Scores:
-    """Of P pairs of unit features [P, D]."""
+    """The scores of `verify`, without the curve."""
     return verify(first, second, same)[0]
 
 
 def verify(first: Tensor, second: Tensor, same: Tensor) -> tuple[Scores, Roc]:
-    """LFW's ten-fold accuracy, and the rates."""
+    """LFW's ten-fold accuracy and the true-accept rates, for P pairs of unit features [P, D]."""
     if len(same) < FOLDS:
         raise UserError(f"{len(same)} pairs are too few for {FOLDS} folds: give at least {FOLDS}")
     distances = (first.double() - second.double()).square().sum(1)  # [P]
@@ -108,7 +105,7 @@ def verify(first: Tensor, second: Tensor, same: Tensor) -> tuple[Scores, Roc]:
 
 
 def roc_of_all_pairs(queries: Embedded, gallery: Embedded, devices: Sequence[torch.device]) -> Roc:
-    """The cosines are counted into a histogram, and never kept.
+    """The ROC of every query with every gallery image, from a histogram of their cosines.
 
     Junk does not count, nor does one identity in one camera. If `queries is gallery`, each pair counts once.
     """
@@ -138,7 +135,7 @@ def template_scores(data: Templates, features: Tensor) -> tuple[Scores, Roc]:
 
 
 def template_features(data: Templates, features: Tensor) -> Tensor:  # -> [T, D]
-    """Each media counts once: its images are averaged, and a template is the sum of those means."""
+    """Each template's unit feature: the sum over its media of each one's mean feature."""
     media = np.unique(data.media, return_inverse=True)[1]
     _, group, sizes = np.unique(data.templates * (media.max() + 1) + media, return_inverse=True, return_counts=True)
     weights, templates = torch.from_numpy(data.weights / sizes[group]), torch.from_numpy(data.templates)
@@ -149,7 +146,7 @@ def template_features(data: Templates, features: Tensor) -> Tensor:  # -> [T, D]
 
 
 def pair_cosines(templates: Tensor, pairs: np.ndarray) -> np.ndarray:  # -> [P]
-    """Picked from blocks of one matrix product, which is far quicker than gathering two rows for each pair."""
+    """Each pair's cosine, picked from blocks of a matrix product, which is far quicker than gathering rows."""
     cosines, block_of = np.empty(len(pairs), np.float32), pairs[:, 0] // _ROWS
     for block in range(block_of.max() + 1):
         chosen = np.flatnonzero(block_of == block)
