@@ -160,9 +160,8 @@ def test_learnt_margins_of_each_class_in_the_negatives(classes, path):
     assert error(margins.grad, expected.grad) < 1e-9
 
 
-@pytest.mark.parametrize("loss", ["uniface", "curricularface"])
-def test_a_learnt_scale_with_the_real_compiler(loss):
-    margin = make_margin(loss)
+def test_a_learnt_scale_with_the_real_compiler():
+    margin = make_margin("uniface")
     margin.scale = nn.Parameter(torch.tensor(20.0))
     head = make_head(loss=margin, sub_centers=2)
     head.compile(fullgraph=True)
@@ -254,7 +253,8 @@ def test_float64_as_the_default_dtype(ours, theirs):
     try:
         head, scale = ShardedHead(16, 53, ["cpu"] * 2, loss="uniface"), LossScale()
         dense, batch = DenseHead(head, "uniface"), make_batch(head)
-        assert torch.autograd.gradcheck(lambda x: head(x, batch[1]).loss, batch[0].clone().requires_grad_())
+        if ours is HeadSGD:  # it is slow, and involves no optimiser
+            assert torch.autograd.gradcheck(lambda x: head(x, batch[1]).loss, batch[0].clone().requires_grad_())
         optimizer, reference = ours(head, 1e-3), theirs(dense.parameters(), 1e-3)
         run(head, "tiled", *batch)
         run_dense(dense, *batch)

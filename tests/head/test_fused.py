@@ -18,8 +18,12 @@ from head_helpers import (
     take_scaled_and_skipped_steps,
 )
 
-from heads import MARGINS, HeadAdam, HeadAdamW, HeadSGD
+from heads import MARGINS, HeadAdam, HeadAdamW, HeadSGD, Margin
 from heads.tiled.tile_math import round_stochastically, rounding_noise
+
+# The fused functions see only a loss's `negatives`. These three stand for all the losses that leave it alone.
+PLAIN = ["am", "softmax", "sphereface"]
+LOSSES = PLAIN + [name for name, kind in MARGINS.items() if kind.negatives is not Margin.negatives]
 
 
 def compiled(head, **options):
@@ -27,23 +31,23 @@ def compiled(head, **options):
     return head
 
 
-@pytest.mark.parametrize("loss", MARGINS)
+@pytest.mark.parametrize("loss", LOSSES)
 def test_contract_with_the_real_compiler(loss):
     check_contract(
         compiled(make_head(loss=loss, dtype=torch.float32, dim=128, workspace_mib=0.03)), loss, "tiled", near=True
     )
 
 
-@pytest.mark.parametrize("loss", MARGINS)
+@pytest.mark.parametrize("loss", LOSSES)
 def test_contract_with_random_shards_tiles_and_options(loss, monkeypatch):
     """Of the plain functions, since each combination would be compiled anew."""
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     draw = random.Random(loss)
-    for shards in range(1, 9):
+    for shards in (1, 2, 3, 5, 8):
         options = {"sub_centers": draw.choice([1, 3]), "label_smoothing": smoothing_for(loss, draw.choice([0, 0.1]))}
         options["negative_filter"] = draw.choice([None, 0.3]) if MARGINS[loss].normalize else None
         head = make_head(
-            draw.choice([shards + 1, 101]), shards, loss=loss, workspace_mib=draw.choice([0.002, 512]), **options
+            draw.choice([shards + 1, 41]), shards, loss=loss, workspace_mib=draw.choice([0.002, 512]), **options
         )
         check_contract(compiled(head), loss, "tiled", label_range=draw.choice([2, None]), near=draw.random() < 0.5)
 

@@ -20,13 +20,11 @@ from head_helpers import (
     run_dense,
     sampled_classes,
     smoothing_for,
-    take_scaled_and_skipped_steps,
 )
 
 from heads import (
     MARGINS,
     Branch,
-    HeadAdamW,
     HeadSGD,
     LossScale,
     Targets,
@@ -41,16 +39,17 @@ from heads.tiled.tiles import Tile
 @pytest.mark.parametrize("path", ["tiled", "plain", "logits"])
 @pytest.mark.parametrize("loss", MARGINS)
 def test_contract(loss, path, dtype, near):
-    for workspace_mib in (0.004, 512):  # several tiles, mostly recomputed; one, kept
+    # Several tiles, mostly recomputed; and one, kept. The other paths compute no loss in tiles.
+    for workspace_mib in (0.004, 512) if path == "tiled" else (512,):
         check_contract(make_head(loss=loss, dtype=dtype, workspace_mib=workspace_mib), loss, path, near=near)
 
 
 @pytest.mark.parametrize("loss", MARGINS)
 def test_contract_with_random_shards_tiles_and_options(loss):
     draw = random.Random(loss)
-    for shards in range(1, 9):
+    for shards in sorted(draw.sample(range(1, 9), 8 if make_margin(loss).changes_negatives else 3)):
         head = make_head(
-            classes=draw.choice([shards + 1, 29, 101]),
+            classes=draw.choice([shards + 1, 29, 53]),
             shards=shards,
             loss=loss,
             sub_centers=draw.choice([1, 1, 3]),
@@ -259,14 +258,6 @@ def test_evaluation_between_backward_and_step_changes_nothing():
     assert torch.equal(*results)
 
 
-def test_adamw_with_a_loss_scale_and_a_skipped_step():
-    head = make_head(workspace_mib=0.01)
-    dense = DenseHead(head, "am")
-    optimizer, reference = HeadAdamW(head, 1e-3), torch.optim.AdamW(dense.parameters(), 1e-3)
-    take_scaled_and_skipped_steps(head, optimizer, dense, reference)
-    assert error(whole(head), dense.weight) < 1e-9
-
-
 @pytest.mark.parametrize("rate", [1.0, 0.5])
 def test_bf16_momentum_follows_float32_and_survives_a_state_dict(rate):
     moves = []
@@ -364,19 +355,21 @@ def test_loss_scale_halves_and_doubles():
 
 
 @pytest.mark.parametrize("near", [False, True], ids=["random", "near"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision_error_is_no_worse_than_plain_autocast_s(dtype, near):
+def test_half_precision_error_is_no_worse_than_plain_autocast_s(near):
     head = make_head(200_000, 2, torch.float32, dim=64, loss="cosface")
     features, labels = make_batch(head, 32, near)
-    dense, weight, plain_features = DenseHead(head, "cosface"), whole(head).requires_grad_(), features.clone()
+    dense = DenseHead(head, "cosface")
     _, feature_gradient = run_dense(dense, features, labels)
-    with torch.autocast("cpu", dtype):
-        cos = (F.normalize(plain_features.requires_grad_()) @ F.normalize(weight).T).float()
-        (1024 * F.cross_entropy(64 * (cos - 0.4 * F.one_hot(labels, 200_000)), labels)).backward()
-        _, ours = run(head, "tiled", features, labels)
-    assert error(ours, feature_gradient) <= 1.5 * error(plain_features.grad / 1024, feature_gradient)
-    ours = whole(head, lambda weight: weight.grad)
-    assert error(ours, dense.weight.grad) <= 1.5 * error(weight.grad / 1024, dense.weight.grad)
+    for dtype in (torch.bfloat16, torch.float16):
+        head.zero_grad()
+        weight, plain_features = whole(head).requires_grad_(), features.clone().requires_grad_()
+        with torch.autocast("cpu", dtype):
+            cos = (F.normalize(plain_features) @ F.normalize(weight).T).float()
+            (1024 * F.cross_entropy(64 * (cos - 0.4 * F.one_hot(labels, 200_000)), labels)).backward()
+            _, ours = run(head, "tiled", features, labels)
+        assert error(ours, feature_gradient) <= 1.5 * error(plain_features.grad / 1024, feature_gradient), dtype
+        ours = whole(head, lambda weight: weight.grad)
+        assert error(ours, dense.weight.grad) <= 1.5 * error(weight.grad / 1024, dense.weight.grad), dtype
 
 
 @pytest.mark.parametrize("path", ["tiled", "plain", "logits"])

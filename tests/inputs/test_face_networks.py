@@ -1,5 +1,7 @@
 """The face ViTs and the IR networks, against plain functions of a file with the published keys."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,8 +30,18 @@ def seeded():
     torch.manual_seed(0)
 
 
-def matrix(*shape, gain=1.0):
-    return torch.rand(shape).sub_(0.5).mul_(gain * (12 * shape[0] / torch.Size(shape).numel()) ** 0.5)
+@pytest.fixture
+def uninitialised(monkeypatch):
+    """Backbones are built without drawing their weights, which the file replaces."""
+    for name in ("kaiming_normal_", "kaiming_uniform_", "normal_", "trunc_normal_"):
+        monkeypatch.setattr(torch.nn.init, name, lambda tensor, *_, **__: tensor)
+
+
+def matrix(rows, *others, gain=1.0):
+    """Its rows are overlapping windows of one random vector, so that a whole network makes a small file."""
+    columns = math.prod(others)
+    values = torch.rand(7 * rows + columns).sub_(0.5).mul_(gain * (12 / columns) ** 0.5)
+    return values.as_strided((rows, columns), (7, 1)).view(rows, *others)
 
 
 def norm(name, width, statistics=False, affine=True):
@@ -50,15 +62,15 @@ def vit_file(width, depth, heads, patch, ratio):
     if patch == 9:  # CVLface's has none
         w["mask_token"] = torch.randn(1, 1, width)
     w |= {"patch_embed.proj.weight": matrix(width, 3, patch, patch), "patch_embed.proj.bias": torch.randn(width)}
-    matrices = {  # each block rolls them, which is quicker than drawing more
-        "attn.qkv": matrix(3 * width, width, gain=2),
-        "attn.proj": matrix(width, width),
-        "mlp.fc1": matrix(ratio * width, width, gain=4),  # so that some pass 6
-        "mlp.fc2": matrix(width, ratio * width, gain=0.2),
-    }
     for n in range(depth):
+        matrices = {
+            "attn.qkv": matrix(3 * width, width, gain=2),
+            "attn.proj": matrix(width, width),
+            "mlp.fc1": matrix(ratio * width, width, gain=4),  # so that some pass 6
+            "mlp.fc2": matrix(width, ratio * width, gain=0.2),
+        }
         w |= norm(f"blocks.{n}.norm1", width) | norm(f"blocks.{n}.norm2", width)
-        w |= {f"blocks.{n}.{name}.weight": each.roll(n, 1) for name, each in matrices.items()}
+        w |= {f"blocks.{n}.{name}.weight": each for name, each in matrices.items()}
         w |= {f"blocks.{n}.{name}.bias": matrix(len(each)) / 9 for name, each in matrices.items() if "qkv" not in name}
     w |= norm("norm", width) | {"feature.0.weight": matrix(width, tokens * width)} | norm("feature.1", width, -4)
     return w | {"feature.2.weight": matrix(512, width)} | norm("feature.3", 512, -4)
@@ -100,13 +112,12 @@ def assert_same_embeddings(found, expected):
 
 
 @pytest.mark.parametrize("name", VITS)
-def test_a_face_vit_s_file_gives_the_published_network_s_features(name, tmp_path):
+def test_a_face_vit_s_file_gives_the_published_network_s_features(name, tmp_path, uninitialised):
     w, prefix = vit_file(*VITS[name]), "model.net." if "cvlface" in name else ""
     torch.save({prefix + key: value for key, value in w.items()}, file := tmp_path / "model.pt")
     assert_same_embeddings(embedded(file, name), plain_features(w, plain_tokens(w, *VITS[name][1:4])))
     with refused(f"has the layers of another network; pass --backbone {name}$"):
         embedded(file, "tiny", image_size=16, feature_dim=8)
-    file.unlink()
 
 
 @pytest.mark.parametrize(("name", "count"), {"face_vit_s": 144, "face_vit_b": 129, "face_vit_l": 129}.items())
@@ -181,17 +192,20 @@ def as_adaface(w):
     return {"state_dict": {f"model.{key}": value for key, value in w.items()} | {"head.kernel": torch.zeros(512, 9)}}
 
 
-@pytest.mark.parametrize("depth", IR_STAGES)
-def test_adaface_s_files_take_blue_first_and_cvlface_s_red(depth, tmp_path):
-    w, file = ir_file(depth), tmp_path / "weights"
-    torch.save(as_adaface(w), file)
+@pytest.mark.parametrize("depth", [18, 50])
+def test_adaface_s_files_take_blue_first(depth, tmp_path, uninitialised):
+    torch.save(as_adaface(w := ir_file(depth)), file := tmp_path / "weights")
     assert_same_embeddings(embedded(file, f"adaface_ir{depth}"), plain_ir(w, depth, IMAGES[:, [2, 1, 0]]))
+
+
+@pytest.mark.parametrize("depth", [34, 101])
+def test_cvlface_s_files_take_red_first(depth, tmp_path, uninitialised):
+    w, file = ir_file(depth), tmp_path / "weights"
     torch.save({f"model.net.{key}": value for key, value in w.items()}, file)
     assert_same_embeddings(embedded(file, f"cvlface_ir{depth}"), plain_ir(w, depth, IMAGES))
-    file.unlink()
 
 
-def test_an_ir_file_is_never_read_as_another_network_or_in_other_colours(flags, tmp_path):
+def test_an_ir_file_is_never_read_as_another_network_or_in_other_colours(flags, tmp_path, uninitialised):
     w, file = ir_file(18), tmp_path / "ir18.ckpt"
     torch.save(as_adaface(w), file)
     flags += ["--pretrained", file, "--feature_dim", 512, "--image_size", 112, "--max_steps", 0, "--gpus", "cpu"]

@@ -1,5 +1,7 @@
 """Every registered backbone, published weights, and the replicas against one ordinary module."""
 
+import re
+
 import pytest
 import torch
 import torchvision
@@ -9,13 +11,15 @@ from torch import nn
 from models import BACKBONES, Backbone, Replicas, build_backbone, load_weights, read_weights
 
 CPU = torch.device("cpu")
+# These only repeat the blocks of a smaller network that the contract test has.
+DEEPER = r"resnet(34|101|152)(_bnneck|_ibn)?(_gem)?|iresnet(34|50|100|200)|(ada|cvl)face_ir(34|50|101)|face_vit_[sl]"
 
 
 def pixels(count, size=(16, 16)):
     return torch.randint(256, (count, *size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("name", BACKBONES)
+@pytest.mark.parametrize("name", [name for name in BACKBONES if not re.fullmatch(DEEPER, name)])
 def test_contract(name):
     with torch.device("meta"):  # shapes and gradients, without the arithmetic
         backbone = build_backbone(name, 24, (70, 38))

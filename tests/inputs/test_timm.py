@@ -120,7 +120,10 @@ def test_our_own_weights_are_resized_from_the_grid_that_they_had(source, flags, 
     call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / "model.pt")
     before = part(saved(tmp_path / "run"), "backbone/")
     first, patches = before["body.trunk.pos_embed"].split([1, 16], 1)
-    for size, args, grid in [("128x32", [], (8, 2)), ("64", [], (4, 4)), ("48", [], (3, 3)), ("32", [8], (3, 3))]:
+    cases = [("128x32", [], (8, 2)), ("64", [], (4, 4))]
+    if source == "run":  # the sources differ only in where they store the size
+        cases += [("48", [], (3, 3)), ("32", [8], (3, 3))]
+    for size, args, grid in cases:
         resized = F.interpolate(patches.mT.view(1, 64, 8, 2), grid, mode="bicubic", antialias=True)
         expected = before | {"body.trunk.pos_embed": torch.cat([first, resized.flatten(2).mT], 1)}
         more = ["--backbone_args", "patch_stride=8"] if args else []

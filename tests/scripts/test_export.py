@@ -1,6 +1,7 @@
 """export.py: the file alone, with its metadata, must reproduce embed.py."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from helpers import ROOT, assert_identical, call, examples, jpeg, picture, refus
 import embed
 import export
 from models import BACKBONES, Backbone, build_backbone
+from models.backbones.iresnet import iresnet
 from utils.checkpoint.trained import load_backbone
 
 
@@ -25,32 +27,15 @@ def assert_portable(path, opset, ir_version):
     return model
 
 
-@pytest.mark.parametrize("backbone", ["tiny", "resnet18", "iresnet18", "mobilefacenet"])
+@pytest.mark.parametrize("backbone", ["tiny", "resnet14_bnneck", "iresnet12", "mobilefacenet"])
 def test_onnx_runtime_matches_pytorch_from_the_metadata_alone(flags, faces, tmp_path, monkeypatch, backbone):
     pytest.importorskip("onnxruntime")
-    model = [
-        "--backbone",
-        backbone,
-        "--pretrained",
-        "none",
-        "--image_size",
-        "40x24",
-        "--flip",
-        0.5 * (backbone == "tiny"),
-    ]
-    run_train(*flags, *model, "--gpus", "cpu", "--max_steps", 2, "--lr", 1e-4)
-    call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / "model.onnx")
-    call(
-        embed,
-        "--checkpoint",
-        tmp_path / "run",
-        "--data_path",
-        faces / "val",
-        "--out",
-        tmp_path / "e.npz",
-        "--gpus",
-        "cpu",
-    )
+    monkeypatch.setitem(BACKBONES, "iresnet12", partial(iresnet, (2, 1, 1, 1)))  # it has both kinds of block
+    flags += ["--backbone", backbone, "--pretrained", "none", "--image_size", "40x24", "--gpus", "cpu"]
+    run_train(*flags, "--flip", 0.5 * (backbone == "tiny"), "--max_steps", 2, "--lr", 1e-4)
+    run = ["--checkpoint", tmp_path / "run"]
+    call(export, *run, "--out", tmp_path / "model.onnx")
+    call(embed, *run, "--data_path", faces / "val", "--out", tmp_path / "e.npz", "--gpus", "cpu", "--num_workers", 0)
     assert_portable(tmp_path / "model.onnx", opset=18, ir_version=8)
     monkeypatch.chdir(tmp_path)
     exec(examples("export.md")[0], namespace := {})
