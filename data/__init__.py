@@ -1,4 +1,4 @@
-"""Finding, reading, augmenting and batching images. It knows nothing of the models or the head."""
+"""Finding, reading, augmenting and batching images. This package knows nothing of the models or the head."""
 
 # ruff: noqa: F401
 from .builtin import builtin_training_set, builtin_validation_set

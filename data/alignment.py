@@ -11,7 +11,7 @@ TEMPLATE = np.array(
 
 
 def align(image: Image.Image, landmarks: np.ndarray) -> Image.Image:
-    """`image` is L or RGB, and `landmarks` [5, 2]. Raises ValueError if they can't be those of a face in it."""
+    """The 112x112 crop of an L or RGB image. Raises ValueError if `landmarks` [5, 2] can't be a face in that image."""
     factor, shift = fit_similarity(landmarks)
     if not 0 < abs(factor) < SIZE:
         raise ValueError("its landmarks are not five separate points")

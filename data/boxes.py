@@ -1,4 +1,4 @@
-"""Images that are parts of photos."""
+"""Images that are cropped from photos by boxes."""
 
 from dataclasses import dataclass
 
@@ -37,7 +37,7 @@ class CroppedImages:
         return checksum(self.photos.read(index)) ^ int((self.boxes[index : index + 1] @ _SCATTER)[0])
 
     def load(self, index: int) -> Image.Image:
-        """What lies beyond the photo's edge is left out."""
+        """The crop, which ends at the photo's edge."""
         photo, box = self.photos.load(index), self.boxes[index]
         if not box.any():
             return photo

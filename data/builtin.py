@@ -29,7 +29,7 @@ class DrawnImages:
         return f"view {index % self.images_each} of built-in identity {self.identities[index // self.images_each]}"
 
     def checksums(self) -> np.ndarray:
-        """An image is drawn from its two numbers, so they stand for its content. The factor spreads them."""
+        """A hash of each image's identity and view, the two numbers from which it is drawn."""
         identities = np.arange(self.identities.start, self.identities.stop, dtype=np.int64)
         return ((identities[:, None] << 24) + np.arange(1, self.images_each + 1)).ravel() * 0x1E3779B97F4A7C15
 
@@ -51,7 +51,7 @@ def builtin_training_set(num_classes: int) -> Labelled:
 
 
 def builtin_validation_set() -> Labelled:
-    """Negative numbers, which no training set reaches."""
+    """100 identities with negative numbers, so that no training set has them."""
     return _labelled(DrawnImages(range(-100, 0), images_each=4))
 
 

@@ -33,7 +33,7 @@ def label_warnings(data: Labelled) -> Iterator[str]:
 
 
 def queries_without_match(data: Labelled | QueryGallery) -> tuple[int, int]:
-    """And the number of all queries. A match has the query's identity, and not its camera."""
+    """The number of queries with no gallery image of their identity from another camera, and of all queries."""
     if isinstance(data, Labelled):
         identities, cameras, queries, gallery = data.labels, data.ranking_cameras(), slice(None), slice(None)
     else:
@@ -82,7 +82,7 @@ def identity_warnings(trained: Iterable[object], name: str, validation: Validati
 
 
 def seen_warnings(trained: Sequence[Identities], name: str, validation: ValidationSet) -> Iterator[str]:
-    """By the images' content. Pairs and templates have no identities to count."""
+    """Warns of validation identities whose images were trained on. Pairs and templates name no identities."""
     if isinstance(validation, QueryGallery):
         identities = validation.identities + 1  # junk is class 0
         validation = Labelled(validation.images, identities, range(int(identities.max()) + 1))
@@ -116,5 +116,5 @@ def _shared_images(train: Images, validation: Images) -> list[str]:
 
 
 def _name_and_size(path: str) -> tuple[str, int]:
-    """A record has no file of its own, and its whole name stands for it."""
+    """A file's name and size. A record is no file, so it gives its whole name and -1."""
     return (os.path.basename(path), os.path.getsize(path)) if os.path.isfile(path) else (path, -1)

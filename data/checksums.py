@@ -22,7 +22,7 @@ def checksum(encoded: bytes) -> int:
 
 
 def file_checksums(path_of: Callable[[int], str], count: int, cache: Path | None) -> np.ndarray:
-    """int64 [count], with 0 for a file that can't be read."""
+    """The files' checksums as int64 [count], with 0 for one that can't be read. `cache` keeps them for next time."""
     if cache is None:
         return _read_all(path_of, count)
     with suppress(OSError):
@@ -63,7 +63,7 @@ def _of_file(path: str) -> int:
         with open(path, "rb", buffering=0) as file:
             length = os.fstat(file.fileno()).st_size
             return _digest(length, os.pread(file.fileno(), _WINDOW, _start(length)))
-    except (OSError, ValueError):  # training names it
+    except (OSError, ValueError):  # training reports the file when it gets there
         return 0
 
 

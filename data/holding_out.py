@@ -23,13 +23,13 @@ class Split:
 
     @classmethod
     def of(cls, data: Labelled, held: np.ndarray, out: np.ndarray) -> "Split":
-        """[C] each: which classes are validated on, and which are kept from training."""
+        """Splits by two masks [C]: the classes that are validated on, and those that are kept from training."""
         aside = [str(data.class_names[label]) for label in np.flatnonzero(out & ~held).tolist()]
         return cls(with_classes(data, ~(out | held)), replace(with_classes(data, held), across_cameras=True), aside)
 
 
 def hold_out(data: Labelled, count: int, trained: Sequence[Identities] = ()) -> Split:
-    """`trained` is what the weights have seen before."""
+    """Takes `count` identities out of training, and avoids those in `trained`, which the weights have seen."""
     sizes = np.bincount(data.labels, minlength=len(data.class_names))
     usable = np.flatnonzero(sizes > 1)
     most = min(len(usable), len(sizes) - 2)
@@ -81,7 +81,7 @@ def seen_classes(data: Labelled, trained: Sequence[Identities]) -> tuple[np.ndar
 
 
 def by_name_hash(data: Labelled, labels: np.ndarray) -> np.ndarray:
-    """Those classes in the order in which they are held out, which is the same for all seeds."""
+    """`labels` in the order in which classes are held out, which is the same for all seeds."""
     names = own_names(data.class_names, data.set_names)
     digests = b"".join(blake2b(os.fsencode(names[label]), digest_size=8).digest() for label in labels.tolist())
     return labels[np.argsort(np.frombuffer(digests, ">u8"), kind="stable")]

@@ -27,7 +27,7 @@ MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 64_000_000
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".pgm", ".ppm", ".pbm", ".tif", ".tiff", ".webp", ".gif")
 UNREAD_EXTENSIONS = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng")  # of photos in formats that we don't read
-_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF")  # others may start outside programs
+_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF")  # Pillow runs outside programs for some others
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -48,7 +48,7 @@ def is_image_name(name: str) -> bool:
 
 
 def decode(encoded: bytes, name: str, size: Size | None = None) -> Image.Image:
-    """`size` is what it will be resized to. A much larger JPEG then has that size already, which is faster."""
+    """Decodes to L or RGB. Given the `size` that the caller will resize to, a large JPEG is decoded faster."""
     if not encoded:
         raise DataError(f"{name} is empty")
     if len(encoded) > MAX_BYTES:
@@ -61,7 +61,7 @@ def decode(encoded: bytes, name: str, size: Size | None = None) -> Image.Image:
 
 
 def load_for_resizing(images: Images, index: int, size: Size | None) -> Image.Image:
-    """A `load` without the argument `resized_to`, such as that of a subclass which crops, gives the whole image."""
+    """Loads an image, and passes `size` on only if `images.load` has the argument `resized_to`."""
     load: Any = images.load
     return load(index, resized_to=size) if _takes_size(getattr(load, "__func__", load)) else load(index)
 
@@ -91,7 +91,7 @@ def _naming_damage(name: str) -> Iterator[None]:
 
 
 def _orientation(image: Image.Image) -> int:
-    """Not for `ImageOps.exif_transpose`, which writes all the EXIF anew, and raises on any mistyped tag."""
+    """The EXIF orientation. `ImageOps.exif_transpose` is not used, because it raises on any mistyped tag."""
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         return orientation if orientation in _TURNS else 1
@@ -109,7 +109,7 @@ def _as_it_looks(image: Image.Image, size: Size | None = None) -> Image.Image:
     orientation = _orientation(image)
     if size and drafted:
         _, box = drafted  # the last row and column of pixels may lie partly outside the picture
-        height, width = size[::-1] if orientation >= 5 else size  # those turn it on its side
+        height, width = size[::-1] if orientation >= 5 else size  # 5 to 8 swap the sides
         image = image.convert("L" if image.mode == "L" else "RGB").resize((width, height), RESAMPLING, box)
     if orientation in _TURNS:
         image = image.transpose(_TURNS[orientation])
@@ -125,7 +125,7 @@ def _as_it_looks(image: Image.Image, size: Size | None = None) -> Image.Image:
 
 
 def _stretched(counts: np.ndarray) -> Image.Image:
-    """Over its own range, since a thermal camera uses a sliver of the 16 bits. An even image keeps its brightness."""
+    """From 16 bits to 8 over the image's own range, since a thermal camera uses only a sliver of them."""
     low, high = (counts.min(), counts.max()) if counts.min() < counts.max() else (0, 2**16 - 1)
     return Image.fromarray(((counts - low) * (255 / (high - low))).round().clip(0, 255).astype(np.uint8))
 
@@ -134,7 +134,7 @@ def _stretched(counts: np.ndarray) -> Image.Image:
 class ImageFiles:
     root: str
     paths: Names  # relative to root, or absolute
-    cache: Path | None = None  # where their checksums may be kept
+    cache: Path | None = None  # the file that keeps the checksums
     _checksums: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
@@ -193,7 +193,7 @@ class GivenImages:
         return not isinstance(self.items[index], Image.Image)
 
     def checksums(self) -> np.ndarray:
-        """A PIL image's is that of its pixels and not of its file, since it may have been edited."""
+        """The checksum of each path's file, and of each PIL image's pixels, since those may have been edited."""
         if self._checksums is None:
             self._checksums = file_checksums(lambda i: self.name(i) if self.is_a_path(i) else "", len(self), cache=None)
             for index in filterfalse(self.is_a_path, range(len(self))):
@@ -212,18 +212,18 @@ class GivenImages:
         if getattr(item, "tile", None) and (file is None or getattr(file, "closed", False)):
             raise DataError(f"{name} was closed before its pixels were read, as at the end of `with Image.open(...)`")
         if file and isinstance(item, JpegImageFile) and item.tile and not item.decoderconfig and item.tell() == 0:
-            with _naming_damage(name):  # it is only opened, and a draft would shrink the caller's image
+            with _naming_damage(name):  # reopened, because a draft would shrink the caller's image
                 reopened = Image.open(file)
                 reopened.getexif()[ExifTags.Base.Orientation] = _orientation(item)
                 return _as_it_looks(reopened, resized_to)
-        if item.mode == "I" and item.format is None:  # which is taken for 16 bits only in a file
+        if item.mode == "I" and item.format is None:  # only in a file does mode I mean 16 bits
             raise DataError(f"{name} has pixels of 32 bits, and must be converted to 8")
         with _naming_damage(name):
             return _as_it_looks(item)
 
 
 def _read(path: str) -> bytes:
-    """Without a file object, which would take a twentieth of the time for an aligned face."""
+    """A file's bytes. It avoids `open`, which would take a twentieth of the time to load an aligned face."""
     try:
         file = os.open(path, os.O_RDONLY)
         try:

@@ -14,14 +14,14 @@ _START_OF_PIXELS, _LONGEST_HEADER = b"\xff\xda", 4096
 
 
 def draft_side(size: Size) -> int:
-    """For both sides, since the image may yet be turned."""
+    """The least side to decode a JPEG at. It holds for both sides, since EXIF may turn the image."""
     return round(_DRAFT_MARGIN * max(size))
 
 
 def small_plain_jpeg(encoded: bytes, size: Size) -> Image.Image | None:
-    """By Pillow's decoder, but without `Image.open`, which takes a third of the time for an aligned face.
+    """Decodes a small, ordinary JPEG, and gives None for any other image or a damaged one.
 
-    It gives None for anything else, and for whatever is unusual or damaged.
+    It avoids `Image.open`, which takes a third of the time for an aligned face.
     """
     frame = _plain_frame(encoded[: encoded.find(_START_OF_PIXELS, 0, _LONGEST_HEADER) + 2])
     if frame is None or max(frame[1]) >= 2 * draft_side(size):

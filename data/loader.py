@@ -28,7 +28,7 @@ _MOST_DAMAGED_IN_A_ROW = 1000
 
 
 class Batch(NamedTuple):
-    """Under torchrun, `images` are only this process's share of the batch."""
+    """One step's images and labels. Under torchrun, `images` are only this process's share of the batch."""
 
     images: Tensor  # [B, H, W, 3] uint8, on the host
     labels: Tensor  # [B]
@@ -49,9 +49,9 @@ class Batch(NamedTuple):
 
 @dataclass
 class DamagedImages:
-    """Those that are passed over. Each is counted once and named, and too many of them are an error."""
+    """Counts and names the images that are passed over, and refuses too many of them."""
 
-    use: str  # what they can't be, such as "packed"
+    use: str  # for the message "can't be ...", such as "packed"
     max_share: float = 1.0  # --max_damaged
     most_named: float = math.inf  # on the terminal, if a file will name them all
     complaints: dict[Any, str] = field(default_factory=dict)  # what is wrong with each image, by its index or its name
@@ -132,7 +132,7 @@ def training_batches(
     reader, running = _Reader(data.images, augmentation, order.seed, replaces_damaged=True), ExitStack()
 
     def read(stretch: range) -> Iterator[_Read]:
-        running.close()  # the workers of the stretch before
+        running.close()  # stops the previous stretch's workers
         requests = ((epoch, places[mine], indices[mine]) for epoch, places, indices in order.batches(stretch))
         first = list(islice(requests, 1))  # a sampler that fails does so before any worker starts
         return running.enter_context(workers.map(reader, chain(first, requests)))
@@ -166,9 +166,9 @@ def plain_batches(
     workers: Workers,
     damaged: DamagedImages | None,
 ) -> Iterator[Iterator[tuple[Tensor, list[int]]]]:
-    """Those images in order, only resized, with their indices.
+    """Batches of the images at `indices`, in order and only resized, each with its images' indices.
 
-    An image that can't be read goes into `damaged`. Without that it is an error, as where it would change a score.
+    An image that can't be read goes into `damaged`, or is an error if that is None.
     """
     parts = (np.array(indices[start : start + batch_size]) for start in range(0, len(indices), batch_size))
     requests = ((0, part, part) for part in parts)

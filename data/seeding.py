@@ -1,4 +1,4 @@
-"""A user's transform or sampler may draw from Python's, NumPy's or torch's generator. It still resumes exactly."""
+"""Seeds Python's, NumPy's and torch's generators, so that a user's transform or sampler resumes exactly."""
 
 import random
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 
 @contextmanager
 def preserving_global_generators() -> Iterator[None]:
-    """So that the seeds and the draws inside the block don't reach the training code."""
+    """Restores the generators afterwards, so that draws inside the block don't affect training."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

@@ -37,7 +37,7 @@ class Images(Protocol):
 
 @dataclass
 class Labelled:
-    """For training; or for validation, each image against all others."""
+    """Images with classes. As a validation set, each image is ranked against all others."""
 
     images: Images
     labels: np.ndarray  # [N] indices into class_names
@@ -62,7 +62,7 @@ class Labelled:
         return self.columns.names[CAMERAS][self.cameras[index]]
 
     def ranking_cameras(self) -> np.ndarray | None:
-        """Those that a match must differ in: only if every image has one, and some identity has been seen by two."""
+        """The cameras that a match must differ in. None unless all images have one, and some identity has two."""
         if not self.across_cameras or self.cameras is None or self.cameras.min() < 0:
             return None
         views = len(np.unique(self.labels.astype(np.int64) * self.num_cameras + self.cameras))
@@ -89,7 +89,7 @@ class QueryGallery:
 
     @property
     def labels(self) -> np.ndarray:
-        """So that a metric can treat it like a Labelled."""
+        """The identities, under the name that they have in `Labelled`, so that a metric can take either."""
         return self.identities
 
 
@@ -142,7 +142,7 @@ class Names:
         return (os.fsdecode(text[start:stop]) for start, stop in pairwise(self.starts.data))
 
     def chosen(self, wanted: np.ndarray) -> "Names":
-        """`wanted` [N] says which stay."""
+        """The names for which the mask `wanted` [N] is true."""
         lengths = np.diff(self.starts)
         return Names(self.text[wanted.repeat(lengths)], np.concatenate([[0], lengths[wanted].cumsum()]))
 
@@ -173,7 +173,7 @@ class Column:
         self._rows.extend(map(self._seen.__getitem__, texts))
 
     def distinct(self) -> list[str]:
-        """In the order of their first images."""
+        """The different texts, in the order in which they first appear."""
         return [text for text in self._seen if text is not None]
 
     def numbered(self, respelt: Mapping[str, str | None] | None = None) -> tuple[np.ndarray, Names]:
@@ -191,7 +191,7 @@ class Column:
         return numbers[np.frombuffer(self._rows, np.int32)], Names.pack(names)
 
     def titled(self, title: str, respelt: Mapping[str, str | None] | None = None) -> Columns:
-        """As a set's column of text. It is left out if no image has any."""
+        """The texts as `Columns` with one title, or with none if no image has a text."""
         numbers, names = self.numbered(respelt)
         return Columns({title: numbers}, {title: list(names)}) if len(names) else Columns()
 
@@ -202,7 +202,7 @@ def number_classes(labels: Iterable[object]) -> tuple[np.ndarray, Names]:
 
 
 def camera_column(names: Iterable[str | None]) -> Columns:
-    """From the name of each image's camera."""
+    """The cameras' column, from the name of each image's camera."""
     return Column(names).titled(CAMERAS)
 
 

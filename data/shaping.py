@@ -97,19 +97,19 @@ def has_boxes(images: Images) -> bool:
 
 
 def box_of(images: Images, index: int) -> list[int]:
-    """x1, y1, x2 and y2, or nothing if the image is a whole photo."""
+    """An image's box as x1, y1, x2 and y2, or an empty list if it is a whole photo."""
     images, index = innermost(images, index)
     return images.boxes[index].tolist() if isinstance(images, CroppedImages) and images.boxes[index].any() else []
 
 
 def encoded_image(images: Images, index: int) -> bytes:
-    """Its own bytes where it has any, and otherwise a PNG."""
+    """The bytes of an image's file or record, or a PNG of any other image, such as a crop."""
     images, index = innermost(images, index)
     return images.read(index) if hasattr(images, "read") else as_png(images.load(index))
 
 
 def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
-    """Their identities and their cameras stay apart. A class is then called SET/NAME."""
+    """One set out of several, whose identities and cameras stay apart. A class is then called SET/NAME."""
     if len(sets) == 1:
         return sets[0]
     prefixes = distinct_names(paths)
@@ -131,7 +131,7 @@ def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
 
 
 def with_classes(data: Labelled, wanted: np.ndarray) -> Labelled:
-    """`wanted` [C] says which classes stay. They keep their order."""
+    """The set with only the classes in the mask `wanted` [C], in their order."""
     indices = np.flatnonzero(wanted[data.labels])
     return replace(
         data,
@@ -143,7 +143,7 @@ def with_classes(data: Labelled, wanted: np.ndarray) -> Labelled:
 
 
 def without_labels(data: AnySet, labels: Sequence[str], source: Path) -> AnySet:
-    """A description's `skip_labels`. In a gallery, their images become junk."""
+    """Drops the images of a description's `skip_labels`. In a gallery, they become junk instead."""
     if not labels or not isinstance(data, Labelled | QueryGallery):
         return data
     names = list(map(str, data.class_names or ()))

@@ -17,7 +17,7 @@ _FILTERS = [Image.Resampling[name] for name in ("NEAREST", "LANCZOS", "BILINEAR"
 
 @dataclass
 class Augmentation:
-    """With the defaults it only resizes, as evaluation does. The flags of the same names explain each."""
+    """Resizes and augments an image. The flags of the same names explain the fields, whose defaults only resize."""
 
     size: tuple[int, int]  # height, width
     flip: float = 0.0
@@ -66,7 +66,7 @@ def _auto_augment() -> Callable[[Image.Image], Image.Image]:
 
 
 def _black_out(image: Image.Image, draw: random.Random) -> Image.Image:
-    """All but a box of 20% to 100% of the area, which stays in its place (Kim et al., 2022)."""
+    """Blackens all but a random box of 20% to 100% of the area (Kim et al., 2022)."""
     area, aspect = draw.uniform(0.2, 1), (4 / 3) ** draw.uniform(-1, 1)
     across = min(1, max(area, math.sqrt(area * aspect)))  # the box's share of the width
     width, height = math.ceil(across * image.width), min(image.height, math.ceil(area / across * image.height))
@@ -77,7 +77,7 @@ def _black_out(image: Image.Image, draw: random.Random) -> Image.Image:
 
 
 def _shrink_and_enlarge(image: Image.Image, draw: random.Random) -> Image.Image:
-    """By 0.2 to 1, each way with a filter chosen at random (Kim et al., 2022)."""
+    """Shrinks by a factor of 0.2 to 1 and enlarges again, each with a random filter (Kim et al., 2022)."""
     factor = draw.uniform(0.2, 1)
     small = image.resize((math.ceil(factor * image.width), math.ceil(factor * image.height)), draw.choice(_FILTERS))
     return small.resize(image.size, draw.choice(_FILTERS))

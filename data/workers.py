@@ -44,7 +44,7 @@ class Workers:
         earlier = set(multiprocessing.active_children())
         try:
             started = iter(loader)
-        except (pickle.PicklingError, AttributeError) as error:  # the second is pickle's for a local function
+        except (pickle.PicklingError, AttributeError) as error:  # pickle raises the second for a local function
             raise UserError(
                 f"the loader's workers can't be sent the data and its transform ({error}): define the transform at "
                 "the top level of a file, or pass --worker_start fork"
@@ -64,7 +64,7 @@ class Workers:
 
 
 def empty_pixels(*shape: int) -> torch.Tensor:
-    """uint8. In a worker they lie in shared memory from the start, which saves a copy."""
+    """An empty uint8 tensor. A worker allocates it in shared memory, which saves a copy."""
     if get_worker_info() is not None:
         with suppress(RuntimeError):  # `_in_shared_memory` tries again, and says why it fails
             storage = torch.UntypedStorage._new_shared(math.prod(shape))
@@ -73,13 +73,13 @@ def empty_pixels(*shape: int) -> torch.Tensor:
 
 
 def _leave_signals_to_the_parent(_: int) -> None:
-    """Ctrl-C and job schedulers signal every process, and the parent needs its workers until it has saved."""
+    """Ignores Ctrl-C and schedulers' signals in a worker, since the parent needs its workers until it has saved."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 def _in_shared_memory(result: Any) -> Any:
-    """Or the queue's own thread would put it there, and if that fails, drop it and leave the parent waiting."""
+    """Moves a result into shared memory. If the queue's thread failed at that, the parent would wait forever."""
     converted = default_convert(result)
     try:
         return tree_map_only(torch.Tensor, torch.Tensor.share_memory_, converted)

@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def claim_folder(args: argparse.Namespace, run: TrainedRun) -> None:
-    """It replaces an earlier audit's tables and page, but never a list of images, on which a run may be training."""
+    """Prepares --out. Earlier results may be replaced, but not a list of images, which a run may be training on."""
     out, sources = args.out, list(map(os.path.abspath, args.data_path or run.options.data_paths))
     results = RECORD, report.IMAGES, report.CLASSES, report.NOT_AUDITED, PAGE, *PASS_LISTS, pass_list.SETS
     is_an_audit = record_in(out / RECORD).keys() == {"checkpoint", "data_path"}

@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def pack(sources: list[Source], landmarks: Landmarks | None, workers: Workers, max_damaged: float, work: Path) -> str:
-    """Records need class numbers, and those are known only once every label is. So the images wait in pieces."""
+    """Packs the sources, and gives a summary. Images wait in pieces until all labels are known and numbered."""
     pieces: list[Path] = []
     sets, sizes, left_out, encoded_anew = [], Counter[tuple[int, int]](), 0, 0
     with open(work / LEFT_OUT, "w", encoding="utf-8", errors="backslashreplace") as log:
@@ -121,7 +121,7 @@ def make_pieces(
 
 
 def drain(pieces: list[Path]) -> Iterator[bytes]:
-    """Deleting each piece when it is read means that the disk needs room for the set only once."""
+    """The pieces' images. Each piece is deleted once it is read, so the disk needs room for the set only once."""
     for piece in pieces:
         yield from images_in(piece)
         piece.unlink()
@@ -129,7 +129,7 @@ def drain(pieces: list[Path]) -> Iterator[bytes]:
 
 @contextmanager
 def killed_on_failure(workers: set[BaseProcess]) -> Iterator[None]:
-    """A DataLoader would wait for each worker to finish its shard."""
+    """Kills the workers on an error, since a DataLoader would wait for each to finish its shard."""
     try:
         yield
     except BaseException:

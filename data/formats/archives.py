@@ -14,11 +14,11 @@ from .reid import reid_layout
 WEBDATASET, ZIP, PARQUET = "WebDataset", "zip", "Parquet"
 ENDINGS = {".tar": WEBDATASET, ".tar.gz": WEBDATASET, ".tgz": WEBDATASET, ".zip": ZIP, ".parquet": PARQUET}
 UNFINISHED = "unfinished.partial"  # the folder inside --out in which tools/prepare.py works
-_MOST_PICTURES = 10  # that illustrate a README
+_MOST_PICTURES = 10  # a folder of archives may have this many, to illustrate its README
 
 
 def ending_of(name: str) -> str:
-    """Empty if it is not an archive's."""
+    """An archive's extension as the name spells it, or "" for any other file."""
     return next((name[-len(ending) :] for ending in ENDINGS if name.lower().endswith(ending)), "")
 
 
@@ -27,7 +27,7 @@ def kind_of(path: Path) -> str:
 
 
 def find_archives(path: Path) -> tuple[list[Path], list[str]]:
-    """The archives at or under `path`, and the other files. A set of images has none, whatever lies about in it."""
+    """The archives at or under `path`, and the other files. Both are empty if `path` is a set of images."""
     if not path.is_dir():
         return [path] if kind_of(path) else [], []
     if os.path.isfile(path / "train.rec") or reid_layout(path):
@@ -65,7 +65,7 @@ def require_packed(path: Path) -> None:
 
 
 def _files(folder: str, visited: set[str]) -> Iterator[str]:
-    """Unsorted, so that a set of millions of folders shows its first images at once."""
+    """All visible files under a folder, unsorted, so that a huge set shows its first images at once."""
     if os.path.realpath(folder) in visited:
         return
     visited.add(os.path.realpath(folder))

@@ -16,7 +16,7 @@ from ..columns import CAMERAS
 
 FOLDER = "folder"  # as a label, unless a column has that title: each image's own folder
 OWN_TABLE = "write a CSV as docs/own-table.md shows"
-Lines = dict[str, tuple[object, str]]  # of a description to complete: keys, each with a value and a hint
+Lines = dict[str, tuple[object, str]]  # a description's keys to offer, each with a value and a hint
 Rows = dict[str, list[str]]  # the values to keep in some columns
 
 _BOXES = (("x1", "y1", "x2", "y2"), ("x", "y", "w", "h"), ("xywh",), ("xyxy",), ())
@@ -37,7 +37,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
 
 @dataclass
 class Description:
-    """A set that is named directly has only its `path`."""
+    """How to read a set: the keys of a .toml, or only `path` if the set was named directly."""
 
     path: Path
     images: str | None = None  # a folder, or a template over the columns
@@ -58,7 +58,7 @@ class Description:
 
     @property
     def folder(self) -> Path:
-        """From which its paths count."""
+        """The folder from which the description's paths count."""
         return (self.file or self.path).parent
 
     @property
@@ -79,7 +79,7 @@ class Description:
                 raise UserError(f"{self.file}: {key} means nothing for {self.path}, which is {kind}: remove that line")
 
     def incomplete(self, cause: str, lines: Lines) -> UserError:
-        """An error that ends in a description to paste: this one, with those `lines`."""
+        """An error that ends in a .toml to paste: this description, with `lines` added."""
         known: Lines = {key: (value, "") for key in _TYPES if (value := getattr(self, key)) != getattr(_BARE, key)}
         known["path"] = os.path.abspath(self.path), ""
         if self.images:
@@ -96,7 +96,7 @@ _BARE = Description(Path())
 
 
 def describe(path: Path) -> Description:
-    """Of a .toml, or of the set itself."""
+    """Reads and checks a .toml. Any other path gives a description that has only that path."""
     _require_exists(path, "check the path")
     if path.suffix.lower() != ".toml" or path.is_dir():
         return Description(path)

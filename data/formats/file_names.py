@@ -24,14 +24,14 @@ Named = tuple[str | None, str | None]  # identity, camera
 
 
 def is_hidden(path: str) -> bool:
-    """Whether any part of it is a dot file, or a folder that macOS or a NAS adds."""
+    """Whether any part of the path is a dot file, or a folder that macOS or a NAS adds."""
     if "/" in path:
         return any(is_hidden(part) for part in path.split("/") if part not in (".", ".."))
     return path.startswith((".", "__MACOSX", "@eaDir"))
 
 
 def list_folder(folder: str | Path) -> Iterator[os.DirEntry[str]]:
-    """Unsorted, so that a folder of millions shows its first entries at once."""
+    """A folder's entries, unsorted, so that a folder of millions shows its first ones at once."""
     try:
         with os.scandir(folder) as entries:
             yield from entries
@@ -40,7 +40,7 @@ def list_folder(folder: str | Path) -> Iterator[os.DirEntry[str]]:
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
-    """Or a link to one. `entry.is_dir` would raise for a link that leads in a circle."""
+    """Whether an entry is a folder or a link to one. `entry.is_dir` would raise for a circular link."""
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
@@ -50,7 +50,7 @@ def is_a_run(names: Container[str]) -> bool:
 
 
 def look_into(folder: Path, most: int | None = None) -> tuple[list[str], list[str]]:
-    """The visible folders and files among its first entries, sorted. One that can't be listed seems empty."""
+    """The visible subfolders and files among the first `most` entries, sorted. An unreadable folder has none."""
     folders, files = list[str](), list[str]()
     with suppress(UserError):
         for entry in islice(list_folder(folder), most):
@@ -60,7 +60,7 @@ def look_into(folder: Path, most: int | None = None) -> tuple[list[str], list[st
 
 
 def parse_name(path: str, pattern: str | None = None) -> Named:
-    """By a description's `name_pattern`, or else as the re-identification sets name their files."""
+    """The identity and camera in a file's name, by `pattern`, or else as Market-1501 or MSMT17 spell them."""
     name = path.rpartition("/")[2]
     if pattern:
         groups = match.groupdict() if (match := re.search(pattern, name)) else {}
@@ -70,7 +70,7 @@ def parse_name(path: str, pattern: str | None = None) -> Named:
 
 
 def disagreement(folders: Sequence[str], identities: Sequence[str | None]) -> str:
-    """Empty if the folders group the images as their names do."""
+    """A phrase saying that folders and file names group the images differently, or "" if they agree."""
     both = {pair for pair in zip(folders, identities, strict=True) if pair[1] is not None}
     by_folder, by_name = (len(set(side)) for side in zip(*both, strict=True)) if both else (0, 0)
     if len(both) == by_folder == by_name:
@@ -83,7 +83,7 @@ def names_a_part(folder: str) -> bool:
 
 
 def recurring_folders(folders: Collection[str]) -> str:
-    """Of distinct folders such as day/ada: the inner names that every outer folder has, if those are most of them."""
+    """A phrase saying that most inner folders recur under each outer one, as in day/ada and night/ada; or ""."""
     nested, inner = [folder.rpartition("/") for folder in folders if "/" in folder], dict[str, set[str]]()
     if 2 * len(nested) <= len(folders):
         return ""
@@ -96,7 +96,7 @@ def recurring_folders(folders: Collection[str]) -> str:
 
 
 def pattern_for(name: str) -> tuple[str, str]:
-    """For a refusal: a name_pattern that fits that file's name, and its hint."""
+    """A name_pattern that fits this file's name, and a hint, for a refusal to offer."""
     stem = name.rpartition("/")[2].rpartition(".")[0]
     identity = "[^_]+(?=_)" if "_" in stem[1:] else f".{{{(len(stem) + 1) // 2}}}"
     taken = re.search(identity, stem)

@@ -144,6 +144,6 @@ def _scan(description: Description, class_depth: int) -> Index:
 
 
 def _is_flat_and_named(root: Path) -> bool:
-    """As a part of Market-1501 is."""
+    """Whether the folder holds no subfolders, but images whose names give identities, as in Market-1501."""
     folders, files = look_into(root)
     return set(folders) <= {"runs"} and any(parse_name(name)[0] for name in files)

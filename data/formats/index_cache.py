@@ -38,12 +38,12 @@ class Index:
     watched: Names  # the files and folders whose change outdates this
     notes: Names  # what the scan passed over
     columns: Columns = field(default_factory=Columns)
-    root: str = ""  # from which the paths count, if the scan had to find that
+    root: str = ""  # the folder from which the paths count, if the scan had to find that
     source: str = ""  # of the labels
     checksums: np.ndarray | None = None  # [N], if the scan read the images anyway
-    checksum_cache: Path | None = None  # for the others, which are read only when a run needs them
+    checksum_cache: Path | None = None  # the file for checksums that are read later
     boxes: np.ndarray | None = None  # [N, 4]
-    num_queries: int = 0  # which come first, if the rest is their gallery
+    num_queries: int = 0  # the first images, if the rest are their gallery
     has_camera_column: bool = False
 
     def files(self, root: str | None = None) -> ImageFiles | CroppedImages:
@@ -79,7 +79,7 @@ def cached_index(source: Path, settings: object, scan: Callable[[], Index]) -> I
 
 
 def _stamps(paths: Iterable[str]) -> np.ndarray:
-    """[N, 4]. Tools such as rsync and tar set the time of modification back, but never that of the last change."""
+    """Each path's ctime, mtime, size and inode [N, 4]. rsync and tar set the mtime back, but never the ctime."""
 
     def stamp(path: str) -> tuple[int, ...]:
         try:

@@ -11,7 +11,7 @@ def manifest_of(file: Path) -> Path:
 
 
 def joined_set_names(file: Path) -> list[str]:
-    """As `Labelled.set_names`."""
+    """The `Labelled.set_names` that are stored beside a table or a .rec, if any."""
     try:
         return list(map(str, json.loads(manifest_of(file).read_bytes()).get("sets", [])))
     except FileNotFoundError:

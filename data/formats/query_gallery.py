@@ -14,7 +14,7 @@ JUNK = "-1"
 
 
 def query_and_gallery(source: Path, both: Labelled, num_queries: int) -> QueryGallery:
-    """The queries come first in `both`."""
+    """A validation set in which the first `num_queries` images of `both` search the rest."""
     is_junk = np.array([name == JUNK for name in both.class_names])
     identities, cameras = np.where(is_junk[both.labels], -1, both.labels), both.cameras
     uses_cameras = cameras is not None and bool(0 <= cameras.min() < cameras.max())
@@ -29,6 +29,6 @@ def query_and_gallery(source: Path, both: Labelled, num_queries: int) -> QueryGa
 
 
 def _fingerprint(images: Images, index: int) -> tuple:
-    """Equal for a query and its own copy in the gallery."""
+    """A key that is equal for a query and its own copy in the gallery."""
     path = images.name(index)
     return os.path.basename(path), os.path.getsize(path) if os.path.exists(path) else -1, *box_of(images, index)

@@ -43,7 +43,7 @@ def open_validation_set(path: Path, class_depth: int = 1) -> ValidationSet:
 def open_images(
     path: Path, inside: str = "", is_wanted: Callable[[str], bool] = is_image_name
 ) -> tuple[ImageFiles | CroppedImages, Columns]:
-    """To embed: all under a folder, or under that folder `inside` it; or all that a table lists."""
+    """Images that need no labels: all under a folder or its subfolder `inside`, or all that a table lists."""
     description = describe(path)
     place = description.path
     images: ImageFiles | CroppedImages

@@ -49,7 +49,7 @@ class Records:
         return f"the record at byte {self.offsets[index]} of {self.path}"
 
     def keys(self) -> np.ndarray:
-        """A record has no name, so its length stands for one."""
+        """As `image_keys`. A record has no name, so its length stands in."""
         lengths = np.diff(self.offsets, append=os.path.getsize(self.path)).astype(np.uint32)
         return np.column_stack([np.zeros_like(lengths), lengths])
 
@@ -79,7 +79,7 @@ def read_recordio(path: Path) -> Labelled:
 
 
 def image_record(key: int, label: int, encoded: bytes) -> bytes:
-    """As MXNet writes it: cut wherever the payload holds the magic at a multiple of four bytes."""
+    """One record's bytes. As in MXNet, it is cut wherever the payload holds the magic at a multiple of four."""
     payload = _HEADER.pack(0, label, key, 0) + encoded
     parts, start, found = [], 0, -1
     while (found := payload.find(_MAGIC, found + 1)) >= 0:
@@ -125,7 +125,7 @@ def _parse(payload: bytes) -> tuple[float, int]:
 
 
 def _read_idx(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Keys and offsets."""
+    """The records' keys and offsets, from a train.idx."""
     keys, offsets = array("q"), array("q")
     try:
         with open(path, encoding="utf-8-sig") as file:

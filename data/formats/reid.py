@@ -33,7 +33,7 @@ class Shot(NamedTuple):
 
 
 def reid_layout(root: Path, described: Description | None = None) -> tuple[str, str, str] | None:
-    """The layout whose query and gallery are there, or whose training part is and has a telling name."""
+    """The names of a re-ID root's training, query and gallery parts, or None if `root` is no such root."""
     if not (os.path.isdir(root) and os.access(root, os.R_OK)):
         return None
     parts = {part for layout in LAYOUTS for part in layout}
@@ -75,7 +75,7 @@ def _labelled(root: Path, shots: list[Shot], source: str = "") -> Labelled:
 
 
 def _read_part(root: Path, part: str, description: Description) -> tuple[list[Shot], str]:
-    """Also where the identities come from."""
+    """The images of one part, and a phrase that says where their identities come from."""
     if part.endswith(".txt"):
         return _read_msmt17_list(root, part), part
     pattern, label = description.name_pattern, description.label

@@ -22,7 +22,7 @@ from .verification_bin import read_bin
 
 
 def open_gallery(path: Path, class_depth: int = 1) -> Labelled:
-    """Of a set that has a query and a gallery, it is that gallery."""
+    """Any labelled set, or only the gallery part of a set that has a query and a gallery."""
     description = describe(path)
     place, layout = description.path, reid_layout(description.path, description)
     if place.suffix.lower() == ".bin" or is_ijb(place) or (place.is_file() and is_image_name(place.name)):
@@ -37,7 +37,7 @@ def open_gallery(path: Path, class_depth: int = 1) -> Labelled:
 
 
 def open_queries(paths: list[Path]) -> tuple[Images, Columns]:
-    """Image files, or all the images of one set. Of a set that has a query and a gallery, they are its queries."""
+    """Image files, or all the images of one set, or only the queries of a set that has a query and a gallery."""
     if len(paths) == 1 and (paths[0].is_dir() or not _is_photo(paths[0].name)):
         description = describe(paths[0])
         place, layout = description.path, reid_layout(description.path, description)
@@ -55,7 +55,7 @@ def open_queries(paths: list[Path]) -> tuple[Images, Columns]:
 
 
 def open_strangers(path: Path, class_depth: int = 1) -> Labelled:
-    """With whatever names they have, which tell whether they are enrolled, or were trained on."""
+    """A set of strangers, with any names that it has, by which enrolled or trained ones are recognised."""
     description = describe(path)
     if reid_layout(description.path, description):
         return open_gallery(path, class_depth)
@@ -63,7 +63,7 @@ def open_strangers(path: Path, class_depth: int = 1) -> Labelled:
 
 
 def partly_named(images: Images, names: Iterable[str], columns: Columns) -> Labelled:
-    """An image whose name is empty is an identity of its own."""
+    """A labelled set in which each image with an empty name is an identity of its own."""
     return Labelled(images, *number_classes(name or f"({index})" for index, name in enumerate(names)), columns)
 
 
@@ -73,7 +73,7 @@ def _all_images(path: Path, purpose: Literal["the queries", "the strangers"], cl
     if place.suffix.lower() == ".bin" and place.is_file():
         images = read_bin(place).images
         return partly_named(images, [""] * len(images), Columns())
-    if is_recordio(place) or (place.is_file() and kind_of(place)):  # the second is refused, with the way to pack it
+    if is_recordio(place) or (place.is_file() and kind_of(place)):  # an archive is refused there
         return open_training_set(path)
     if _is_table(place):
         found = read_table_to_search(description, purpose)
@@ -107,7 +107,7 @@ def _name_in(path: str, description: Description, class_depth: int) -> str:
 
 
 def _is_photo(name: str) -> bool:
-    """Also in a format that we don't read, so that such a query is listed as damaged and is not lost."""
+    """Whether a name is an image's. Formats that we can't read count, so that such a query is reported."""
     return is_image_name(name) or name.lower().endswith(UNREAD_EXTENSIONS)
 
 

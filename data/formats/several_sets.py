@@ -1,4 +1,4 @@
-"""A folder whose subfolders are sets, or parts of one, is not a set with those as its classes."""
+"""Refuses a folder whose subfolders are whole sets, cameras or parts such as train/, and not classes."""
 
 import re
 from contextlib import suppress
@@ -23,7 +23,7 @@ def require_one_set(description: Description, class_depth: int) -> None:
     folders, files = _entries(root)
     if len(folders) > _MOST_SETS:
         return
-    is_deeper = class_depth > 1 or bool(description.label)  # so the user has looked at it
+    is_deeper = class_depth > 1 or bool(description.label)  # then the user has chosen the level
     tables = [name for name in files if name.lower().endswith(_TABLES) and not name.lower().startswith(_NO_TABLES)]
     tables.sort(key=lambda name: (not _names_images(root / name), "train" not in name.lower()))
     sets = [name for name in folders if reid_layout(root / name) or (root / name / "train.rec").exists()]
@@ -72,7 +72,7 @@ def _are_parts(folders: list[str], least: int) -> bool:
 
 
 def _has_parts_with_identities(folder: Path) -> bool:
-    """One identity may have a train/ and a test/ of its own, which hold only images."""
+    """Whether a folder has a train/ and a test/ with subfolders. One identity's would hold only images."""
     inner = _entries(folder)[0]
     return _are_parts(inner, least=2) and any(_entries(folder / name)[0] for name in inner)
 

@@ -25,7 +25,7 @@ class _Dtype:
             raise ValueError(f"it holds an array of type {self.code!r}")
 
     def __setstate__(self, state: object) -> None:
-        """The byte order: zero and not zero are the same in either."""
+        """Ignores the byte order, which can't change whether a flag is zero."""
 
 
 class _Array:

@@ -30,7 +30,7 @@ class TrainedRun:
     centers: Tensor  # [C, K, D] of unit length, on the host
 
     def open_data(self, paths: Sequence[str] | None, class_depth: int | None) -> data.Labelled:
-        """The run's own by default. Classes that --min_images or --hold_out dropped stay, so that they are counted."""
+        """The sets at `paths`, or the run's own, with the classes that --min_images or --hold_out dropped."""
         lost = [path for path in self.options.data_paths if not Path(path).exists()]
         if lost and not paths:
             raise UserError(f"the run's data, {lost[0]}, is no longer there: name it by --data_path")
@@ -75,7 +75,7 @@ def read_run(path: Path) -> TrainedRun:
 
 @dataclass
 class Features:
-    """Sorted by class: row i belongs to image `indices[i]` of the data.
+    """The images' features, sorted by class: row i belongs to image `indices[i]` of the data.
 
     The rows wait in a nameless file, because a large set's don't fit into memory.
     """
@@ -96,7 +96,7 @@ class Features:
 
 
 def compute_features(dataset: data.Labelled, labels: np.ndarray, embedder: Embedder, folder: Path) -> Features:
-    """Of the sound images whose label is not -1. `folder` lends the room."""
+    """Embeds the readable images whose label is not -1, into a temporary file in `folder`."""
     order = np.argsort(labels, kind="stable")[np.count_nonzero(labels < 0) :]
     damaged = data.DamagedImages("audited", most_named=_MOST_NAMED)
     embedded = embedder.batches(dataset.images, dataset.columns, order, damaged)

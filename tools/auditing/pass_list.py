@@ -27,7 +27,7 @@ SETS = manifest_of(Path(TABLE)).name
 
 
 def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], out: Path) -> Path:
-    """`indices` are ascending. It gives the path to train on."""
+    """Writes the images at the ascending `indices` as a set, and gives the path to train on."""
     images = ChosenImages(data.images, indices)
     passed = replace(data, images=images, labels=data.labels[indices], columns=data.columns.rows(indices))
     if others := [title for title in data.columns if title != CAMERAS]:
@@ -62,7 +62,7 @@ def _rows(passed: Labelled) -> Iterator[Row]:
 
 
 def _reads_back(table: Path, passed: Labelled) -> bool:
-    """The table reader drops labels such as NA, trims spaces, joins 7 with 7.0, and more. So ask it."""
+    """Whether the table reads back unchanged. The reader drops labels such as NA, joins 7 with 7.0, and more."""
     try:
         with redirect_stderr(io.StringIO()):
             read = open_training_set(table)
@@ -76,7 +76,7 @@ def _reads_back(table: Path, passed: Labelled) -> bool:
 
 
 def _select_records(rec: Path, offsets: np.ndarray, folder: Path) -> None:
-    """A train.idx that lists only these, beside links to the set. The link to the records comes last."""
+    """Writes a train.idx of only these offsets, beside links to the set. The link to the records comes last."""
     folder.mkdir()
     write_durably(folder / "train.idx", (b"%d\t%d\n" % each for each in enumerate(offsets)))
     link = folder / "train.rec"

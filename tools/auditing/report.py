@@ -22,7 +22,7 @@ WORST_IMAGES, WORST_CLASSES, SAMPLES = 100, 40, 40
 @dataclass
 class Findings:
     data: Labelled
-    names: list[str]  # of the run's classes, which all the class numbers below count
+    names: list[str]  # of the run's classes, by the class numbers in the fields below
     features: Features
     scores: ImageScores
     pairs: list[Pair]
@@ -34,7 +34,7 @@ class Findings:
 
     @cached_property
     def box_title(self) -> list[str]:
-        """Only a set with boxes has that column."""
+        """The title of the box's column, or nothing for a set without boxes."""
         return ["box"] if has_boxes(self.data.images) else []
 
     def box(self, index: int) -> list[str]:

@@ -21,14 +21,14 @@ from .features import BLOCK_ROWS, Features
 
 SAME_ABOVE = 0.7  # the corrected cosine between two classes' mean features
 DIFFERENT_BELOW = 0.8  # between the means of a class's two groups; high, because training has pulled them together
-PARTNERS = 5  # that are looked at for each class
+PARTNERS = 5  # the nearest classes that each is compared with
 LEAST_GROUP = 3  # images
 _ROUNDS = 6
 
 
 @dataclass
 class ImageScores:
-    """Each is [M], in the order of `Features`."""
+    """Arrays [M] with a value for each row of `Features`."""
 
     cosine: np.ndarray  # to the centre of the image's label
     nearest: np.ndarray  # the nearest other class
@@ -53,7 +53,7 @@ def dominant_centers(features: Features, centers: Tensor) -> Tensor:
 
 
 def score_images(features: Features, centers: Tensor, devices: Sequence[torch.device]) -> ImageScores:
-    """`centers` is [C, D]."""
+    """Each image's cosine to its own centre and to the nearest other one, among `centers` [C, D]."""
     search, count = ClassSearch(centers, devices), len(features.labels)
     scores = ImageScores(np.empty(count, np.float32), np.empty(count, np.int32), np.empty(count, np.float32))
     with progress(desc="comparing with all classes", total=count, unit=" images") as bar:
@@ -79,7 +79,7 @@ class Mixed(NamedTuple):
 
 
 def find_pairs(features: Features, devices: Sequence[torch.device]) -> list[Pair]:
-    """The most alike first."""
+    """The pairs of classes that are probably one identity, the most alike first."""
     present = np.unique(features.labels)
     if len(present) < 2:
         return []
@@ -140,7 +140,7 @@ def _cosine_within(sums: Tensor, sizes: Tensor) -> Tensor:
 
 
 def _two_means(rows: Tensor, classes: Tensor) -> Tensor:
-    """[n] each image's side in its class. It starts from a cut across the class's first principal axis."""
+    """Splits each class in two by k-means, from a cut across its first principal axis. Gives each row's side [n]."""
     centered = rows - (_sums(rows, classes) / classes.bincount()[:, None])[classes]
     lengths = torch.randn(len(rows), generator=torch.Generator().manual_seed(0))
     for _ in range(_ROUNDS):  # power iteration
@@ -154,7 +154,7 @@ def _two_means(rows: Tensor, classes: Tensor) -> Tensor:
 
 
 def _sums(rows: Tensor, classes: Tensor) -> Tensor:
-    """[c, D], for ascending `classes` [n] that count from 0."""
+    """The sum [c, D] of each class's rows, for ascending `classes` [n] that count from 0."""
     return rows.new_zeros(int(classes[-1]) + 1, rows.shape[1]).index_add_(0, classes, rows)
 
 

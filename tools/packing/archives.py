@@ -32,8 +32,8 @@ class Sample:
     encoded: bytes
     label: str
     camera: str | None = None
-    checksum: int = 0  # if its source knows it by other content than `encoded`
-    is_crop: bool = False  # to a description's box
+    checksum: int = 0  # of the original, if `encoded` is a crop or was packed before
+    is_crop: bool = False  # whether it was cropped to a description's box
 
 
 @dataclass
@@ -54,7 +54,7 @@ Entry = Sample | LeftOut | Stray
 
 
 def unreadable(path: Path, cause: object) -> UserError:
-    """Nobody can tell how many images are lost with it, so no limit on their share lets it pass."""
+    """The error for a damaged archive. It ends the run, since nobody can tell how many images are lost."""
     cause = getattr(cause, "strerror", None) or " ".join(str(cause).split())
     return UserError(f"{path} is cut off or can't be read ({cause}): fetch it again, or move it away")
 
@@ -105,7 +105,7 @@ def _members(path: Path) -> Iterator[tuple[str, bytes | None]]:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             with tarfile.open(fileobj=file, mode="r:") as tar:
                 while member := tar.next():
-                    tar.members.clear()  # type: ignore[attr-defined]  # it keeps every header
+                    tar.members.clear()  # type: ignore[attr-defined]  # tarfile keeps every header
                     if not member.isdir():
                         content = tar.extractfile(member) if member.isfile() and member.size <= MAX_BYTES else None
                         yield member.name, content.read() if content else None
@@ -163,7 +163,7 @@ def _read_zip(path: Path, class_depth: int) -> Iterator[Entry]:
 
 
 def _name(member: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 without saying so, and some programs on Windows write backslashes."""
+    """A member's path, also where macOS wrote UTF-8 without saying so, or Windows wrote backslashes."""
     name = member.filename if member.flag_bits & _IS_UTF_8 else os.fsdecode(member.orig_filename.encode("cp437"))
     return name.replace("\\", "/").removeprefix("./").lstrip("/")
 

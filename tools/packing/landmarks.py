@@ -50,7 +50,7 @@ class Landmarks:
         for line_numbers, cells in table.chunks(may_end_early=True):
             for line, image, *point in zip(line_numbers, cells[name], *(cells[i] for i in numbers[:10]), strict=True):
                 found = [to_number(cell, table.separator) for cell in point]
-                if not JUNK.issuperset(compress(point, map(math.isnan, found))):  # which marks a detector's failure
+                if not JUNK.issuperset(compress(point, map(math.isnan, found))):  # NaN or NA marks a failed detection
                     raise UserError(f"{path}, line {line}: {_EXPECTED}; correct that line")
                 hashes.append(_hash(_plain(image)))
                 points.extend(found)
@@ -80,7 +80,7 @@ class Landmarks:
         return None
 
     def require_one_image_a_row(self, rows: np.ndarray, checksums: np.ndarray) -> None:
-        """A bare 0001.jpg would give one face's landmarks to an image in every folder."""
+        """Refuses a line that several images match, as a bare 0001.jpg would in every folder."""
         earlier = self._users[rows]
         self._users[rows] = checksums
         clashes = rows[((earlier != 0) & (earlier != checksums)) | (self._users[rows] != checksums)]
@@ -112,7 +112,7 @@ def _is_title(cell: str) -> bool:
 
 
 def _columns(table: Table) -> tuple[int, list[int]]:
-    """Of the name, and of the points: by their titles, or else the columns of numbers in their order."""
+    """The column of names, and the columns of points: by their titles, or else those of numbers in their order."""
     columns = range(table.width)
     name = min(columns, key=lambda i: (not is_image_name(table.top[0][i]), table.titles[i] not in IMAGES))
     has_more_points = any(re.fullmatch("x_?6", title) for title in table.titles)

@@ -42,12 +42,12 @@ def unfinished(out: Path) -> Iterator[Path]:
         finally:
             shutil.rmtree(work, ignore_errors=True)
             if is_new:
-                with suppress(OSError):  # it holds the set
+                with suppress(OSError):  # it is not empty if the packing succeeded
                     out.rmdir()
 
 
 def write_set(work: Path, data: Labelled, images: Iterable[bytes], size: tuple[int, int]) -> None:
-    """`images` stands in for `data.images`. Without InsightFace's float32 header, its readers take every key."""
+    """Writes `images` with the labels of `data`. There is no header record, so InsightFace reads every key."""
     if len(data.class_names) > MOST_CLASSES:
         cause = f"RecordIO's float32 labels can tell only {MOST_CLASSES:,} classes apart"
         raise UserError(f"--data_path has {len(data.class_names):,} classes, and {cause}: pack it in several parts")

@@ -30,12 +30,12 @@ from .landmarks import Landmarks
 from .sources import Job, Source
 
 _MOST_NAMED = 20  # on the terminal
-_HOPELESS = 1000  # images left out before the first good one
+_HOPELESS = 1000  # packing gives up if this many images fail before one is good
 
 
 @dataclass
 class Piece:
-    """What became of a job."""
+    """The labels, checksums and losses of one job's images, whose bytes are in a file."""
 
     labels: Column = field(default_factory=Column)
     cameras: Column = field(default_factory=Column)
@@ -55,7 +55,7 @@ class PieceMaker(Dataset):
     landmarks: Landmarks | None
 
     def __getitem__(self, request: tuple[Path, Job]) -> Piece | UserError | OSError:
-        """An error is returned, because a DataLoader would put a traceback into its message."""
+        """Writes a job's images to a file. It returns an error, since a DataLoader would add a traceback to it."""
         path, job = request
         piece = Piece()
         try:
@@ -95,7 +95,7 @@ class PieceMaker(Dataset):
         return Sample(name, path, encoded, label, self.data.camera_name(index), known, is_crop)
 
     def _add(self, sample: Sample, piece: Piece) -> bytes:
-        """The bytes for its record."""
+        """Checks and aligns an image, notes it in `piece`, and gives the bytes for its record."""
         image, encoded = decode(sample.encoded, sample.name), sample.encoded
         if self.landmarks:
             image = _aligned(image, sample, self.landmarks, piece)
@@ -135,7 +135,7 @@ def _aligned(image: Image.Image, sample: Sample, landmarks: Landmarks, piece: Pi
 
 
 class Tally:
-    """What the pieces of one set add up to, and whether too much of it is lost."""
+    """Adds up the pieces of one set, and refuses the set if too much of it is lost."""
 
     def __init__(self, source: Source, max_damaged: float, log: TextIO) -> None:
         self._source, self._log = source, log
@@ -165,7 +165,7 @@ class Tally:
             self.left_out.require_few(self.seen, round_up=False)
 
     def finish(self) -> Labelled:
-        """The labels, names and cameras of the images in the pieces. Its `images` has only their checksums."""
+        """The labels, names and cameras of all the pieces, as a set whose `images` have only checksums."""
         path, known = self._source.path, self._source.class_names
         if self._strays:
             note(f"{path}: passed over {self._strays:,} hidden, stray or non-image files, such as {self._a_stray}")

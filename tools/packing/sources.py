@@ -39,7 +39,7 @@ class Reading:
 
 
 def open_sources(paths: Sequence[Path], reading: Reading) -> list[Source]:
-    """Archives of one kind that are named side by side in one folder, as by shards/*.tar, are one set."""
+    """A source for each path. Archives of one kind from one folder, as in shards/*.tar, are one source."""
     groups: dict[object, list[Path]] = {}
     seen: set[Path] = set()
     for path in paths:

@@ -42,14 +42,14 @@ class _Choice(NamedTuple):
     data: Labelled
     left_out: dict[str, np.ndarray]  # by the reason, [C] which identities
     doubtful: np.ndarray | None = None  # [C] which have only the number of an enrolled or a trained one
-    why_not_held_out: str = ""  # if the gallery's own serve in their place
+    why_not_held_out: str = ""  # if the gallery's own identities serve instead
 
     def usable(self) -> np.ndarray:
-        """The indices of the other identities' images."""
+        """The indices of the images whose identities are not left out."""
         return np.flatnonzero(~np.any(list(self.left_out.values()), axis=0)[self.data.labels])
 
     def without(self) -> str:
-        """Those that are left out, in words."""
+        """A phrase that counts the identities which are left out, or ""."""
         parts = [
             f"the {which.sum():,} that {reason} (such as {str(self.data.class_names[int(which.argmax())])!r})"
             for reason, which in self.left_out.items()
@@ -60,7 +60,7 @@ class _Choice(NamedTuple):
 
 @dataclass
 class Calibration:
-    """It keeps the strangers' vectors, so that a gallery which has changed gets its threshold without their images."""
+    """Works out a gallery's threshold. It keeps the strangers' vectors, to do so again when the gallery changes."""
 
     model: Model
     fpir: float | None = None
@@ -69,7 +69,7 @@ class Calibration:
     strangers: Labelled | Rows | None = field(default=None, repr=False)  # Rows once they are embedded
 
     def threshold(self, gallery: Labelled, rows: Rows, search: ClassSearch) -> Threshold:
-        """`gallery` has the labels of `rows`, by the search's class numbers."""
+        """The cosine that at most `fpir` of the strangers pass. `gallery` labels `rows` by the search's classes."""
         assert self.fpir is not None
         choice = self.choose(gallery)
         self._print_caveats(choice)
@@ -104,7 +104,7 @@ class Calibration:
         return Threshold(threshold, f"at most {100 * self.fpir:g}% of {sample} pass it; {nearest}")
 
     def choose(self, gallery: Labelled) -> _Choice:
-        """The first source that has enough. It needs no vectors, so it can refuse before a large set is embedded."""
+        """The first source with enough strangers. It embeds nothing, so a refusal comes before that long work."""
         assert self.fpir is not None
         needed, shortfalls, hint, most = strangers_needed(self.fpir), list[str](), "", 0
         for source in (GIVEN,) if self.are_given else (HELD_OUT, OWN):
@@ -127,7 +127,7 @@ class Calibration:
         )
 
     def _others(self, source: str, gallery: Labelled) -> _Choice | str:
-        """Or why there are none. A number alone rules nobody out whom the user has called a stranger."""
+        """The given or held-out strangers, without enrolled and trained ones; or a phrase for why there are none."""
         if self.strangers is None:
             run = self.model.run
             if not (run and run.hold_out and run.data_paths):
@@ -149,7 +149,7 @@ class Calibration:
         return _Choice(source, data, left_out, (like_enrolled | like_trained) & ~(enrolled | trained | namesakes))
 
     def _own(self, gallery: Labelled) -> _Choice | str:
-        """Each is a stranger to the others, unless training has pushed it away from them, or it is one of them."""
+        """The gallery's own identities as strangers to each other; or a phrase for why they can't serve."""
         if len(gallery.class_names) < 2:
             return "the gallery has only one identity"
         if not self._knows_trained_identities():
@@ -160,7 +160,7 @@ class Calibration:
         return _Choice(OWN, gallery, {_TRAINED: trained, _NAMESAKES: namesakes | like_trained, _TWINS: twins})
 
     def _trained_on(self, data: Labelled) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """[C] each: which have images that were trained on; which only such a name; and which only such a number."""
+        """Three masks [C]: the classes with a trained image, with only a trained name, and with only such a number."""
         images, names, numbers = np.zeros((3, len(data.class_names)), bool)
         for known in self._trained:
             comparison = Comparison(data, known)
@@ -191,7 +191,7 @@ class Calibration:
         return [] if path.lower().endswith(".onnx") else trained_identities(path) or []
 
     def _embedded(self, choice: _Choice) -> Rows:
-        """The enrolled ones too, who become strangers if they are removed."""
+        """Embeds the usable strangers, and also the enrolled ones, who become strangers if they are removed."""
         data = choice.data
         wanted = np.union1d(choice.usable(), np.flatnonzero(choice.left_out[_ENROLLED][data.labels]))
         vectors, indices = self.model.embed_set(data.images, data.columns, DamagedImages("used as strangers"), wanted)
@@ -199,7 +199,7 @@ class Calibration:
 
 
 def _why_too_high(threshold: float, vectors: np.ndarray, labels: np.ndarray) -> str:
-    """Nothing if it isn't. One image of each identity, of up to 2,000, stands in for a query. `labels` ascend."""
+    """A phrase for why the threshold seems too high, or "". One image of each identity serves as a query."""
     if threshold >= 1:
         return "the threshold is 1, which no query passes"
     counts = np.bincount(labels)

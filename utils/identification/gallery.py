@@ -35,7 +35,7 @@ class Match(NamedTuple):
 
 
 class Gallery:
-    """A call that is refused changes nothing. Keywords beyond the named ones are the model's inputs, as in `embed`."""
+    """Known identities to search. A refused call changes nothing. Further keywords are the model's inputs."""
 
     def __init__(self, model: Model) -> None:
         self.model, self.calibration = model, Calibration(model)
@@ -44,7 +44,7 @@ class Gallery:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Model) -> "Gallery":
-        """It refuses a model that embeds otherwise than the one which made the gallery."""
+        """Reads a saved gallery, and refuses a model that embeds otherwise than the one which made it."""
         gallery, saved = cls(model), read_gallery(Path(path), model)
         gallery._keep(saved.rows)
         gallery.calibration, gallery._threshold = saved.calibration, saved.threshold
@@ -59,7 +59,7 @@ class Gallery:
         return sorted(self._names)
 
     def add(self, images: ImageList, names: str | Iterable[str], **inputs: Any) -> None:
-        """A name for each image, or one for all. A name that is enrolled already gets more images."""
+        """Enrols images, with a name for each or one for all. A name that is enrolled already gets more images."""
         given, columns = self.model.given(images, inputs)
         names = [names] * len(given) if isinstance(names, str) else list(names)
         if len(names) != len(given):
@@ -70,7 +70,7 @@ class Gallery:
         self.add_set(Labelled(given, *number_classes(names), columns))
 
     def add_set(self, data: Labelled, damaged: DamagedImages | None = None) -> None:
-        """An image that can't be read goes into `damaged`, and is an error without that."""
+        """Enrols a set. An image that can't be read goes into `damaged`, or is an error if that is None."""
         new = self._new_images(data)
         vectors, indices = self.model.embed_set(data.images, data.columns, damaged, new)
         if not len(indices):
@@ -84,7 +84,7 @@ class Gallery:
         self._warn_of_twins(rows.content)
 
     def remove(self, *names: str) -> None:
-        """A name may have its accents in either of Unicode's forms, since macOS stores them apart in a folder's."""
+        """Takes identities out. A name's accents may be in either Unicode form, as macOS decomposes them."""
         composed = {normalize("NFC", name): name for name in self._names}
         gone = {name if name in self._numbers else composed.get(normalize("NFC", name), name) for name in names}
         if absent := gone - self._numbers.keys():
@@ -106,7 +106,7 @@ class Gallery:
         self.calibrate_with(self.recalibrated(fpir, data, unseen))
 
     def recalibrated(self, fpir: float, strangers: Labelled | None, unseen: bool) -> Calibration:
-        """Without `strangers`, the earlier ones serve. It changes nothing yet."""
+        """A copy of the calibration with these settings. Without `strangers`, the earlier ones serve."""
         RATE.require("fpir", fpir)
         calibration = replace(self.calibration, fpir=float(fpir), unseen=unseen or self.calibration.unseen)
         return calibration if strangers is None else replace(calibration, are_given=True, strangers=strangers)
@@ -135,11 +135,11 @@ class Gallery:
         return self._threshold.basis if self.threshold is not None and self._threshold else "none has been set"
 
     def identify(self, images: ImageList, k: int = 5, **inputs: Any) -> list[Match]:
-        """In the order of the images."""
+        """A `Match` for each image, in their order."""
         return self.match(self.model.embed(images, **inputs), k)
 
     def match(self, vectors: np.ndarray, k: int) -> list[Match]:
-        """Of float32 [n, D] of unit length. There are fewer than k candidates only if there are fewer identities."""
+        """A `Match` for each of the float32 `vectors` [n, D] of unit length, with up to k candidates."""
         with self._searching() as search:
             if (threshold := self.threshold) is None:
                 raise UserError("the gallery has no threshold for strangers: call calibrate, or set its threshold")
@@ -154,7 +154,7 @@ class Gallery:
         return matches
 
     def nearest_row(self, name: str, vector: np.ndarray) -> int:
-        """That identity's image which is nearest to the vector."""
+        """The row of the named identity's image that is nearest to the vector."""
         number = self._numbers[name]
         first, end = self._starts[number : number + 2]
         return int(first + (self.rows.vectors[first:end] @ vector).argmax())
@@ -168,7 +168,7 @@ class Gallery:
 
     @contextmanager
     def _searching(self) -> Iterator[ClassSearch]:
-        """The vectors go to the GPUs at the first search after a change."""
+        """The search over the gallery, whose vectors go to the GPUs at its first use after a change."""
         if not self._names:
             raise UserError("the gallery is empty, so nobody can be named: add identities to it")
         try:
@@ -182,7 +182,7 @@ class Gallery:
             raise UserError(f"{cause}: free the GPUs, or name more --gpus") from None
 
     def _new_images(self, data: Labelled) -> np.ndarray:
-        """Without those that are enrolled under the same name, so that a folder which has grown can be added again."""
+        """The indices of the images not yet enrolled under their names, so that a grown folder can be added again."""
         checksums, is_new = image_checksums(data.images), np.ones(len(data.labels), bool)
         shared = np.isin(self.rows.content, checksums) & (self.rows.content != 0)
         enrolled = set(zip(self.rows.content[shared].tolist(), self.rows.names[shared], strict=True))
@@ -193,7 +193,7 @@ class Gallery:
         return np.flatnonzero(is_new)
 
     def _warn_of_twins(self, checksums: np.ndarray) -> None:
-        """Of those images, the ones that have two names. A query ties between them."""
+        """Warns if an image with one of these checksums is enrolled under two names."""
         content, counts = np.unique(self.rows.content, return_counts=True)
         repeated = np.isin(self.rows.content, np.intersect1d(content[(counts > 1) & (content != 0)], checksums))
         first_name, twins = dict[int, str](), dict[str, None]()

@@ -30,7 +30,7 @@ class Saved(NamedTuple):
 
 
 def require_gallery_file(path: Path, model: str, inputs: tuple[str | Path | None, ...] = ()) -> None:
-    """It replaces an earlier gallery, but not other arrays, such as embed.py's."""
+    """Refuses a path whose file is an input or no gallery, such as embed.py's arrays."""
     if path.suffix.lower() != SUFFIX:
         raise UserError(f"--save {path}: end the name in {SUFFIX}")
     require_output_file("--save", path, [model, *inputs])
@@ -41,7 +41,7 @@ def require_gallery_file(path: Path, model: str, inputs: tuple[str | Path | None
 
 
 def saved_names(path: Path) -> set[str]:
-    """For any model. There are none in a file that is missing or damaged."""
+    """The names in a saved gallery, whichever model made it. A missing or damaged file has none."""
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return set(Names(arrays["names"], arrays["names_starts"]))

@@ -31,7 +31,7 @@ class Answers:
 
 
 def write_tables(answers: Answers, out: Path) -> None:
-    """A damaged query has no row in matches.csv, where it would pass for a stranger."""
+    """Writes both tables. A damaged query has no row in matches.csv, where it would look like a stranger."""
     for name, rows in ((MATCHES, _match_rows(answers)), (DAMAGED, [("path", "set", "reason"), *answers.damaged])):
         write_csv(out / name, ([as_text(cell) for cell in row] for row in rows))
 
@@ -49,7 +49,7 @@ def _match_rows(answers: Answers) -> Iterator[Row]:
 
 
 def write_page(answers: Answers, summary: list[str], out: Path, most: int) -> None:
-    """It shows the `most` queries whose cosines are nearest to the threshold."""
+    """Writes the page, with the `most` queries whose cosines are nearest to the threshold."""
     gallery, threshold = answers.gallery, answers.threshold
     closest = np.argsort([abs(match.cosine - threshold) for match in answers.matches], kind="stable")
 

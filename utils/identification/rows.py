@@ -19,7 +19,7 @@ _TEXTS = ("names", "files")
 
 @dataclass(frozen=True)
 class Rows:
-    """A row for each image. It is `Images` too, which reads each from where it lay, to show it on a page."""
+    """A row for each embedded image. As `Images`, it loads each from its original file, to show it on a page."""
 
     vectors: np.ndarray  # float32 [N, D] of unit length
     names: np.ndarray  # [N] of str
@@ -30,7 +30,7 @@ class Rows:
 
     @classmethod
     def of(cls, vectors: np.ndarray, data: Labelled, indices: np.ndarray) -> "Rows":
-        """Those images of the set, which have those vectors."""
+        """The rows of the set's images at `indices`, whose embeddings are `vectors`."""
         files, offsets = np.empty(len(indices), object), np.empty(len(indices), np.int64)
         boxes = np.zeros((len(indices), 4), np.int32)
         for row, index in enumerate(indices.tolist()):
@@ -56,7 +56,7 @@ class Rows:
         return cls(**columns)
 
     def arrays(self, prefix: str) -> dict[str, np.ndarray]:
-        """For a file. Text lies end to end, because an array of objects would be a pickle."""
+        """The arrays to save. Text lies end to end, because an array of objects would be a pickle."""
         arrays = {prefix + name: column for name, column in vars(self).items()}
         for name in _TEXTS:
             packed = Names.pack(arrays[prefix + name])
@@ -89,14 +89,14 @@ class Rows:
         return self._source(index).load(0)
 
     def _source(self, index: int) -> Images:
-        """A set of that one image."""
+        """A set that holds only the image at `index`."""
         if self.offsets[index] >= 0:
             return Records(self.files[index], self.offsets[[index]], self.content[[index]])
         return CroppedImages(ImageFiles("", Names.pack([self.files[index]])), self.boxes[[index]])
 
 
 def in_search_order(rows: Rows) -> tuple[Rows, Sequence[str], np.ndarray]:
-    """With each identity's rows together, and the small identities first. Also their names [C] and starts [C + 1]."""
+    """The rows grouped by identity, the small ones first; and the identities' names [C] and starts [C + 1]."""
     labels, _ = number_classes(rows.names)
     order = np.lexsort([labels, np.bincount(labels)[labels]])
     if (np.diff(order) < 0).any():  # a saved gallery is in order, and needs no copy

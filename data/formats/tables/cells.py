@@ -25,12 +25,12 @@ def is_number(cell: str) -> bool:
 
 
 def to_number(cell: str, separator: str) -> float:
-    """NaN for anything else. In a table that commas split, a comma may mark thousands, so it is no decimal point."""
+    """A cell's number, or NaN. A comma is a decimal point, unless commas separate the table's cells."""
     return float(cell.replace(",", ".")) if is_number(cell) and separator not in cell else np.nan
 
 
 def to_flag(cell: str, is_turned: bool = False) -> bool | None:
-    """Whether a pair matches. A title such as is_different turns 1 and yes around, but not the word same."""
+    """Whether a pair matches, or None if the cell is no flag. `is_turned` inverts 1 and yes, but not "same"."""
     word, number = cell.lower(), to_number(cell, ";")
     if word in YES + NO or number in (-1, 0, 1):
         return (word in YES or number == 1) != is_turned
@@ -60,7 +60,7 @@ def cameras_of(cameras: Column) -> Columns:
 
 
 def column_of(title: str, cells: Column, separator: str, source: object, notes: list[str]) -> Columns:
-    """Numbers, if all its cells are numbers or missing; and otherwise text."""
+    """A column of float32 if all its cells are numbers or missing, and otherwise one of text."""
     rows, texts = cells.numbered()
     numbers = np.array([to_number(text, separator) for text in texts], np.float32)
     others = [text for text in texts.chosen(np.isnan(numbers)) if text not in JUNK]
@@ -82,7 +82,7 @@ def column_of(title: str, cells: Column, separator: str, source: object, notes: 
 
 
 def _respelt(names: list[str], source: object, notes: list[str]) -> dict[str, str]:
-    """Empty, unless two of them are one number, or one text in two Unicode forms."""
+    """Maps each label to one spelling. Empty unless one is spelt twice, as 7 and 7.0 or in two Unicode forms."""
     whole = [name if name.isdecimal() else _WHOLE_NUMBER.sub(r"\1", name) for name in names]
     plain = [normalize("NFKC", name) for name in whole]
     if not (twice := _spelt_twice(names, plain)):

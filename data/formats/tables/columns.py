@@ -1,4 +1,4 @@
-"""The rule of docs/data.md: what each column of a table means, or a refusal with the description that would say it."""
+"""Decides what each column of a table means, as docs/data.md says, or refuses with a description to complete."""
 
 import operator
 import os
@@ -16,8 +16,8 @@ from .table import Table
 from .titles import BOXES, CAMERAS, FLAGS, GALLERY_LABELS, HARMLESS, IMAGES, LABELS, MARKS, SPLITS, is_listed
 
 Purpose = Literal["training", "validation", "embedding", "the gallery", "the queries", "the strangers"]
-NAMED = ("training", "validation", "the gallery")  # for these, every image needs a label
-_WORDS = {  # of a split's rows for each purpose; the first group that the table has counts
+NAMED = ("training", "validation", "the gallery")  # the purposes for which every image needs a label
+_WORDS = {  # the split's values for each purpose; the first group that the table has counts
     "training": (TRAINING[:3], TRAINING),
     "validation": (VALIDATION, TEST),
     "the gallery": (GALLERY[:1], GALLERY, TRAINING),
@@ -36,7 +36,7 @@ class Roles:
 
 
 def image_columns(table: Table) -> list[int]:
-    """Those whose cells have an image's extension, or else name files that exist."""
+    """The columns whose cells have an image's extension, or else name files that exist."""
     description = table.description
     if description.template:
         return []
@@ -68,7 +68,7 @@ def find_columns(table: Table, images: list[int], purpose: Purpose) -> Roles:
         hint = "docs/data.md#boxes has the other forms; with box = {}, the whole photos are used"
         doubts["it has boxes" if box else "four columns of numbers could be a box"] = {"box": (offer, hint)}
     if purpose in ("embedding", "the queries"):
-        label = None  # so that rows without one stay
+        label = None  # so that rows without a label stay
     elif purpose == "the strangers" and not description.label:
         label = next(iter(_titled(table, rest, GALLERY_LABELS)), None)
     elif not (description.label or description.names_identity):
@@ -94,7 +94,7 @@ def find_columns(table: Table, images: list[int], purpose: Purpose) -> Roles:
 
 
 def closed_set_lines(description: Description) -> Lines:
-    """For a refusal: that the test rows search the training rows, if the table has both."""
+    """A description's lines that let test rows search training rows, if the table has both."""
     table = Table(description)
     for column in (i for i in range(table.width) if _is_split(table, i)):
         values, key = _values(table, column), table.key(column)
@@ -104,7 +104,7 @@ def closed_set_lines(description: Description) -> Lines:
 
 
 def label_from_paths(paths: list[str]) -> Lines:
-    """For a refusal, where no column can be the label."""
+    """A description's line that takes the label from the paths, for a table with no column of labels."""
     if paths and len({os.path.dirname(path.replace("\\", "/")) for path in paths}) == 1:
         return {"name_pattern": pattern_for(paths[0])}
     return {"label": (FOLDER, "each image's folder, or a column's title or number")}
@@ -113,7 +113,7 @@ def label_from_paths(paths: list[str]) -> Lines:
 def _label(
     table: Table, images: list[int], columns: list[int], named: set[int], doubts: Doubts, labels: list[str]
 ) -> int | None:
-    """Beside the columns that we list or the description names, just one may be left."""
+    """The label's column: the only one whose meaning is otherwise unknown. If that is unclear, it adds to `doubts`."""
     is_pairs, has_titles = len(images) == 2, any(table.titles)
     wanted = FLAGS if is_pairs else labels
     rest = [i for i in columns if table.titles[i] not in SPLITS and not _is_harmless(table, i)]
@@ -151,7 +151,7 @@ def _label(
 
 
 def _parts(table: Table, splits: list[int], purpose: Purpose, doubts: Doubts) -> list[Where]:
-    """The description's own rows, within the purpose's part of any split that those don't mention."""
+    """The filters for the rows that `purpose` uses, from the description and from any split that it doesn't mention."""
     description = table.description
     where, query = _where(table, description.where), _where(table, description.query)
     gallery = _where(table, description.gallery)
@@ -179,7 +179,7 @@ def _parts(table: Table, splits: list[int], purpose: Purpose, doubts: Doubts) ->
 
 
 def _box(table: Table) -> dict[str, int]:
-    """By the titles of its sides, or a column that has four numbers in each cell."""
+    """The box's columns by side, found by their titles, or as one column with four numbers in each cell."""
     titles = [title.replace("_", "") for title in table.titles]
     for sides, spellings in BOXES.items():
         for endings in map(str.split, spellings):
@@ -194,7 +194,7 @@ def _box(table: Table) -> dict[str, int]:
 
 
 def _box_by_numbers(table: Table, columns: list[int]) -> dict[str, int]:
-    """Four side by side, under titles that we don't list."""
+    """Four adjacent columns of numbers that could be a box, although their titles don't say so."""
     numbers = {i: [to_number(cell, table.separator) for cell in table.column(i) if cell not in JUNK] for i in columns}
     sides = {i for i in columns if sum(numbers[i]) >= 0 and table.titles[i] not in (*LABELS, *IMAGES, "index")}
     for first in sorted(sides, reverse=True):
@@ -205,7 +205,7 @@ def _box_by_numbers(table: Table, columns: list[int]) -> dict[str, int]:
 
 
 def _marked(table: Table, marks: list[int], part: str) -> tuple[object, str]:
-    """With a mark for one part alone, the other rows are the other part."""
+    """A description's `query` or `gallery`, from a column such as is_query. Unmarked rows are the other part."""
     own = _titled(table, marks, MARKS[part])
     column = (own or marks)[0]
     values = [value for value in _values(table, column) if bool(to_flag(value)) == bool(own)]
@@ -223,7 +223,7 @@ def _is_harmless(table: Table, column: int) -> bool:
 
 
 def _has_flags(table: Table, column: int) -> bool:
-    """A few spoilt cells are named later."""
+    """Whether nearly all cells of a column are flags. The few others are refused later, with their line."""
     return list(map(to_flag, table.column(column))).count(None) <= 1 + len(table.top) // 10
 
 
@@ -238,12 +238,12 @@ def _where(table: Table, rows: object) -> Where:
 
 
 def _values(table: Table, column: int) -> list[str]:
-    """From all the rows, in lower case."""
+    """A column's different values over all rows, in lower case."""
     return sorted({cell.lower() for _, cells in table.chunks() for cell in set(cells[column])})
 
 
 def _first_of(values: list[str], *choices: tuple[str, ...]) -> list[str]:
-    """The values among the first of those groups of words that has any."""
+    """The values that are in the first group of `choices` which has any of them."""
     return next(filter(None, ([value for value in values if value in words] for words in choices)), [])
 
 

@@ -53,7 +53,7 @@ def read_table_of_images(description: Description) -> tuple[ImageFiles | Cropped
 
 
 def read_table_to_search(description: Description, purpose: Purpose) -> Labelled:
-    """A gallery, queries or strangers. The last two keep their rows that have no label."""
+    """A table as a gallery, as queries or as strangers. The last two keep their rows that have no label."""
     table = Table(description)
     if read_pairs(table, "training"):
         raise UserError(f"{table.path} holds pairs: name a folder, or a table with one image on each row")

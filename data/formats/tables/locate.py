@@ -15,7 +15,7 @@ _IMAGE_FOLDER = re.compile(r"(ima?ge?s?)([_-].*)?|.*[_-]ima?ge?s?|data|train|tes
 
 
 class Completer:
-    """Gives a name its file's extension, or None if there is no such file. The last one found is tried first."""
+    """Adds its file's extension to a name, or gives None if there is no such file."""
 
     def __init__(self, root: Path) -> None:
         self._root, self._extensions = str(root), [*EXTENSIONS, *map(str.upper, EXTENSIONS)]
@@ -65,7 +65,7 @@ def image_folder(names: Sequence[str], description: Description, notes: list[str
 
 
 def _count_held(folder: Path, names: Sequence[str]) -> int:
-    """0 unless it holds more than half."""
+    """How many of the named images a folder holds, or 0 unless that is more than half."""
     complete, missing = Completer(folder), 0
     for name in names:
         missing += complete(name) is None
@@ -75,7 +75,7 @@ def _count_held(folder: Path, names: Sequence[str]) -> int:
 
 
 def _folders_near(own: Path) -> Iterator[list[Path]]:
-    """In rings. Outside the table's folder only folders with telling names count, since others may be other sets."""
+    """Groups of folders, nearest first. Outside `own`, only names like images/ count, to avoid other sets."""
     yield [own]
     inner = _subfolders(own)
     yield inner
@@ -88,6 +88,6 @@ def _folders_near(own: Path) -> Iterator[list[Path]]:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    """Of a folder with many, which are identities, only those with telling names."""
+    """A folder's subfolders. More than 30 are taken for identities, and only those named like images/ stay."""
     names = [name for name in look_into(folder, most=5000)[0] if not name.startswith("__")]
     return [folder / name for name in names if len(names) <= 30 or _IMAGE_FOLDER.fullmatch(name)]

@@ -24,7 +24,7 @@ _FOLDS = {str(number) for number in range(11)}
 
 
 def read_pairs(table: Table, purpose: Purpose) -> Pairs | None:
-    """None if the table is a list of labelled images."""
+    """The table's pairs, or None if it is a list of labelled images."""
     if pairs := _read_lfw_pairs(table):
         return pairs
     images = image_columns(table)
@@ -77,7 +77,7 @@ def _read_flagged_pairs(table: Table, images: list[int]) -> Pairs:
 
 
 def _read_pairs_on_two_lines(table: Table, image: int, purpose: Purpose) -> Pairs | None:
-    """Both lines end in 0 for two people, and otherwise in 1 or in the number of their fold.
+    """CPLFW's form: both lines of a pair end in 0 for two people, and otherwise in 1 or in their fold's number.
 
     A sorted list of a few classes can look the same, so the file's name or the images' names must say that it is pairs.
     """
@@ -113,7 +113,7 @@ def _read_pairs_on_two_lines(table: Table, image: int, purpose: Purpose) -> Pair
 
 
 def _pairs(table: Table, root: Path, names: Sequence[str], same: Sequence[bool]) -> Pairs:
-    """`names` has two for each pair."""
+    """Finds the images' files, and numbers them. `names` has two for each pair."""
     distinct, complete = sorted(set(names)), Completer(root)
     paths = [complete(name) for name in distinct]
     if None in paths:

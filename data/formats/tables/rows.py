@@ -19,7 +19,7 @@ from .table import Chunk, Table
 
 
 def chosen_rows(table: Table, where: Where, use: str, label: int | None = None) -> Iterator[Chunk]:
-    """A row without a label is passed over too. Among other negative labels, -1 is one more."""
+    """The rows that pass `where` and have a label. The label -1 counts only beside other negative ones."""
     has_negatives = label is not None and any(re.fullmatch(r"-(?!1$)\d+", cell) for cell in table.column(label))
     junk = JUNK - {"-1"} if has_negatives else JUNK
     passed_over: dict[int, Counter[str]] = defaultdict(Counter)
@@ -47,7 +47,7 @@ def chosen_rows(table: Table, where: Where, use: str, label: int | None = None) 
 
 
 class ImagePaths:
-    """Called on a chunk, it gives its images' paths with their extensions. The first chunk shows where they lie."""
+    """Finds the files that a table names. The first chunk decides in which folder they lie."""
 
     def __init__(self, table: Table) -> None:
         self._table, self.root = table, Path()
@@ -55,7 +55,7 @@ class ImagePaths:
         self.watched: dict[str, None] = {}  # paths from `root` that change if the images move or get another extension
 
     def __call__(self, chunk: Chunk, column: int | None) -> list[str]:
-        """Without a `column`, the description's template gives them."""
+        """The chunk's paths with their extensions, from `column`, or else from the description's template."""
         table, (numbers, cells) = self._table, chunk
         names = self._filled(cells) if column is None else cells[column]
         if "\\" in "".join(names):
@@ -86,7 +86,7 @@ class ImagePaths:
 
 
 class _Cell(str):
-    """So that {id:06} pads a number with zeros in front."""
+    """A cell in a template, where {id:06} pads a number with zeros in front."""
 
     def __format__(self, spec: str) -> str:
         return format(int(self), spec) if spec and self.isdecimal() else super().__format__(spec)

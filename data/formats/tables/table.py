@@ -27,7 +27,10 @@ Chunk = tuple[Sequence[int], list[list[str]]]  # the numbers of some lines, and 
 
 
 class Table:
-    """`is_title` knows a header by a cell. `are_paths` says whether texts such as "Ada King/1.jpg" are one cell."""
+    """A text table, whose layout is judged from its first lines.
+
+    `is_title` tells a header by one of its cells. `are_paths` says whether texts like "Ada King/1.jpg" are one cell.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class Table:
         are_paths: Callable[[list[str]], bool] | None = None,
     ) -> None:
         self.description, self.path = description, description.path
-        self.notes: list[str] = []  # for the user, from all that reads this table
+        self.notes: list[str] = []  # to print; every reader of the table adds to them
         self.separator = _separator_of(self.path)
         rows = [list(map(str.strip, row)) for _, row in islice(self._lines(), _TOP)]
         are_paths = are_paths or (lambda starts: bool(folders_holding(starts, description)))
@@ -50,11 +53,11 @@ class Table:
         self._read_top(rows, lambda cell: is_title(cell) or plain_title(cell) in named)
 
     def rows(self) -> Iterator[tuple[int, Row]]:
-        """Each with the number of its line."""
+        """The rows below the header, each with the number of its line."""
         return islice(self._lines(), self._above, None)
 
     def _lines(self) -> Iterator[tuple[int, Row]]:
-        """All that are not blank."""
+        """The cells of each line that is not blank, with the line's number."""
         with _opened(self.path) as file:
             lines = map(str.strip, map(str.expandtabs, file)) if self.separator == " " else file
             reader, number = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True), 0
@@ -86,11 +89,11 @@ class Table:
             self.notes.append(f"{self.path} has {count:,} rows, but announces {self.counts_above[0]:,}: is it cut off?")
 
     def column(self, index: int) -> list[str]:
-        """Its cells at the top of the table."""
+        """A column's cells in the first rows of the table."""
         return [row[index] for row in self.top]
 
     def key(self, index: int) -> str | int:
-        """By which a description names that column."""
+        """What a description calls a column: its title if that is unique, and otherwise its number from 1."""
         return self._header[index] if self.titles[index] and self.titles.count(self.titles[index]) == 1 else index + 1
 
     def name(self, index: int) -> str:
@@ -117,7 +120,10 @@ class Table:
         return row[: self.width] + [""] * (self.width - len(row))
 
     def _read_top(self, rows: list[Row], is_title: Callable[[str], bool]) -> None:
-        """The first row names an image. Without extensions, it has no title, and has numbers as the last rows do."""
+        """Finds the first row of data, and reads the header and any counts above it.
+
+        That row names an image. If names lack extensions, it has no title, and has numbers as the later rows do.
+        """
         with_images = [row for row in rows if any(map(is_image_name, row)) and not row[0].startswith("#")]
         self.has_extensions = bool(with_images) and len(rows) - len(with_images) <= max(_MOST_ABOVE, len(with_images))
         body = with_images if self.has_extensions else rows[len(rows) // 2 :]
@@ -163,7 +169,7 @@ def _opened(path: Path) -> Iterator[TextIO]:
 
 
 def _separator_of(path: Path) -> str:
-    """The first that divides most lines, and leaves the names of their images whole."""
+    """The first separator that divides most lines, and leaves the names of their images whole."""
     if path.suffix.lower() in _OTHER_FORMATS:
         raise UserError(f"{path} is {path.suffix[1:].upper()}, which is not read: {OWN_TABLE}")
     with _opened(path) as file:
@@ -181,13 +187,13 @@ def _separator_of(path: Path) -> str:
 
 
 def _stripped(cells: Sequence[str]) -> list[str]:
-    """Most columns have no white space at all, which is quicker to see."""
+    """The cells without white space around them. Most columns have none at all, which is quicker to check."""
     text = "".join(cells)
     return list(cells if text.split(maxsplit=1) == [text] else map(str.strip, cells))
 
 
 def _with_one_path(words: Row) -> Row:
-    """The words up to the first name of an image, as one cell."""
+    """Joins the words up to the first image's name into one cell, for a path with spaces."""
     end = next((place + 1 for place, word in enumerate(words) if is_image_name(word)), 1)
     return [" ".join(words[:end]), *words[end:]]
 

@@ -15,7 +15,7 @@ HARMLESS = ["image_id", "index", "unnamed_0", "super_class_id", "species", "data
             "orientation", "viewpoint", "keypoints", "segmentation", "cluster_id", "quality", "score", "confidence",
             "width", "height", "fold", "url", "note", "notes", "comment", "comments", "remarks", "description"]
 
-# These are never read by themselves. They let a refusal offer the line for them.
+# Columns with these titles need a description. The titles let the refusal offer its lines.
 MARKS = {"query": ["is_query", "query"], "gallery": ["is_gallery", "gallery"]}
 BOXES = {  # without underscores, and after any prefix
     "x1 y1 x2 y2": ["x1 y1 x2 y2", "xmin ymin xmax ymax", "x0 y0 x1 y1", "left top right bottom"],
