@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import data
-from utils.evaluation.retrieval import Embedded, retrieval_scores
+from utils.evaluation.retrieval import Embedded, retrieve
 
 from .measure import forget_peak, hardware, markdown, peak_mib
 
@@ -93,7 +93,7 @@ def scoring() -> list[dict]:
             )
             for n in (queries, gallery)
         ]
-        before, took = peak_mib(CPU), seconds(lambda: retrieval_scores(sets[0], sets[1], CPU))  # noqa: B023
+        before, took = peak_mib(CPU), seconds(lambda: retrieve(sets[0], sets[1], CPU).scores)  # noqa: B023
         rows.append(
             {"queries": queries, "gallery": gallery, "s": took, "MiB beyond the features": peak_mib(CPU) - before}
         )

@@ -61,7 +61,7 @@ for part in ${PARTS:-readme face finetune tests step head}; do
         readme) train --gpus "$( ((gpus >= 4)) && echo 0,1,2,3 || echo "0,$((gpus > 1))")" ;;
         face) recipe --batch_size $((64 * gpus)) ;;
         finetune) recipe --gpus 0 --pretrained none ;;
-        tests) run -m pytest tests/gpu --verbose -rs --tb=short -p no:cacheprovider -p no:logging ;;
+        tests) SHARDHEAD_REAL_GPUS=1 run -m pytest tests/gpu --verbose -rs --tb=short -p no:cacheprovider -p no:logging ;;
         step) run -m benchmarks.whole_step --batch_size $((128 * gpus)) --steps shardhead shardhead-eager arcface-torch ;;
         head) run -m benchmarks.head --precision fp16 --classes 1000000 \
             --heads shardhead-compiled shardhead-compiled-bf16 shardhead bare-products plain plain-compiled ;;

@@ -5,14 +5,15 @@ import pytest
 
 # Before torch loads, and for every process that a test starts: the tests' tensors are too small for threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+pytest_plugins = ["on_virtual_gpus"]
 pytest.register_assert_rewrite(
     "helpers", "data_helpers", "head_helpers", "gallery_helpers", "scoring_helpers", "trainer_helpers"
 )
 
 
 def pytest_collection_modifyitems(items):
-    """The GPU files take longest, so they start first, and the other tests fill the time beside them."""
-    items.sort(key=lambda item: item.path.name != "test_on_gpus.py")
+    """The GPU tests take longest, so they start first, and the other tests fill the time beside them."""
+    items.sort(key=lambda item: (item.path.name != "test_on_gpus.py", item.path.parent.name != "gpu"))
 
 
 @pytest.fixture(scope="session")
@@ -86,6 +87,20 @@ def start(tmp_path):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture
+def in_full():
+    """Ask for it to get TensorBoard's pictures, and git's record of the code."""
+
+
+@pytest.fixture(autouse=True)
+def quick_runs(request, monkeypatch):
+    """Those two take half of a small run's time."""
+    if "in_full" not in request.fixturenames:
+        for picture in ("batch", "matches", "curves", "projector"):
+            monkeypatch.setattr(f"utils.training.board.Board.{picture}", lambda *_: None)
+        monkeypatch.setattr("utils.training.origin._git", lambda *_: b"")
 
 
 @pytest.fixture

@@ -124,7 +124,7 @@ def python(*arguments, prefix=(), status=0, **settings):
     command = [str(part) for part in (*prefix, sys.executable, *arguments)]
     settings = {"cwd": ROOT, "timeout": 560, **settings}
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **settings)
-    assert done.returncode == status, done.stdout[-6000:]
+    assert status in (None, done.returncode), done.stdout[-6000:]
     return done.stdout
 
 

@@ -1,4 +1,4 @@
-"""Runs tests/gpu: on real GPUs where there are four, and on virtual ones otherwise."""
+"""The tests that need virtual GPUs of their own kind, and the ways in which GPU tests are run."""
 
 import os
 import re
@@ -7,40 +7,42 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-import torch
-from helpers import ROOT, python, run_train, series, vgpu
+from helpers import ROOT, fork, python, run_train, series, vgpu
 
 PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:logging")  # the compiler logs much
 
 
 def assert_all_pass(path, prefix, report):
     """A test that was skipped has checked nothing."""
-    python(*PYTEST, path, "--junit-xml", report, prefix=prefix)
+    output = python(*PYTEST, path, "--junit-xml", report, prefix=prefix, status=None)
     cases = list(ElementTree.parse(report).iter("testcase"))
-    assert cases
-    assert [case.get("name") for case in cases if case.find("skipped") is not None] == []
-
-
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "tests/gpu").glob("test_*.py")))
-def test_gpu_file(name, tmp_path):
-    prefix = () if torch.cuda.device_count() >= 4 and "counters" not in name else vgpu("--mib", 1024)
-    assert_all_pass(f"tests/gpu/{name}", prefix, tmp_path / "report.xml")
+    failed = [case.get("name") for case in cases if {"failure", "error", "skipped"} & {part.tag for part in case}]
+    assert cases, output
+    assert not failed, f"{', '.join(failed)} did not pass\n{output[-6000:]}"
 
 
 def test_the_virtual_gpus_themselves(tmp_path):
     assert_all_pass("tests/vgpu/selftest.py", vgpu("--mib", 1024), tmp_path / "report.xml")
 
 
-@pytest.mark.parametrize("name", ["test_compiled.py", "test_memory.py"])
-def test_dry_run(name, tmp_path, monkeypatch):
+def test_dry_run(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    assert_all_pass(f"tests/dry_run/{name}", vgpu("--dry-run", "--count", 2, "--mib", 38_000), tmp_path / "report.xml")
+    assert_all_pass("tests/dry_run", vgpu("--dry-run", "--count", 2, "--mib", 38_000), tmp_path / "report.xml")
 
 
-def test_a_skipped_test_does_not_count_as_passed(tmp_path):
-    (tmp_path / "test_half.py").write_text("import pytest\ndef test_a(): pass\ndef test_b(): pytest.skip()\n")
-    with pytest.raises(AssertionError, match="test_b"):
-        assert_all_pass(tmp_path / "test_half.py", (), tmp_path / "report.xml")
+def test_a_gpu_test_that_fails_skips_or_crashes_is_named_by_itself(tmp_path):
+    vgpu()
+    root = fork(tmp_path / "fork")
+    for path in root.glob("tests/gpu/test_*.py"):
+        path.unlink()
+    (root / "tests/gpu/test_one.py").write_text("import torch\ndef test_passes(): assert torch.cuda.is_available()")
+    (root / "tests/gpu/test_three.py").write_text(
+        "import os, pytest\ndef test_fails(): assert 0\ndef test_skips(): pytest.skip()\n"
+        "def test_crashes(): os._exit(1)"
+    )
+    output = python(*PYTEST, "tests/gpu", cwd=root, status=1)
+    assert re.findall(r"^FAILED \S+::(\w+)", output, re.MULTILINE) == ["test_fails", "test_skips", "test_crashes"]
+    assert "1 passed" in output
 
 
 FAKE_PYTHON = """#!/bin/sh
@@ -49,20 +51,20 @@ case "$*" in
     -c*) echo 1 x Card ;;
     *"--gpus 0,0"*) echo "done at step 3" ;;
     *"--recipe face"*) echo "error: no room"; exit 1 ;;
-    *pytest*) exec {python} -m pytest -p no:cacheprovider -p gpu.conftest {tests} ;;
+    *pytest*) exec {python} -m pytest -p no:cacheprovider --rootdir {tests.parent} {tests} ;;
 esac
 """
 
 
 def test_the_script_for_real_gpus_shows_failures_and_time_outs(tmp_path):
     (tests := tmp_path / "test_two.py").write_text(
-        "import time, pytest\n@pytest.fixture\ndef clean_gpus(): pass\n"
-        "def test_wrong(): assert 1 + 1 == 3\ndef test_hangs(): time.sleep(600)\n"
+        "import time\ndef test_wrong(): assert 1 + 1 == 3\ndef test_hangs(): time.sleep(600)\n"
     )
+    hook = re.search(r"def pytest_runtest_logreport.*?\n\n", (ROOT / "tests/gpu/conftest.py").read_text(), re.DOTALL)
+    (tmp_path / "conftest.py").write_text(f"import os\n{hook[0]}")  # without that file's slow imports
     (fake := tmp_path / "python").write_text(FAKE_PYTHON.format(python=sys.executable, tests=tests))
     fake.chmod(0o755)
-    settings = {"PYTHON": str(fake), "PARTS": "readme face tests", "LIMIT_SECONDS": "40"}
-    settings["PYTHONPATH"] = f"{ROOT}:{ROOT}/tests:{ROOT}/tests/gpu"
+    settings = {"PYTHON": str(fake), "PARTS": "readme face tests", "LIMIT_SECONDS": "8"}
     command = ["bash", ROOT / "benchmarks/on_gpus.sh", tmp_path / "results"]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 1

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 
 import pytest
 import torch
@@ -16,8 +17,8 @@ from train import Trainer
 
 
 def pytest_runtest_logreport(report):
-    """At once, because a later test may hang or crash, and take pytest's summary with it."""
-    if report.failed:
+    """On real GPUs a later test may hang or crash, and take pytest's summary with it. So a failure shows at once."""
+    if report.failed and os.environ.get("SHARDHEAD_REAL_GPUS"):
         print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
 
 

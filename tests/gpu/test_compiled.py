@@ -49,7 +49,7 @@ def test_a_thawed_body_a_validation_and_a_resume(compare, faces, tmp_path):
     replays = compare(*more, "--triplet", 1, "--images_per_identity", 2, stops=(5, 8))
     assert replays[3:5] == replays[6:] == [4, 4]  # the validation after step 4 costs no graph
     scores = series(tmp_path / "run", "val/map")  # it also validates where it stops
-    assert [scores[0], scores[2]] == pytest.approx(series(tmp_path / "eager", "val/map"), abs=0.02)
+    assert [*scores[:2], scores[3]] == pytest.approx(series(tmp_path / "eager", "val/map"), abs=0.02)
 
 
 @pytest.mark.parametrize("when", [1, 2, 3], ids=["compiling", "recording", "replaying"])

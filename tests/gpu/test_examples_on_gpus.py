@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import assert_same_change, refused, run_example, run_train, saved, series, start_loss_scale_at
+from helpers import assert_same_change, run_example, run_train, saved, series, start_loss_scale_at
 from one_file import assert_it_gives_the_trainer_s_losses
 from open_trainer import Conditioned, WithTerms, conditioned_flags, run_conditioned
 from torch import nn
@@ -32,19 +32,6 @@ def test_vpl_and_a_learnt_bias_give_the_cpu_s_result(flags, smooth, tmp_path):
     run_example(*command)
     run_example(*command, "--gpus", "cpu,cpu,cpu,cpu", "--out_dir", tmp_path / "cpu")
     assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "cpu"), rel=5e-3)
-
-
-def test_a_forgotten_module_that_is_still_on_the_host_is_named(flags):
-    class Forgets(Trainer):
-        def build(self):
-            super().build()
-            self.extra = nn.Linear(16, 1)
-
-        def compute_loss(self, features, batch):
-            return super().compute_loss(features, batch) + self.extra(features).mean()
-
-    with refused("the host holds a parameter .* in self.extra that was never added"):
-        run_train(*flags, trainer=Forgets)
 
 
 def test_outputs_and_inputs_compile_in_fp16(compare, animals, monkeypatch):

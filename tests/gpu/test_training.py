@@ -108,7 +108,7 @@ def test_gpus_outside_the_flag_are_never_touched(four_gpus, flags, faces, tmp_pa
     run_train("--resume", tmp_path / "run", "--max_steps", 2, "--num_workers", 1)
     assert [torch.cuda.memory_stats(index)["allocation.all.allocated"] for index in (0, 1)] == before
     assert torch.cuda.max_memory_allocated(2) > 0
-    assert len(series(tmp_path / "run", "val/map")) == 2
+    assert len(series(tmp_path / "run", "val/map")) == 3
 
 
 def test_a_run_of_four_gpus_continues_on_any_others(flags, gpus, tmp_path, monkeypatch):
@@ -118,7 +118,7 @@ def test_a_run_of_four_gpus_continues_on_any_others(flags, gpus, tmp_path, monke
     loop = train.Trainer.loop
 
     def noting_what_was_loaded(self, *arguments):
-        state = self.components.by_name["head"].optimizers[0].optimizer.state
+        state = self.optimizers[-1].optimizer.state
         loaded[:] = whole(self.head), whole(self.head, lambda weight: state[weight]["momentum_buffer"])
         loop(self, *arguments)
 

@@ -23,7 +23,7 @@ class Scripted(Trainer):
         step: int = 1
 
     def compute_metrics(self, features, data):
-        return {"mine": CURVES[self.options.loss][self.step - 1] * (1 + self.options.seed / 4)}
+        return {"mine": [0, *CURVES[self.options.loss]][self.step] * (1 + self.options.seed / 4)}
 
 
 def train(faces, run, *more, val=None):
@@ -52,31 +52,24 @@ def test_three_losses_by_two_seeds(runs, tmp_path, capsys):
     (tmp_path / "notes.txt").touch()
     rows = table_of(tmp_path, *runs, runs[0], tmp_path / "notes.txt")
     assert [(row["loss"], row["runs"]) for row in rows] == [(loss, "2") for loss in CURVES]
-    assert list(rows[0])[:4] == ["loss", "runs", "best rank1", "best rank1 std"]
+    assert list(rows[0])[:4] == ["loss", "runs", "start rank1", "start rank1 std"]
     for row, pair in zip(rows, zip(runs[::2], runs[1::2], strict=True), strict=True):
         for score in ("mine", "map", "rank1"):
             curves = np.array([series(run, f"val/{score}") for run in pair])
-            for which, values in [("best", curves[:, np.argmax(CURVES[row["loss"]])]), ("last", curves[:, -1])]:
+            for which, step in [("start", 0), ("best", 1 + np.argmax(CURVES[row["loss"]])), ("last", 3)]:
+                values = curves[:, step]
                 assert float(row[f"{which} {score}"]) == pytest.approx(values.mean())
                 assert float(row[f"{which} {score} std"]) == pytest.approx(values.std(ddof=1))
     assert "notes.txt, which is not a run" in capsys.readouterr().err
 
     call(compare, *runs[:3], "--scores", "mine", "--out", tmp_path / "table.md")
-    assert capsys.readouterr().out.splitlines()[1].split() == [
-        "am",
-        "2",
-        "0.6750",
-        "±",
-        "0.1061",
-        "0.3375",
-        "±",
-        "0.0530",
-    ]
+    row = " ".join(capsys.readouterr().out.splitlines()[1].split())
+    assert row == "am 2 0.0000 ± 0.0000 0.6750 ± 0.1061 0.3375 ± 0.0530"
     assert (tmp_path / "table.md").read_text().splitlines() == [
-        "| loss    | runs | best mine       | last mine       |",
-        "| ------- | ---- | --------------- | --------------- |",
-        "| am      | 2    | 0.6750 ± 0.1061 | 0.3375 ± 0.0530 |",
-        "| arcface | 1    | 0.5000          | 0.5000          |",
+        "| loss    | runs | start mine      | best mine       | last mine       |",
+        "| ------- | ---- | --------------- | --------------- | --------------- |",
+        "| am      | 2    | 0.0000 ± 0.0000 | 0.6750 ± 0.1061 | 0.3375 ± 0.0530 |",
+        "| arcface | 1    | 0.0000          | 0.5000          | 0.5000          |",
     ]
 
 

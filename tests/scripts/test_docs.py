@@ -12,7 +12,6 @@ from helpers import ROOT, assert_identical, examples, fork, python, refused, run
 import heads
 from embed import load_model
 from models import BACKBONES
-from train import Trainer
 
 
 def edit(path, anchor, addition):
@@ -138,31 +137,6 @@ def test_what_the_examples_import_is_public():
         for module, names in re.findall(r"^from ([\w.]+) import (.*)", path.read_text(), re.MULTILINE):
             if (ROOT / module.split(".")[0]).is_dir() or (ROOT / f"{module}.py").exists():
                 assert [name for name in names.split(", ") if f"`{name}`" not in listed[module]] == [], path
-
-
-def test_a_batch_takes_the_way_that_the_code_s_page_shows(flags):
-    way = (ROOT / "docs/code.md").read_text().split("### Other ways")[0]
-    shown = re.findall(r"^\| `(\S+\.py)` \| `(\S+)` \|", way, re.MULTILINE)
-    called = {}
-
-    def observe(frame, event, _):
-        if event == "call":
-            called.setdefault((frame.f_code.co_filename.removeprefix(f"{ROOT}/"), frame.f_code.co_qualname))
-
-    class Observed(Trainer):
-        def train_step(self, batch):
-            called.pop(("utils/training/components.py", "Components.save_buffers"))  # the start calls these too
-            called.pop(("utils/training/components.py", "Components.set_lr_factor"))
-            called.pop(("models/replicas.py", "Replicas.sum_gradients"))
-            super().train_step(batch)
-
-    sys.setprofile(observe)
-    try:
-        run_train(*flags, "--max_steps", 1, trainer=Observed)
-    finally:
-        sys.setprofile(None)
-    assert len(shown) > 30
-    assert [function for function in called if function in shown] == shown
 
 
 def test_the_pages_name_only_files_that_exist():

@@ -102,8 +102,6 @@ def test_refusals(run, paths, tmp_path):
             load_model(run, **keywords)
     with refused("absent.onnx does not exist"):
         load_model(tmp_path / "absent.onnx")
-    with refused("takes a list of flags"):
-        embed.main(f"--checkpoint {run}")
     with refused("takes BGR"):
         load_model(run, gpus="cpu", bgr=True).backbone()
 

@@ -17,7 +17,7 @@ from data.builtin import DrawnImages
 from utils.checkpoint.trained import load_backbone
 from utils.evaluation import reranking, verification
 from utils.evaluation.retrieval import Embedded, retrieve
-from utils.evaluation.verification import ALL_POWERS, Roc, verification_scores
+from utils.evaluation.verification import ALL_POWERS, Roc, verify
 
 
 def assert_thresholds(scores, cosines, same, powers):
@@ -39,9 +39,7 @@ def test_thresholds_of_pairs():
     torch.manual_seed(0)
     same, first = torch.rand(2503) < 0.5, F.normalize(torch.randn(2503, 8))
     second = F.normalize(first * same[:, None] + 0.4 * torch.randn(2503, 8))
-    assert_thresholds(
-        verification_scores(first, second, same), (first * second).sum(1).numpy(), same.numpy(), range(1, 5)
-    )
+    assert_thresholds(verify(first, second, same)[0], (first * second).sum(1).numpy(), same.numpy(), range(1, 5))
 
 
 @pytest.mark.parametrize("has_gallery", [False, True])

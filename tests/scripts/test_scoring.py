@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import embed
 import evaluate
 from utils.evaluation import retrieval
-from utils.evaluation.retrieval import Embedded, retrieval_scores
-from utils.evaluation.verification import verification_scores
+from utils.evaluation.retrieval import Embedded, retrieve
+from utils.evaluation.verification import verify
 
 
 @pytest.mark.parametrize("block", [200, 2**21])
@@ -26,7 +26,7 @@ def test_retrieval(seed, block, monkeypatch):
     torch.manual_seed(seed)
     centers = torch.randn(40, 8)
     queries, gallery = random_set(70, centers), random_set(130, centers)
-    scores = retrieval_scores(queries, gallery, CPUS)
+    scores = retrieve(queries, gallery, CPUS).scores
     assert list(scores.values()) == pytest.approx(literal_retrieval(queries, gallery))
     assert scores["queries_without_match"]
 
@@ -34,13 +34,13 @@ def test_retrieval(seed, block, monkeypatch):
 def test_hits_at_ranks_1_and_3_and_features_that_have_collapsed():
     query = Embedded(torch.tensor([[1.0, 0]]), torch.tensor([5]), torch.tensor([0]))
     gallery = Embedded(torch.tensor([[0.9, 0], [0.8, 0], [0.7, 0]]), torch.tensor([5, 0, 5]), torch.ones(3))
-    scores = retrieval_scores(query, gallery, CPUS)
+    scores = retrieve(query, gallery, CPUS).scores
     assert [scores[key] for key in ("map", "map_trapezoid", "minp")] == pytest.approx(
         [0.833333, 0.791667, 2 / 3], abs=1e-6
     )
-    assert retrieval_scores(query, gallery._replace(features=torch.ones(3, 2)), CPUS)["rank1"] == 0
+    assert retrieve(query, gallery._replace(features=torch.ones(3, 2)), CPUS).scores["rank1"] == 0
     with refused("no query has a match"):
-        retrieval_scores(query, gallery._replace(cameras=torch.zeros(3)), CPUS)
+        retrieve(query, gallery._replace(cameras=torch.zeros(3)), CPUS)
 
 
 def test_a_gallery_of_a_million_never_makes_a_larger_tensor_than_a_block():
@@ -55,7 +55,7 @@ def test_a_gallery_of_a_million_never_makes_a_larger_tensor_than_a_block():
     centers = torch.randn(5000, 8)
     queries, gallery = random_set(40, centers), random_set(1_000_000, centers)
     with Watch():
-        scores = retrieval_scores(queries, gallery, CPUS)
+        scores = retrieve(queries, gallery, CPUS).scores
     assert scores["queries"] > 35
     assert max(sizes) <= retrieval.BLOCK
 
@@ -70,12 +70,12 @@ def test_verification():
         rest = np.setdiff1d(np.arange(2503), fold)
         best = max(np.arange(400) / 100, key=lambda threshold: np.mean((distances[rest] < threshold) == truth[rest]))
         accuracies.append(np.mean((distances[fold] < best) == truth[fold]))
-    scores = verification_scores(first, second, same)
+    scores = verify(first, second, same)[0]
     assert (scores["accuracy"], scores["accuracy_std"]) == pytest.approx((np.mean(accuracies), np.std(accuracies)))
     allowed = [threshold for threshold in distances if np.mean(distances[~truth] < threshold) <= 0.01]
     assert scores["tar_at_far_1e-2"] == pytest.approx(np.mean(distances[truth] < max(allowed)))
     assert scores["tar_at_far_1e-4"] is None
-    assert verification_scores(first, second, same | True)["tar_at_far_1e-1"] is None
+    assert verify(first, second, same | True)[0]["tar_at_far_1e-1"] is None
 
 
 @pytest.mark.parametrize("flip", [0, 0.5])

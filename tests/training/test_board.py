@@ -13,6 +13,8 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from utils.evaluation.pictures import QUERY, RIGHT, WRONG
 
+pytestmark = pytest.mark.usefixtures("in_full")
+
 
 def test_every_tab_has_its_content(flags, faces, tmp_path):
     val = shutil.copytree(faces / "val", tmp_path / "val")

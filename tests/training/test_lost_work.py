@@ -132,7 +132,8 @@ def test_the_best_on_one_set_outlives_another_set_of_the_same_name(flags, faces,
     run_train("--resume", run, "--max_steps", 6)
     assert checkpoint_steps(run) == [2, 5, 6]
     assert (run / "checkpoints/best").resolve() == checkpoint_path(run, 5)
-    assert capsys.readouterr().err.count(f"the earlier best is kept as {checkpoint_path(run, 2)}") == 1
+    assert capsys.readouterr().err.count(f"the earlier best is kept as {run}/checkpoints/earlier-best-2") == 1
+    assert (run / "checkpoints/earlier-best-2").resolve() == checkpoint_path(run, 2)
 
 
 def test_a_run_that_ends_while_diverging_fails_and_names_the_last_sound_checkpoint(flags):
@@ -205,7 +206,7 @@ def test_without_a_home(flags, tmp_path, monkeypatch, capsys):
     assert os.listdir(tmp_path) == ["run"]
 
 
-def test_names_that_are_not_utf_8(flags, faces, tmp_path, capfd):
+def test_names_that_are_not_utf_8(flags, faces, tmp_path, capfd, in_full):
     odd = os.fsdecode(b"caf\xe9")
     root, run = shutil.copytree(faces / "train", tmp_path / odd), tmp_path / "run"
     with refused("not UTF-8, which TensorBoard needs"):
@@ -215,7 +216,7 @@ def test_names_that_are_not_utf_8(flags, faces, tmp_path, capfd):
     run_train(*flags, "--data_path", root, "--val_path", root, "--val_path", faces / "val", "--max_steps", 1)
     run_train("--resume", run, "--max_steps", 2)
     call(embed, "--checkpoint", run, "--data_path", root, "--out", tmp_path / "out.npz", "--num_workers", 0)
-    assert series(run, "step") == [1, 2]
+    assert series(run, "step") == [0, 1, 2]
     assert "can't be drawn" not in capfd.readouterr().err
 
 
@@ -227,7 +228,7 @@ def test_a_disk_that_fills_under_the_logs(flags, monkeypatch, place):
 
 
 @pytest.mark.parametrize("method", ["add_histogram", "add_image", "add_embedding"])
-def test_a_picture_that_cannot_be_drawn_ends_no_run(flags, faces, tmp_path, monkeypatch, capsys, method):
+def test_a_picture_that_cannot_be_drawn_ends_no_run(flags, faces, tmp_path, monkeypatch, capsys, method, in_full):
     monkeypatch.setattr(f"torch.utils.tensorboard.SummaryWriter.{method}", failing(ValueError("too many bins")))
     run_train(*flags, "--val_path", faces / "val", "--max_steps", 2)
     assert "can't be drawn (too many bins)" in capsys.readouterr().err

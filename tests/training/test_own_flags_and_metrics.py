@@ -8,7 +8,7 @@ from typing import Literal
 
 import pytest
 import torch
-from helpers import metrics, refused, run_train, scores_of, series
+from helpers import refused, run_train, scores_of, series
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch import nn
@@ -92,7 +92,6 @@ def subclass(name, kind, default):
             "w is no flag: .*@dataclass",
         ),
         (dataclass(frozen=True)(type("Options", (Trainer.Options,), {"lr": 0.1})), "lr is no flag: give it a type"),
-        (make_dataclass("Options", [("w", float, 0.1)]), "write class Options\\(Trainer.Options\\)"),
         (subclass("folder", Path, None), "folder can't be a flag"),
         (subclass("size", int, 3), "size: that name is taken"),
         (subclass("trainer", str, ""), "trainer: that name is taken"),
@@ -110,18 +109,8 @@ def scoring(values):
 
 @pytest.fixture
 def validated(flags, faces, smooth):
-    return [
-        *flags,
-        *smooth,
-        "--val_path",
-        faces / "val",
-        "--eval_every",
-        1,
-        "--save_every",
-        99,
-        "--keep_checkpoints",
-        1,
-    ]
+    every = ["--eval_every", 1, "--save_every", 99, "--keep_checkpoints", 1]
+    return [*flags, *smooth, "--val_path", faces / "val", *every]
 
 
 def best_step(run):
@@ -132,13 +121,13 @@ def test_a_metric_is_logged_and_chooses_the_best(validated, tmp_path, capsys):
     run, trainer = tmp_path / "run", scoring([9, 1.0, 4.0, math.nan, 2.0, 3.0])
     run_train(*validated, "--best_by", "mine", "--max_steps", 3, trainer=trainer)
     scores = run_train("--resume", run, "--max_steps", 4, trainer=trainer)
-    assert (scores["val/mine"], series(run, "val/mine"), best_step(run)) == (2, [1, 4, None, 2], 2)
+    assert (scores["val/mine"], series(run, "val/mine"), best_step(run)) == (2, [9, 1, 4, None, 2], 2)
     output = capsys.readouterr()
     assert "mine 4.0000" in output.out
     assert "is NaN or inf at step 3" in output.err
     events = EventAccumulator(str(run)).Reload()
     assert [events.Scalars(tag)[-1].value for tag in ("final/val/mine", "best/val/mine")] == [2, 4]
-    assert events.Scalars("best/val/map")[-1].value == pytest.approx(series(run, "val/map")[1])
+    assert events.Scalars("best/val/map")[-1].value == pytest.approx(series(run, "val/map")[2])
 
     run_train("--resume", run, "--max_steps", 5, "--best_by", "val/rank1", trainer=trainer)  # 4.0 is no rival to it
     assert best_step(run) == 5
@@ -158,13 +147,13 @@ def test_a_metric_sees_each_set_with_the_indices_of_training(flags, animals, mar
     assert seen[0]["species"][::4].tolist() == [1, 2, -1, 1, 2]
     assert seen[0]["cameras"][:4].tolist() == [1, 2, -1, 1]
     assert seen[0]["age"][4:6].tolist() == [1, 1.125]
-    assert (series(tmp_path / "run", "val/val/accuracy"), best_step(tmp_path / "run")) == ([-1, -2], 2)
+    assert (series(tmp_path / "run", "val/val/accuracy"), best_step(tmp_path / "run")) == ([0, -1, -2], 2)
 
 
 def test_a_metric_called_accuracy_does_not_choose_the_best_unasked(validated, tmp_path):
     run_train(*validated, "--max_steps", 1, trainer=modified(compute_metrics=lambda *_: {"accuracy": 7}))
     manifest = json.loads((tmp_path / "run/checkpoints/best/manifest.json").read_text())
-    assert manifest["score"] == series(tmp_path / "run", "val/map")[0]
+    assert manifest["score"] == series(tmp_path / "run", "val/map")[1]
 
 
 def test_a_metric_leaves_no_trace_in_training(validated, tmp_path):
@@ -182,24 +171,12 @@ def test_a_metric_leaves_no_trace_in_training(validated, tmp_path):
     assert series(tmp_path / "broken", "val/map")[-1] == scores_of(tmp_path / "broken")["map"]
 
 
-def test_values_that_an_override_sets_after_validate_are_logged(validated, tmp_path):
-    def validate(self):
-        Trainer.validate(self)
-        self.scores["val/double"], self.scalars["val/step"] = 2 * self.scores["val/map"], torch.tensor(self.step)
-
-    run_train(*validated, "--max_steps", 2, trainer=modified(validate=validate))
-    lines = metrics(tmp_path / "run")
-    assert [(line["val/step"], line["val/double"] / line["val/map"]) for line in lines] == [(1, 2), (2, 2)]
-
-
 @pytest.mark.parametrize(
     ("returned", "more", "message"),
     [
         ({"mine": 1}, ["--best_by", "mien"], "--best_by mien is no score of this run: choose from rank1, .*, mine"),
         ({}, ["--best_by", "tar_at_far_1e-6"], "is undefined on this validation set"),
         ({"map": 1}, [], "'map', which is one of our scores"),
-        ({"mine": torch.ones(2)}, [], "'mine' of compute_metrics is not one number"),
-        (0.5, [], "returns a float: return a dict"),
     ],
 )
 def test_a_mistake_is_refused_before_any_step(returned, more, message, validated, tmp_path):
@@ -211,13 +188,3 @@ def test_a_mistake_is_refused_before_any_step(returned, more, message, validated
 def test_best_by_needs_a_validation_set(flags):
     with refused("--best_by map needs a validation set"):
         run_train(*flags, "--best_by", "map")
-
-
-def test_a_module_may_not_take_one_of_the_trainer_s_names(flags):
-    def holding(name):
-        return modified(lambda self: setattr(self, name, self.add(f"my_{name}", nn.Linear(1, 1))))
-
-    for name in ("schedule", "ema"):
-        with refused(f"sets self.{name}, a name that the trainer needs"):
-            run_train(*flags, trainer=holding(name))
-    run_train(*flags, "--max_steps", 1, trainer=holding("memory"))

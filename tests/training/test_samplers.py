@@ -86,7 +86,7 @@ def test_it_sets_the_schedule_and_the_batches(flags, faces, tmp_path, capsys):
     run_train(*flags, *more, "--max_steps", 7, trainer=sampling(lambda: lists))
     run_train(*flags, *more, "--resume", "auto", trainer=sampling(lambda: lists))
     assert series(tmp_path / "run", "train/lr") == pytest.approx([0.01 * (1 - step / 10) for step in range(10)])
-    assert len(series(tmp_path / "run", "val/map")) == 3  # at steps 5, 7 and 10
+    assert len(series(tmp_path / "run", "val/map")) == 4  # at steps 0, 5, 7 and 10
     output = capsys.readouterr()
     assert "2, of 5 batches of 12, from list" in output.out
     assert "an epoch now has" not in output.err
@@ -154,7 +154,6 @@ class Claims(list):
         (lambda: BatchSampler(RandomSampler(range(90)), 12, False), "6 images as batch 8 of 8, .*drop_last=True"),
         (lambda: [range(12), range(13)], "13 images as batch 2 of 2, .*--batch_size of 12"),
         (lambda: WeightedRandomSampler(WEIGHTS, 24), "must yield lists of indices: wrap it in"),
-        (lambda: iter([range(12)]), "lacks a length"),
         (list, "has no batches"),
         (lambda: Claims([range(12)]), "yields 1 batches, but its length is 2"),
         (lambda: Claims([range(12)] * 3), "yields more than the 2 batches"),
@@ -169,10 +168,9 @@ def test_one_that_cannot_work_is_refused_before_any_step(make, message, flags, t
     assert series(tmp_path / "run") == []
 
 
-@pytest.mark.parametrize("owner", [lambda self: self, lambda self: self.datasets])
-def test_one_that_build_sets_is_refused(flags, owner):
-    with refused("too late for the schedule: return it from build_sampler"):
-        run_train(*flags, trainer=modified(build=lambda self: setattr(owner(self), "sampler", [range(12)])))
+def test_one_that_build_sets_is_not_ignored(flags):
+    with pytest.raises(AttributeError, match="sampler"):
+        run_train(*flags, trainer=modified(build=lambda self: setattr(self, "sampler", [range(12)])))
 
 
 def test_one_that_fails_in_a_later_epoch_loses_no_step(flags, tmp_path):

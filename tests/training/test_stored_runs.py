@@ -19,6 +19,7 @@ from helpers import (
     write_identities,
     write_specks,
 )
+from torch.nn import BatchNorm1d
 from trainer_helpers import Untrained
 
 import export
@@ -51,9 +52,9 @@ def write_tables_of_specks(people):
 
 
 def with_a_neck_for_each_slice(*arguments):
-    """As when these runs were made. Only nn.BatchNorm1d itself gets the whole batch."""
+    """As when these runs were made. A BatchNorm with a forward of its own does not get the whole batch."""
     backbone = speck(*arguments)
-    backbone.neck.__class__ = type("OfASlice", (torch.nn.BatchNorm1d,), {})
+    backbone.neck.__class__ = type("OfASlice", (BatchNorm1d,), {"forward": lambda *both: BatchNorm1d.forward(*both)})
     return backbone
 
 

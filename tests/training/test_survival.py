@@ -46,7 +46,7 @@ def test_resuming_mid_epoch_changes_no_bit(flags, faces, tmp_path, monkeypatch, 
     shutil.rmtree(checkpoint_path(run, 11))  # as if it had died after logging that step
     monkeypatch.chdir(faces)
     run_train("--resume", run)
-    assert series(run, "step") == [*range(1, 12)]
+    assert series(run, "step") == [*range(12)]
     run_train("--resume", run)
     assert series(run) == series(whole)
     assert series(run, "train/lr") == series(whole, "train/lr")

@@ -34,8 +34,8 @@ def test_the_run_folder(flags, faces, tmp_path):
     run = tmp_path / "run"
     record = json.loads((run / "run.json").read_text())
     assert [record[key] for key in ("num_classes", "num_images", "margin", "pretrained")] == [21, 96, 0.35, "none"]
-    assert series(run, "step") == list(range(1, 17))
-    assert [line["step"] for line in metrics(run) if "val/rank1" in line and "val/map" in line] == [8, 16]
+    assert series(run, "step") == list(range(17))
+    assert [line["step"] for line in metrics(run) if "val/rank1" in line and "val/map" in line] == [0, 8, 16]
     assert series(run, "train/lr")[:5] == pytest.approx([0.0025, 0.005, 0.0075, 0.01, 0.01])
     assert series(run)[-1] < series(run)[0]
     assert saved(run)["head/weight"].shape == (21, 16)
@@ -120,7 +120,7 @@ def test_a_resume_with_no_step_left_changes_no_option(flags, tmp_path):
 
 def test_a_last_batch_of_one_image(flags, faces, tmp_path):
     run_train(*flags, "--batch_size", 19, "--num_epochs", 1, "--val_path", faces / "val")  # 96 and 20 leave 1
-    assert series(tmp_path / "run", "step") == [1, 2, 3, 4, 5]
+    assert series(tmp_path / "run", "step") == [0, 1, 2, 3, 4, 5]
     assert series(tmp_path / "run", "val/map")
 
 

@@ -41,10 +41,6 @@ class Retrieved(NamedTuple):
     nearest_other: Tensor  # of any other identity
 
 
-def retrieval_scores(queries: Embedded, gallery: Embedded, devices: Sequence[torch.device]) -> dict[str, float]:
-    return retrieve(queries, gallery, devices).scores
-
-
 def retrieve(
     queries: Embedded,
     gallery: Embedded,

@@ -79,11 +79,6 @@ class Roc:
         return bisect_left(self._false, -most_false_accepts, key=lambda count: -count)
 
 
-def verification_scores(first: Tensor, second: Tensor, same: Tensor) -> Scores:
-    """The scores of `verify`, without the curve."""
-    return verify(first, second, same)[0]
-
-
 def verify(first: Tensor, second: Tensor, same: Tensor) -> tuple[Scores, Roc]:
     """LFW's ten-fold accuracy and the true-accept rates, for P pairs of unit features [P, D]."""
     if len(same) < FOLDS:

@@ -1,0 +1,80 @@
+"""Which checkpoint is the best, and what a run says of its scores before the first step."""
+
+import json
+
+import pytest
+import torch
+from helpers import refused, run_train, series
+from trainer_helpers import modified
+
+from utils.checkpoint.run_folder import checkpoint_steps
+from utils.errors import UserError
+
+
+@pytest.fixture
+def flags(flags, faces):
+    every = ["--eval_every", 1, "--save_every", 99, "--keep_checkpoints", 1]
+    return [*flags, *every, "--val_path", faces / "val", "--best_by", "mine", "--resume", "auto"]
+
+
+def scoring(scores, skipped=()):
+    """Step n scores scores[n], or raises it."""
+
+    def compute_metrics(self, features, data):
+        if isinstance(scores[self.step], BaseException):
+            raise scores[self.step]
+        return {"mine": scores[self.step]}
+
+    return modified(loss=lambda self, *_: torch.nan if self.step in skipped else 0, compute_metrics=compute_metrics)
+
+
+def best_of(run):
+    manifest = json.loads((run / "checkpoints/best/manifest.json").read_text())
+    return manifest["step"], manifest["score"]
+
+
+@pytest.mark.parametrize(("scores", "skipped"), [([0, 0.5, 0.9, 0.6], 2), ([0, 0.5, 0.6, 0.9], 3)])
+def test_a_skipped_step_may_be_the_best(flags, tmp_path, scores, skipped):
+    run_train(*flags, "--max_steps", 3, trainer=scoring(scores, [skipped]))
+    assert best_of(tmp_path / "run") == (skipped, 0.9)
+
+
+def test_a_run_that_ends_below_its_start_says_so_also_after_a_resume(flags, tmp_path, capsys):
+    trainer = scoring([0.8, 0.5, 0.7, 0.9])
+    run_train(*flags, "--max_steps", 1, trainer=trainer)
+    run_train(*flags, "--max_steps", 2, trainer=trainer)
+    assert "the best checkpoint scores 0.7000, which is below the 0.8000" in capsys.readouterr().err
+    run_train(*flags, "--max_steps", 3, trainer=trainer)
+    assert "which is below" not in capsys.readouterr().err
+    assert series(tmp_path / "run", "val/mine") == [0.8, 0.5, 0.7, 0.9]
+
+
+@pytest.mark.parametrize("error", [UserError("a damaged image"), KeyboardInterrupt()], ids=repr)
+def test_a_validation_that_fails_loses_nothing_and_is_repeated(flags, tmp_path, error):
+    with pytest.raises(type(error)):
+        run_train(*flags, "--max_steps", 3, trainer=scoring([0, 0.5, error]))
+    assert checkpoint_steps(tmp_path / "run") == [1, 2]
+    run_train(*flags, "--max_steps", 3, trainer=scoring([0, 0.5, 0.9, 0.6]))
+    assert best_of(tmp_path / "run") == (2, 0.9)
+
+
+def test_a_start_that_failed_after_its_baseline_leaves_the_folder_free(flags, tmp_path):
+    def fails(*_):
+        raise UserError("a mistake")
+
+    flags = flags[:-4]
+    with refused("a mistake"):
+        run_train(*flags, trainer=modified(loss=fails))
+    run_train(*flags, "--max_steps", 1)
+    assert series(tmp_path / "run", "step") == [0, 1]
+
+
+def test_going_back_to_a_set_brings_its_best_back(flags, faces, tmp_path):
+    trainer, run = scoring([0, 0.7, 0.9, 0.6, 0.8]), tmp_path / "run"
+    run_train(*flags, "--max_steps", 1, trainer=trainer)
+    for step, name in [(2, "train"), (3, "val")]:
+        run_train("--resume", run, "--max_steps", step, "--val_path", faces / name, trainer=trainer)
+    assert best_of(run) == (1, 0.7)
+    run_train("--resume", run, "--max_steps", 4, trainer=trainer)
+    names = sorted(path.name for path in (run / "checkpoints").iterdir())
+    assert names == ["best", "earlier-best-2", "step-000000002", "step-000000004"]
