@@ -20,20 +20,21 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from data import Batch, BatchSampler, Order, Sampler
-from data.seeding import seed_global_generators
 from heads import Branch, LossScale, ShardedHead, batch_hard_triplet, move
 from heads.negatives import NeedsPlainHead
 from heads.snapshot import Snapshot
 from models import Backbone, MovingAverage, Replicas, build_backbone
-from utils import devices as gpus
+from models.replay import evaluating
 from utils.checkpoint.run_folder import claim_folder
 from utils.checkpoint.state import TrainingState
 from utils.cluster import Nodes, join_nodes
 from utils.datasets import open_datasets
+from utils.devices import autocast, check_links, loader_workers, parse_devices, prepare_devices
 from utils.errors import UserError, report_errors_in_one_line
 from utils.evaluation.validation import validate_during_training
 from utils.options import DTYPES
 from utils.options import Options as BaseOptions
+from utils.randomness import keeping_generators, seed_all, seed_devices, seed_python
 from utils.training import build, modules
 from utils.training.flags import parse_options
 from utils.training.groups import parameter_groups
@@ -64,25 +65,25 @@ class Trainer:
         self.scalars: dict[str, Tensor | float] = {}  # this step's, by TensorBoard's tag
         self.histograms: dict[str, Tensor] = {}
         self.scores: dict[str, float | None] = {}  # of the last validation
-        self.autocast = gpus.autocast(devices, options.precision)
+        self.autocast = autocast(devices, options.precision)
 
         # The data, and its order.
         self.datasets = open_datasets(options)
         self.datasets.require_same_on_all(nodes, options, len(devices))
         self.augmentation = self.datasets.augmentation
-        self.workers = gpus.loader_workers(options.num_workers, devices, options.worker_start, options.batch_bytes)
-        seed_global_generators(f"sampler of seed {options.seed}")
+        self.workers = loader_workers(options.num_workers, devices, options.worker_start, options.batch_bytes)
+        seed_all(f"sampler of seed {options.seed}")
         self._order = Order(self.build_sampler(), len(self.datasets.train.labels), options.batch_size, options.seed)
         self.schedule = Schedule(options, self._order.steps_per_epoch)
         print_plan(options, self.datasets, self._order, devices, nodes.count)
-        gpus.check_links(devices)
+        check_links(devices)
 
         # All that is trained and saved. `build` makes self.replicas, self.head and self.loss_scale, and calls `add`.
         self.modules: dict[str, nn.Module | Replicas] = {}
         self._make_optimizer: dict[str, build.MakeOptimizer] = {}
         self._replicated: list[Replicas] = []
         torch.manual_seed(options.seed)
-        gpus.seed_python(options.seed, self.step)
+        seed_python(options.seed, self.step)
         self.build()
         build.apply_flags(self.replicas, options)
         modules.prepare(self.modules, nodes)
@@ -95,7 +96,7 @@ class Trainer:
         self._skips = SkipCounter(self.loss_scale)
         with self.autocast:
             build.finish(self.modules, options)
-        gpus.seed_devices(devices, options.seed, nodes)
+        seed_devices(devices, options.seed, nodes.rank, nodes.count)
 
     @property
     def sampler(self) -> Sampler:
@@ -174,7 +175,7 @@ class Trainer:
 
     def train_step(self, batch: Batch) -> None:
         options = self.options
-        gpus.seed_python(options.seed, self.step)  # so that a resumed run draws the same numbers
+        seed_python(options.seed, self.step)  # so that a resumed run draws the same numbers
         if options.freeze_body_steps:
             self.replicas.freeze_body(self.step <= options.freeze_body_steps)
         self._buffers.save()  # so that the step can be undone
@@ -278,7 +279,7 @@ class Trainer:
                 with self.checkpoints.saving_on_error(self.step), self.nodes.together():
                     batch = next(batches)  # from data/loader.py
                 self.step += 1
-                gpus.seed_python(options.seed, self.step, before_it=True)  # for an override of train_step
+                seed_python(options.seed, self.step, before_it=True)  # for an override of train_step
                 self.train_step(batch)
 
                 with self.checkpoints.saving_on_error(self.step):
@@ -308,8 +309,9 @@ class Trainer:
             module.zero_grad()  # validation needs the last step's memory
         sets = self.datasets.validation
         if results := validate_during_training(self.replicas, self.ema, sets, self.options, self.workers, self.step):
-            gpus.seed_python(self.options.seed, self.step)
-            with modules.evaluating(self.modules, self.devices), self.nodes.together():
+            seed_python(self.options.seed, self.step)
+            copies = [copy for module in self.modules.values() for copy in modules.copies_of(module)]
+            with torch.no_grad(), evaluating(copies), keeping_generators(self.devices), self.nodes.together():
                 add_metrics(results, self.compute_metrics, self.datasets.train)
             self.scores = self.logger.validation(self.step, results)
             self.checkpoints.note_scores(self.step, results)
@@ -325,8 +327,8 @@ def main(argv: Sequence[str] | None = None, trainer: type[Trainer] = Trainer) ->
     """Trains with those flags, and returns the last validation's scores by tag, such as "val/map"."""
     report_errors_in_one_line()
     options = parse_options(argv, trainer.Options)
-    devices = gpus.parse_devices(options.gpus, cpu_stands_in=not options.data_path)
-    gpus.prepare_devices(devices, options.precision)
+    devices = parse_devices(options.gpus, cpu_stands_in=not options.data_path)
+    prepare_devices(devices, options.precision)
     with join_nodes(devices) as nodes:
         return trainer(options, devices, nodes).train()
 

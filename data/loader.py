@@ -15,11 +15,11 @@ from torch.utils.data import Dataset
 
 from utils.errors import UserError
 from utils.messages import note
+from utils.randomness import keeping_generators, seed_all
 
 from .columns import CAMERAS, Columns
 from .images import load_for_resizing
 from .order import Order
-from .seeding import preserving_global_generators, seed_global_generators
 from .sets import DataError, Images, Labelled
 from .transforms import Augmentation
 from .workers import Workers, empty_pixels
@@ -88,7 +88,7 @@ class _Reader(Dataset):
     seed: int = 0
     replaces_damaged: bool = False  # by the next sound image; otherwise the batch is shorter
 
-    @preserving_global_generators()
+    @keeping_generators()
     def __getitem__(self, request: _Request) -> _Read:
         epoch, places, indices = request
         batch = empty_pixels(len(indices), *self.augmentation.size, 3)
@@ -101,7 +101,7 @@ class _Reader(Dataset):
         uses_global_generators = self.augmentation.transform or self.augmentation.auto_augment
         for row, wanted in enumerate(indices.tolist()):
             if row == 0 or uses_global_generators:  # seeding them for each image takes a twentieth of the time
-                seed_global_generators(f"transform {seeds[row]}")
+                seed_all(f"transform {seeds[row]}")
             for offset in range(tries):
                 index = (wanted + offset) % len(self.images)
                 try:

@@ -6,9 +6,9 @@ from typing import Protocol
 import numpy as np
 
 from utils.errors import UserError
+from utils.randomness import keeping_generators, seed_all
 
 from .sampler import BatchSampler
-from .seeding import preserving_global_generators, seed_global_generators
 
 
 class Sampler(Protocol):
@@ -52,12 +52,12 @@ class Order:
                 epoch, batches = step_epoch, draw(step_epoch)
             yield epoch, batch * self.batch_size + rows, batches[batch][rows].astype(np.int64)
 
-    @preserving_global_generators()
+    @keeping_generators()
     def _draw(self, epoch: int) -> np.ndarray:
         """That epoch's batches [steps, B]. A sampler without `set_epoch` first goes through the earlier epochs."""
         set_epoch = getattr(self.sampler, "set_epoch", None)
         for each in [epoch] if set_epoch else range(min(self._epochs_drawn, epoch), epoch + 1):
-            seed_global_generators(f"epoch {each} of seed {self.seed}")
+            seed_all(f"epoch {each} of seed {self.seed}")
             if set_epoch:
                 set_epoch(each)
             batches = self._one_pass()

@@ -2,7 +2,6 @@
 
 import math
 import multiprocessing
-import pickle
 import signal
 import threading
 from collections.abc import Generator, Iterable, Iterator
@@ -42,13 +41,7 @@ class Workers:
             generator=torch.Generator(),  # or starting a loader would move the global random state
         )
         earlier = set(multiprocessing.active_children())
-        try:
-            started = iter(loader)
-        except (pickle.PicklingError, AttributeError) as error:  # pickle raises the second for a local function
-            raise UserError(
-                f"the loader's workers can't be sent the data and its transform ({error}): define the transform at "
-                "the top level of a file, or pass --worker_start fork"
-            ) from error
+        started = iter(loader)
         processes = list(set(multiprocessing.active_children()) - earlier)
         results = _explaining_failures(started, processes)
         del started  # PyTorch stops the workers when the last reference goes

@@ -5,7 +5,7 @@ from collections.abc import Generator
 import torch
 from torch import Tensor, nn
 
-from .centers import Centers, initial_centers, target_centers
+from .centers import Centers, initial_centers
 from .negatives import NegativeLogits
 from .reduction import summarize
 from .tiled.engine import Engine
@@ -110,3 +110,10 @@ class Branch(nn.Module):
 
     def extra_repr(self) -> str:
         return f"classes {self.classes.start} to {self.classes.stop - 1} on {self.device}"
+
+
+def target_centers(weight: Tensor, target_index: Tensor, sub_centers: int) -> tuple[Tensor, Tensor]:
+    """Each sample's target centres [B, K, D], in at least float32, and [B] whether this shard holds that class."""
+    by_class = weight.unflatten(0, (-1, sub_centers))
+    index = target_index.clamp(0, len(by_class) - 1)
+    return by_class.index_select(0, index).to(torch.promote_types(weight.dtype, torch.float32)), index == target_index

@@ -29,13 +29,6 @@ class Centers(nn.Parameter):
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
 
 
-def target_centers(weight: Tensor, target_index: Tensor, sub_centers: int) -> tuple[Tensor, Tensor]:
-    """Each sample's target centres [B, K, D], in at least float32, and [B] whether this shard holds that class."""
-    by_class = weight.unflatten(0, (-1, sub_centers))
-    index = target_index.clamp(0, len(by_class) - 1)
-    return by_class.index_select(0, index).to(torch.promote_types(weight.dtype, torch.float32)), index == target_index
-
-
 def initial_centers(
     rows: range, feature_dim: int, std: float, seed: int, device: torch.device, dtype: torch.dtype
 ) -> Tensor:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from heads.links import move
+from utils.randomness import keeping_generators
 
 from .backbone import Backbone
 from .outputs import features_of
-from .replay import Rewind, keeping_modes
+from .replay import evaluating
 
 IMAGES = 4
 TOLERANCE = 0.03  # of how far the images' features lie apart, which is all that a network tells of them
@@ -35,17 +36,17 @@ class Probe:
 
     @classmethod
     def without_features(cls, backbone: Backbone, size: tuple[int, int]) -> "Probe":
-        """For a network that can't run by itself."""
+        """Only the pixel statistics and the inputs' names, for a network that can't run by itself."""
         mean, std = ([float(value) for value in each] for each in (backbone.mean, backbone.std))
         return cls(mean, std, size, None, backbone.gain.device.type, backbone.input_names)
 
     def restore(self, backbone: Backbone) -> None:
-        """Gives it what a state dict lacks."""
+        """Gives a backbone what its state dict lacks."""
         backbone.set_pixel_statistics(self.mean, self.std)
         backbone.input_names = self.input_names
 
     def fits(self, backbone: Backbone) -> bool:
-        """Whether it computes the same, as far as other hardware and precisions can."""
+        """Whether the backbone computes the same features, as far as other hardware and precisions can."""
         if set(backbone.inputs) != self.input_names.keys():
             return False
         with _undisturbed(backbone):
@@ -68,7 +69,7 @@ class Probe:
         return bool(difference <= allowed)
 
     def _features(self, backbone: Backbone) -> Tensor:
-        """Two images at a time, which is the least that training needs room for."""
+        """Embeds the made-up images two at a time, which is the least that training needs room for."""
         device, features = backbone.gain.device, []
         pixels, inputs = move(made_up_images(self.size), device), made_up_inputs(self.input_names, IMAGES)
         for pair in (slice(start, start + 2) for start in range(0, IMAGES, 2)):
@@ -100,13 +101,15 @@ def made_up_inputs(input_names: Mapping[str, list[str] | None], images: int) -> 
 @contextmanager
 def _undisturbed(backbone: Backbone) -> Iterator[None]:
     """Evaluation mode, in float32, with no search for kernels. Training goes on as if nothing ran."""
-    device = backbone.gain.device
-    rewind, benchmark = Rewind([device]), torch.backends.cudnn.benchmark
+    device, benchmark = backbone.gain.device, torch.backends.cudnn.benchmark
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False), keeping_modes([backbone]):
-            torch.backends.cudnn.benchmark = False
-            backbone.eval()
+        torch.backends.cudnn.benchmark = False
+        with (
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+            evaluating([backbone]),
+            keeping_generators([device]),
+        ):
             yield
     finally:
         torch.backends.cudnn.benchmark = benchmark
-        rewind()

@@ -1,46 +1,23 @@
 """Running a forward pass a second time exactly as the first: the same dropout, precision and statistics."""
 
-import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from heads.snapshot import Snapshot
 from utils.errors import UserError
-
-
-def random_states(devices: Sequence[torch.device]) -> list[Tensor]:
-    """The host's, then each GPU's. They live on the host, so reading them costs no wait."""
-    return [torch.get_rng_state(), *(torch.cuda.get_rng_state(device) for device in devices if device.type == "cuda")]
-
-
-def set_random_states(devices: Sequence[torch.device], states: Sequence[Tensor]) -> None:
-    torch.set_rng_state(states[0])
-    for device, state in zip((device for device in devices if device.type == "cuda"), states[1:], strict=True):
-        torch.cuda.set_rng_state(state, device)
-
-
-class Rewind:
-    """Remembers every random generator's state: torch's on the host and on the GPUs, Python's and NumPy's."""
-
-    def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._devices = devices
-        self._torch, self._python, self._numpy = random_states(devices), random.getstate(), np.random.get_state()
-
-    def __call__(self) -> None:
-        set_random_states(self._devices, self._torch)
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+from utils.randomness import Rewind, keeping_generators
 
 
 @contextmanager
-def keeping_modes(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Afterwards each layer is in the mode that it had. `train()` would also thaw those that a user has frozen."""
+def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Evaluation mode. Afterwards each layer has the mode that it had, whereas `train()` would thaw frozen ones."""
     modes = [(layer, layer.training) for module in modules for layer in module.modules()]
     try:
+        for module in modules:
+            module.eval()
         yield
     finally:
         for layer, mode in modes:
@@ -59,14 +36,12 @@ class Replay:
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """Afterwards the buffers and the generators are as they were before the block."""
-        return_to_now, now = Rewind(self._devices), Snapshot(self._buffers)
-        self._rewind()
-        self._at_first.restore()
-        try:
+        now = Snapshot(self._buffers)
+        with keeping_generators(self._devices):
+            self._rewind()
+            self._at_first.restore()
             yield
-        finally:
-            return_to_now()
-            now.restore()
+        now.restore()
 
 
 def keeping_no_activations() -> AbstractContextManager[object]:

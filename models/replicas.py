@@ -30,7 +30,7 @@ from .outputs import (
     features_of,
     last_batch_norm,
 )
-from .replay import Replay, keeping_modes, keeping_no_activations
+from .replay import Replay, evaluating, keeping_no_activations
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -252,8 +252,7 @@ class Replicas:
                             total /= len(self.devices) * self.nodes.count
                 for buffers, means in zip(self.buffers, statistics, strict=True):
                     buffers.load_statistics(means)
-            with keeping_modes(self.backbones):
-                self.eval()
+            with evaluating(self.backbones):
                 yield
         finally:
             before.restore()

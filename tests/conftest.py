@@ -1,3 +1,5 @@
+import gc
+import importlib
 import os
 import shutil
 
@@ -5,6 +7,7 @@ import pytest
 
 # Before torch loads, and for every process that a test starts: the tests' tensors are too small for threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # huge pages are quicker to fill
 pytest_plugins = ["on_virtual_gpus"]
 pytest.register_assert_rewrite(
     "helpers", "data_helpers", "head_helpers", "gallery_helpers", "scoring_helpers", "trainer_helpers"
@@ -14,6 +17,14 @@ pytest.register_assert_rewrite(
 def pytest_collection_modifyitems(items):
     """The GPU tests take longest, so they start first, and the other tests fill the time beside them."""
     items.sort(key=lambda item: (item.path.name != "test_on_gpus.py", item.path.parent.name != "gpu"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_collections():
+    """Collecting the garbage would take much of a small run's time if it went through all modules."""
+    for name in ("torch._dynamo", "torch.utils.tensorboard"):
+        importlib.import_module(name)
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,8 @@
-"""From `--gpus` to devices that are ready to train: usable, seeded, and with their links checked."""
+"""From `--gpus` to devices that are ready to train: usable, and with their links checked."""
 
 import gc
 import math
 import os
-import random
 import re
 import shutil
 import threading
@@ -14,11 +13,9 @@ from functools import partial
 from itertools import combinations, permutations
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from data import Workers
-from heads import Nodes
 from heads.links import all_reduce, move, routes, wait_for_gpus
 from utils.errors import UserError, first_sentence, print_error
 from utils.messages import note, warn
@@ -178,24 +175,6 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     if len(words) == 2 and words[0].isdecimal():
         return min(cores, math.ceil(int(words[0]) / int(words[1])))
     return cores
-
-
-def seed_devices(devices: list[torch.device], seed: int, nodes: Nodes) -> None:
-    """A stream of its own for each, or all replicas would drop the same units and all shards sample alike."""
-    first = (seed * nodes.count + nodes.rank) * (len(devices) + 1)
-    torch.default_generator.manual_seed(first + 1)
-    for position, device in enumerate(devices):
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(first + 2 + position)
-
-
-def seed_python(seed: int, step: int, before_it: bool = False) -> None:
-    """Python's and NumPy's generators start anew in each step. So they resume exactly, and agree on all nodes.
-
-    Draws that come before the step, as in mixup, have a stream of their own.
-    """
-    random.seed(f"before step {step} of seed {seed}" if before_it else f"step {step} of seed {seed}")
-    np.random.seed([seed, step, 1] if before_it else [seed, step])
 
 
 def autocast(devices: list[torch.device], precision: str) -> torch.autocast:

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-import utils.devices
+import train
 from utils.devices import empty_cache
 
 
 @pytest.fixture(autouse=True)
 def no_values(monkeypatch):
-    monkeypatch.setattr(utils.devices, "check_links", lambda devices: None)
+    monkeypatch.setattr(train, "check_links", lambda devices: None)
     yield
     empty_cache()
     for index in range(2):

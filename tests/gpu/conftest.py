@@ -1,7 +1,6 @@
 """These tests want four GPUs. With fewer they share them, and those that need distinct ones skip."""
 
 import gc
-import importlib
 import os
 
 import pytest
@@ -20,14 +19,6 @@ def pytest_runtest_logreport(report):
     """On real GPUs a later test may hang or crash, and take pytest's summary with it. So a failure shows at once."""
     if report.failed and os.environ.get("SHARDHEAD_REAL_GPUS"):
         print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def quick_collections():
-    """Every run collects the garbage, which would take most of a small one's time if it went through all modules."""
-    for name in ("torch._dynamo", "torch.utils.tensorboard"):
-        importlib.import_module(name)
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

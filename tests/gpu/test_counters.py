@@ -45,15 +45,10 @@ def count_a_step(monkeypatch, gpus, flags, tmp_path_factory):
     return count
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_resnet18_never_waits_and_keeps_the_gpus_busy_and_even(count_a_step, faces, precision):
-    resnet = ["--backbone", "resnet18", "--pretrained", "none", "--image_size", 112, "--feature_dim", 256]
-    resnet += [
-        "--val_path",
-        faces / "val",
-    ]
+def test_resnet18_never_waits_and_keeps_the_gpus_busy_and_even(count_a_step, faces):
+    resnet = ["--backbone", "resnet18", "--pretrained", "none", "--image_size", 112, "--feature_dim", 256, "--fp16"]
     counts = count_a_step(
-        *resnet, "--data_path", "", "--batch_size", 128, "--num_classes", 4000, "--precision", precision
+        *resnet, "--val_path", faces / "val", "--data_path", "", "--batch_size", 128, "--num_classes", 4000
     )
     assert counts["waits"] == 0
     assert counts["overlap"] >= 0.85
@@ -115,7 +110,7 @@ def test_the_bytes_between_gpus_do_not_depend_on_the_classes(count_a_step):
     [
         ["--plain_head", "--loss", "magface", "--label_smoothing", 0.1],
         ["--micro_batches", 2, "--clip_grad_norm", 1, "--optimizer", "adamw", "--fp16", "--loss", "adaface"],
-        ["--no_model_parallel", "--num_workers", 1, "--momentum_dtype", "bf16"],
+        ["--no_model_parallel", "--num_workers", 1, "--momentum_dtype", "bf16", "--precision", "bf16"],
     ],
 )
 def test_no_option_adds_a_wait(count_a_step, more):

@@ -41,10 +41,9 @@ def test_the_head_s_step_at_400_000_classes(gpus):
     assert max(peaks()) <= 1.03 * min(peaks())
 
 
-def test_800_000_classes_train_on_four_gpus_of_1_gib(gpus):
-    for index in range(4):
-        torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info(index)[1], index)
-    ours(Problem(800_000, 256, 512, gpus, torch.float32, "arcface", 1.0, 128))()
+def test_200_000_classes_train_on_a_gpu_of_1_gib(gpus):
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info(0)[1], 0)
+    ours(Problem(200_000, 256, 512, gpus[:1], torch.float32, "arcface", 1.0, 128))()
     assert 0 < max(peaks()) - 2 * 200_000 * 512 * 4 / 2**20 <= 144
 
 

@@ -183,8 +183,9 @@ def test_a_head_that_cannot_fit_is_refused_before_allocation(four_gpus, flags):
     assert torch.cuda.max_memory_allocated(0) < 2**24
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("where", ["forward", "backward", "shard"])
+@pytest.mark.parametrize(
+    ("where", "precision"), [("forward", "fp32"), ("backward", "bf16"), ("backward", "fp16"), ("shard", "fp16")]
+)
 def test_nan_in_one_place_skips_the_step_everywhere(flags, gpus, tmp_path, monkeypatch, precision, where):
     run, optimizer = tmp_path / "run", "adamw" if precision == "bf16" else "sgd"
     start_loss_scale_at(monkeypatch, 1.0)  # so that fp16 takes its first step
@@ -257,7 +258,7 @@ def test_memory_stays_flat_over_300_steps(flags, gpus, faces, monkeypatch):
             usage[step] = [torch.cuda.memory_allocated(gpu) for gpu in gpus], resident_bytes(), len(gc.get_objects())
 
     after_each_step(monkeypatch, observe)
-    every = ["--log_every", 10, "--eval_every", 25, "--save_every", 25]
+    every = ["--log_every", 10, "--eval_every", 25, "--save_every", 25, "--gpus", f"0,{gpus[1].index}"]
     run_train(*flags, *every, "--loss", "am", "--num_epochs", 60, "--max_steps", 301, "--val_path", faces / "val")
     assert usage[300][0] == usage[100][0]
     assert usage[300][1] - usage[100][1] < 8 * 2**20

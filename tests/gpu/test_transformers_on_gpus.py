@@ -39,9 +39,8 @@ def test_all_the_flags_on_four_gpus_resume_and_export(network, flags, faces, tmp
 
 def test_compiled_checkpointing_replays_graphs(compare):
     face_vit = ["--backbone", "face_vit_b", "--image_size", 36, "--grad_checkpointing", "--gpus", 0]
-    random_parts = (
-        ["drop_path_rate=0.5"] if VIRTUAL else ["drop_path_rate=0", "mask_ratio=0"]
-    )  # real kernels draw others
+    # Real kernels draw other numbers than eager ones.
+    random_parts = ["drop_path_rate=0.5"] if VIRTUAL else ["drop_path_rate=0", "mask_ratio=0"]
     assert compare(*face_vit, "--backbone_args", "width=16", "depth=2", *random_parts, stops=(3,))[-1] == 2
 
 

@@ -16,7 +16,7 @@ from helpers import assert_identical, refused
 from torch import nn
 
 from models import Backbone, build_backbone, load_weights, read_file, read_weights
-from utils.training.build import load_pretrained
+from utils.training.network import load_pretrained
 
 Stage = enum.Enum("Stage", "FIT")
 

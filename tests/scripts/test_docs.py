@@ -38,7 +38,9 @@ def test_a_fork_with_a_new_loss_and_data_source(flags, tmp_path):
     python("train.py", *flags, "--loss", "quadratic", "--loss_args", "power=3", *data, "--num_epochs", 8, cwd=root)
     losses = series(tmp_path / "run")
     assert sum(losses[-8:]) < sum(losses[:8])
-    assert re.search(r"\b\d\d passed", python("-m", "pytest", "-q", "tests/head", "-k", "quadratic", cwd=root))
+    assert re.search(
+        r"\b\d\d passed", python("-m", "pytest", "-q", "tests/head/test_head.py", "-k", "quadratic", cwd=root)
+    )
 
 
 HEAD_EDITS = {
@@ -89,7 +91,7 @@ def test_the_pages_own_trainer_backbone_and_margin(flags, animals, tmp_path, mon
         assert load_model(tmp_path / "quality").feature_dim == 16 + 32
     ages = series(tmp_path / "run", "train/age")
     assert sum(ages[-4:]) < sum(ages[:4])
-    assert len(series(tmp_path / "run", "val/minus_age_error")) == 2
+    assert len(series(tmp_path / "run", "val/minus_age_error")) == 3
 
 
 @pytest.mark.parametrize("loss", ["focal", "relative"])

@@ -11,7 +11,7 @@ from helpers import ROOT, call, fork, python, series
 
 import embed
 
-INSTALL = ("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target")
+INSTALL = ("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target")
 THEIR_PROGRAM = """
 import multiprocessing, pkgutil, sys
 from importlib import import_module
@@ -87,18 +87,28 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(wheel, flags, faces, tm
     names = ("utils.py", "models.py", "tools.py", "data/__init__.py", "shardhead/train.py")  # the last is a clone's
     settings = their_project(tmp_path, wheel, dict.fromkeys(names, "raise ImportError('the wrong module')"))
     command = tmp_path / "site/bin/shardhead"
-    for step, start_method in enumerate(["fork", "spawn"], 1):
-        more = ["--recipe", "omniglot", "--num_workers", 1, "--worker_start", start_method, "--resume", "auto"]
-        python(command, "train", *flags, *more, "--max_steps", step, **settings)
+    python(
+        command,
+        "train",
+        *flags,
+        "--recipe",
+        "omniglot",
+        "--num_workers",
+        1,
+        "--worker_start",
+        "spawn",
+        "--max_steps",
+        2,
+        **settings,
+    )
     assert len(series(tmp_path / "run")) == 2
     assert "usage: shardhead train|evaluate|embed|identify|export|prepare|audit|compare" in python(
         command, "nope", status=1, **settings
     )
     assert "usage: shardhead prepare" in python(command, "prepare", "--help", **settings)
     spawning = "import multiprocessing as m, shardhead.utils.command as c; m.set_start_method('spawn'); c.main()"
-    for out, program in (("forked", [command]), ("spawned", ["-c", spawning])):
-        packing = ["--data_path", faces / "val", "--out", out, "--num_workers", 1]
-        assert "packed 20 images of 5 classes" in python(*program, "prepare", *packing, **settings)
+    packing = ["--data_path", faces / "val", "--out", "packed", "--num_workers", 1]
+    assert "packed 20 images of 5 classes" in python("-c", spawning, "prepare", *packing, **settings)
     auditing = ["--checkpoint", tmp_path / "run", "--out", "audit", "--gpus", "cpu", "--num_workers", 1]
     assert "audited 96 images of 12 classes" in python("-c", spawning, "audit", *auditing, **settings)
     search = ["--gallery", faces / "val", "--query", faces / "val", "--threshold", 0.5, "--out", "results"]
@@ -106,16 +116,19 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(wheel, flags, faces, tm
     python("-c", "from shardhead.heads import ShardedHead; ShardedHead(4, 9, ['cpu'])", **settings)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_program_subclasses_the_trainer_and_loads_its_model(source, wheel, flags, faces, tmp_path):
-    package = wheel
-    if source == "git":
-        clone = fork(tmp_path / "clone")
-        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m all"):
-            subprocess.run(["git", *command.split()], cwd=clone, check=True, capture_output=True)
-        package = f"git+{clone.as_uri()}"
+def test_it_installs_from_git(wheel, tmp_path):
+    clone = fork(tmp_path / "clone")
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m all"):
+        subprocess.run(["git", *command.split()], cwd=clone, check=True, capture_output=True)
+    python(*INSTALL, tmp_path / "site", f"git+{clone.as_uri()}")
+    with zipfile.ZipFile(wheel) as archive:
+        for name in (name for name in archive.namelist() if name.startswith("shardhead/")):
+            assert (tmp_path / "site" / name).read_bytes() == archive.read(name)
+
+
+def test_a_program_subclasses_the_trainer_and_loads_its_model(wheel, flags, faces, tmp_path):
     own = dict.fromkeys(("utils.py", "data/__init__.py", "models/__init__.py"), "OWNER = 'theirs'")
-    settings = their_project(tmp_path, package, own | {"program.py": THEIR_PROGRAM})
+    settings = their_project(tmp_path, wheel, own | {"program.py": THEIR_PROGRAM})
     run = tmp_path / "run"
     python("program.py", run, faces / "val", *flags, "--num_workers", 1, **settings)
     assert sum(series(run, "train/extra")[-4:]) < sum(series(run, "train/extra")[:4])

@@ -92,7 +92,6 @@ def test_refusals(run, paths, tmp_path):
         ([Image.fromarray(grey.astype(np.int32))], "pixels of 32 bits"),
         ([closed], "closed before its pixels were read"),
         (str(paths[0]), "takes a list"),
-        ([np.zeros((8, 8, 3), np.uint8)], "Image.fromarray"),
         ([paths[0], tmp_path / "absent.png"], "absent.png can't be read"),
     ]:
         with refused(message):

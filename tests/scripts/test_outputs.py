@@ -129,7 +129,7 @@ def test_a_run_may_start_beside_a_job_s_log(flags):
     assert Path("mine/job.log").read_text() == "mine"
 
 
-def test_runs_inside_the_data_are_no_class(flags, faces, monkeypatch):
+def test_runs_inside_the_data_are_no_class(flags, faces, monkeypatch, in_full):
     monkeypatch.chdir("train")
     for _ in range(2):
         run_train(*flags[4:], "--data_path", ".", "--val_path", faces / "val", "--max_steps", 1)

@@ -127,7 +127,7 @@ def test_ijb(flags, tmp_path, monkeypatch, capsys):
         nearest_tar(cosines, same, 10**-p) for p in ALL_POWERS
     ]
     assert scores["threshold_at_far_1e-6"] == pytest.approx(cosines[~same].max(), abs=1e-5)
-    assert series(tmp_path / "run", "val/tar_at_far_1e-1") == [scores["tar_at_far_1e-1"]]
+    assert series(tmp_path / "run", "val/tar_at_far_1e-1")[1:] == [scores["tar_at_far_1e-1"]]
 
     (tmp_path / "IJBC/meta/ijbc_template_pair_label.txt").write_text("900 5 1\n900 893 0")
     with refused("names template 5, which has no image"):

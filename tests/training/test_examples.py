@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 from unittest.mock import patch
 
 import pytest
@@ -67,8 +68,8 @@ def example(name, flags, market, animals, frozen):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_it_learns_and_resumes_to_the_same_losses(name, example, tmp_path):
     whole, run, longer = tmp_path / "whole", tmp_path / "run", ["--num_epochs", 5, "--schedule", "cosine"]
-    example(*longer, "--out_dir", whole)
-    example(*longer, "--max_steps", 35)
+    example(*longer, "--out_dir", whole, "--save_every", 35, "--eval_every", 40)
+    shutil.copytree(whole, run, ignore=shutil.ignore_patterns("step-*40", "best"))
     halfway = saved(run)
     example(*longer, "--resume", "auto")
     for tag in {"train/loss", TERMS.get(name, "train/loss")}:
@@ -90,7 +91,8 @@ def test_its_run_and_its_exports_get_the_scores_of_its_training(name, example, f
             with refused("backbone .* is unknown: .*--code FILE"):
                 call(evaluate, "--checkpoint", run)
             runpy.run_path(str(ROOT / f"examples/{name}.py"))  # as importing it does
-        for model in (run, tmp_path / "model.pt", tmp_path / "model.onnx"):
+        onnx = [tmp_path / "model.onnx"] if name in BACKBONE_OF else []  # the others all have the same backbone
+        for model in (run, tmp_path / "model.pt", *onnx):
             if model != run:
                 call(export, "--checkpoint", run, "--out", model)
             call(evaluate, "--checkpoint", model, "--val_path", run, "--json", scores, "--num_workers", 0)

@@ -329,9 +329,7 @@ def test_nodes_compute_the_same_loss_with_dropout_in_it(flags, nodes, tmp_path):
     assert len(series(tmp_path / "run")) == 3
 
 
-def test_workers_that_are_not_forked_name_a_lambda_and_a_missing_guard(flags, tmp_path):
+def test_workers_that_are_not_forked_name_a_missing_guard(flags, tmp_path):
     flags += ["--num_workers", 1, "--worker_start", "spawn"]
-    with refused("can't be sent the data and its transform"):
-        run_train(*flags, trainer=modified(lambda self: setattr(self.augmentation, "transform", lambda image: image)))
     (tmp_path / "unguarded.py").write_text(f"import sys\nsys.path.append({str(ROOT)!r})\nimport train\ntrain.main()")
     assert "if __name__" in python(tmp_path / "unguarded.py", *flags, status=1).splitlines()[-1]

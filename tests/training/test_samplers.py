@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import assert_identical, python, refused, run_example, run_train, saved, series
+from helpers import assert_identical, refused, run_example, run_train, saved, series
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, WeightedRandomSampler
 from trainer_helpers import assert_resumes_exactly, modified, recorded
 
@@ -174,14 +174,15 @@ def test_one_that_build_sets_is_not_ignored(flags):
 
 
 def test_one_that_fails_in_a_later_epoch_loses_no_step(flags, tmp_path):
-    script = f"""
-from train import Trainer, main
-class Shrinks:
-    def __len__(self): return 8
-    def set_epoch(self, epoch): self.size = 12 - epoch
-    def __iter__(self): return iter([range(self.size)] * 8)
-main({[*map(str, flags), "--num_workers", "1"]}, type("T", (Trainer,), {{"build_sampler": lambda _: Shrinks()}}))
-"""
-    last_line = python("-c", script, status=1).splitlines()[-1]
-    assert last_line.startswith("error: the Shrinks that build_sampler returns yields 11 images")
-    assert "step 8 is saved" in last_line
+    class Shrinks:
+        def __len__(self):
+            return 8
+
+        def set_epoch(self, epoch):
+            self.size = 12 - epoch
+
+        def __iter__(self):
+            return iter([range(self.size)] * 8)
+
+    with refused("the Shrinks that build_sampler returns yields 11 images.*step 8 is saved"):
+        run_train(*flags, "--num_workers", 1, trainer=sampling(Shrinks))

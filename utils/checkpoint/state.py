@@ -10,11 +10,10 @@ from torch import Tensor
 
 from heads import LossScale, ShardedHead
 from models import MovingAverage, Probe, Replicas
-from models.replay import random_states, set_random_states
-from utils.devices import seed_devices
 from utils.errors import UserError, may_be_out_of_memory
 from utils.messages import note
 from utils.options import Options
+from utils.randomness import random_states, seed_devices, set_random_states
 
 from .head_state import HeadState
 from .storage import Checkpoint
@@ -81,7 +80,9 @@ class TrainingState:
                 buffers.load_statistics(statistics)
             set_random_states(self.devices, process["random"])
         else:
-            seed_devices(self.devices, self.options.seed + checkpoint.manifest["step"], self.nodes)
+            seed_devices(
+                self.devices, self.options.seed + checkpoint.manifest["step"], self.nodes.rank, self.nodes.count
+            )
 
     def _kind(self, name: str) -> str:
         """Saved state carries over only to the same kind of loss, loss scale or optimiser."""
@@ -111,10 +112,10 @@ class TrainingState:
         if not is_same_kind:
             note(f'"{name}" was saved with {saved["kind"]}, and now has {self._kind(name)}, which starts afresh')
         try:
-            if isinstance(module, ShardedHead | LossScale):
-                if is_same_kind and getattr(module, "enabled", True):
-                    getattr(module, "margin", module).load_state_dict(saved["module"])
-            else:
+            if isinstance(module, ShardedHead):
+                if is_same_kind:
+                    module.margin.load_state_dict(saved["module"])
+            elif not isinstance(module, LossScale) or (is_same_kind and module.enabled):
                 module.load_state_dict(checkpoint.read(OWN_FILES[name]) if name in OWN_FILES else saved["module"])
         except RuntimeError as error:
             cause = str(error).splitlines()[:2][-1].strip()

@@ -102,15 +102,9 @@ class Model:
 
     def given(self, images: ImageList, inputs: Mapping[str, Any]) -> tuple[GivenImages, Columns]:
         """A program's arguments as a set."""
-        if isinstance(images, str | os.PathLike | Image.Image):
+        if isinstance(images, str):  # whose letters would be taken for paths
             raise UserError("this takes a list of images: pass [image] for one, or sorted(folder.glob('*.jpg'))")
         items = list(images)
-        for item in items:
-            if not isinstance(item, str | os.PathLike | Image.Image):
-                raise UserError(
-                    f"a list of images takes paths and PIL images, not {type(item).__name__}: "
-                    "use Image.open for a file's content, or Image.fromarray for RGB pixels in uint8"
-                )
         columns = Columns.given(inputs, self.inputs, len(items))
         columns.check_inputs(self.inputs)
         return GivenImages(items), columns

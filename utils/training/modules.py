@@ -1,8 +1,7 @@
 """What a step does with all the modules that `Trainer.add` was given, and its checks of them."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Set
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Set
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 from heads import ShardedHead, move
 from heads.negatives import graph_nodes
 from models import Replicas
-from models.replay import Rewind, keeping_modes
 from models.replicas import BATCH_NORMS
 from utils.cluster import Nodes
 from utils.errors import UserError, explained
@@ -103,19 +101,6 @@ def free_memory(modules: Modules) -> None:
         module.zero_grad()
     if any(network.compiled for network in networks_in(modules)):
         torch.compiler.reset()
-
-
-@contextmanager
-def evaluating(modules: Modules, devices: list[torch.device]) -> Iterator[None]:
-    """All modules are in evaluation mode inside the block, and the random generators keep no trace of it."""
-    copies, rewind = [copy for module in modules.values() for copy in copies_of(module)], Rewind(devices)
-    try:
-        with keeping_modes(copies), torch.no_grad():
-            for layer in (layer for copy in copies for layer in copy.modules()):
-                layer.training = False
-            yield
-    finally:
-        rewind()
 
 
 class LossCheck:

@@ -8,7 +8,6 @@ from torch import Tensor
 from models import BACKBONES, Backbone, Probe, Replicas, build_backbone, load_weights, read_weights
 from models.patches import require_whole_patches
 from models.recognize import differ_in_colours
-from models.replay import Rewind
 from utils.checkpoint.trained import (
     another_network,
     checkpoint_around,
@@ -19,6 +18,7 @@ from utils.checkpoint.trained import (
 from utils.errors import UserError, first_sentence, may_be_out_of_memory
 from utils.messages import warn
 from utils.options import Options, parse_backbone_args
+from utils.randomness import keeping_generators
 
 
 def load_pretrained(replicas: Replicas, options: Options) -> None:
@@ -51,16 +51,16 @@ def _read_pretrained(source: str, backbone: Backbone, options: Options) -> tuple
 def check_network(replicas: Replicas, options: Options) -> None:
     if options.resume:  # it is compared with its checkpoint instead
         return
-    rewind, backbone = Rewind(replicas.devices), replicas.backbones[0]  # building a network draws its weights
+    backbone = replicas.backbones[0]
     require_whole_patches(backbone, options.size)
-    if difference := _difference_from_registered(backbone, options):
-        warn(
-            f"this run's backbone is not --backbone {options.backbone} as it is registered ({difference}), so "
-            "evaluate.py and export.py will refuse the run: register a backbone of your own, as in "
-            "examples/new_backbone.py, and name it with --backbone, now or when you load the run"
-        )
-    _require_pretrained_network(backbone, options)
-    rewind()
+    with keeping_generators(replicas.devices):  # building a network draws its weights
+        if difference := _difference_from_registered(backbone, options):
+            warn(
+                f"this run's backbone is not --backbone {options.backbone} as it is registered ({difference}), so "
+                "evaluate.py and export.py will refuse the run: register a backbone of your own, as in "
+                "examples/new_backbone.py, and name it with --backbone, now or when you load the run"
+            )
+        _require_pretrained_network(backbone, options)
 
 
 def _difference_from_registered(backbone: Backbone, options: Options) -> str:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from heads.snapshot import Snapshot
-from models.replay import Rewind
 from utils.cluster import Nodes
 from utils.devices import empty_cache
 from utils.errors import UserError, first_sentence, is_out_of_memory, may_be_out_of_memory
 from utils.messages import warn
 from utils.options import Options
+from utils.randomness import Rewind
 
 from .modules import Modules, free_memory, heads_in, networks_in
 from .plan import warn_of_few_images

@@ -111,7 +111,8 @@ class Checkpoints:
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
-            if step in (0, self._tried_step) or isinstance(error, Diverged) or not self._nodes.failed_together(error):
+            is_from_saving = step == self._tried_step != self._saved_step
+            if not step or is_from_saving or isinstance(error, Diverged) or not self._nodes.failed_together(error):
                 raise
             try:
                 self.save(step, now=True)
