@@ -27,6 +27,13 @@ class Reranking(NamedTuple):
     k2: int = 6  # neighbours over which an encoding is averaged
     weight: float = 0.3  # of the original distance
 
+    def __call__(self, queries: Embedded, gallery: Embedded, devices: Sequence[torch.device]) -> "Reranked":
+        return Reranked(queries, gallery, devices, self)
+
+    def __str__(self) -> str:
+        settings = f" with k1 {self.k1}, k2 {self.k2} and lambda {self.weight:g}"
+        return "re-ranked" if self == Reranking() else f"re-ranked{settings}"
+
 
 class Sparse(NamedTuple):
     """Entries in the order of their rows."""

@@ -1,7 +1,7 @@
 """Scores a validation set by the protocol of its kind."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,9 +19,11 @@ from utils.options import Options
 
 from .embedding import Embedder, FeaturesOverflow
 from .open_set import open_set_scores
-from .reranking import Reranked, Reranking
 from .retrieval import Curve, Embedded, retrieve
 from .verification import ALL_POWERS, roc_of_all_pairs, template_scores, verify
+
+# From queries, a gallery and devices to the `distances` that `retrieve` takes. As text, it says what it does.
+Reranking = Callable[[Embedded, Embedded, Sequence[torch.device]], Callable[[Tensor], Tensor]]
 
 
 @dataclass
@@ -147,7 +149,7 @@ def score(
     queries, gallery = queries_and_gallery(data, features)
     with tf32(False):  # its three digits would reorder near neighbours
         plain = retrieve(queries, gallery, devices)
-        ranked = retrieve(queries, gallery, devices, Reranked(queries, gallery, devices, rerank)) if rerank else plain
+        ranked = retrieve(queries, gallery, devices, rerank(queries, gallery, devices)) if rerank else plain
         roc = roc_of_all_pairs(queries, gallery, devices)
     scores = {
         **ranked.scores,
@@ -156,9 +158,7 @@ def score(
         **open_set_scores(plain),
     }
     if rerank:
-        protocol += ", re-ranked"
-    if rerank and rerank != Reranking():
-        protocol += f" with k1 {rerank.k1}, k2 {rerank.k2} and lambda {rerank.weight:g}"
+        protocol += f", {rerank}"
     return protocol, scores, roc.curves() | {"cmc": ranked.cmc}
 
 
