@@ -27,11 +27,11 @@ from models import Backbone, MovingAverage, Replicas, build_backbone
 from models.replay import evaluating
 from utils.checkpoint.run_folder import claim_folder
 from utils.checkpoint.state import TrainingState
-from utils.cluster import Nodes, join_nodes
 from utils.datasets import open_datasets
 from utils.devices import autocast, check_links, loader_workers, parse_devices, prepare_devices
 from utils.errors import UserError, report_errors_in_one_line
 from utils.evaluation.validation import validate_during_training
+from utils.nodes import Nodes, join_nodes
 from utils.options import DTYPES
 from utils.options import Options as BaseOptions
 from utils.randomness import keeping_generators, seed_all, seed_devices, seed_python

@@ -20,8 +20,8 @@ import train
 from models import Backbone, register
 from utils.checkpoint.state import TrainingState
 from utils.checkpoint.storage import write_checkpoint
-from utils.cluster import Nodes
 from utils.devices import parse_devices
+from utils.nodes import Nodes
 from utils.training.flags import parse_options
 
 from .data_path import CPU, seconds

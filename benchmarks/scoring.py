@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import data
-from utils.evaluation.reranking import Reranked, Reranking
+from tools.evaluating.reranking import Reranked, Reranking
 from utils.evaluation.retrieval import Embedded, retrieve
 from utils.evaluation.verification import template_scores
 

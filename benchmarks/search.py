@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tools.search import ClassSearch, matrix_product
 from utils.devices import parse_devices, tf32
-from utils.evaluation.search import ClassSearch, matrix_product
 
 from .measure import forget_peak, hardware, markdown, peak_mib, seconds
 

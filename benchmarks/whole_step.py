@@ -19,8 +19,8 @@ from data import Batch, Columns
 from heads.links import move
 from models import Backbone, build_backbone
 from train import Trainer
-from utils.cluster import Nodes
 from utils.devices import autocast, parse_devices, prepare_devices
+from utils.nodes import Nodes
 from utils.options import DTYPES
 from utils.training.flags import parse_options
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from heads.links import move
 from heads.snapshot import Snapshot
-from utils.cluster import Nodes
 from utils.errors import UserError
+from utils.nodes import Nodes
 
 from .backbone import Backbone
 from .compiled import CompiledForward

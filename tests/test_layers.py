@@ -9,12 +9,12 @@ from helpers import ROOT
 LAYERS = [
     ["heads", "utils.errors", "utils.messages"],
     ["utils.files", "data", "models"],
-    ["utils.options", "utils.outputs", "utils.page", "utils.spreadsheet", "utils.user_code"],
-    ["utils.devices", "utils.cluster"],
+    ["utils.options", "utils.outputs", "tools.page", "tools.spreadsheet", "utils.user_code"],
+    ["utils.devices", "utils.nodes"],
     ["utils.checkpoint"],
     ["utils.datasets", "utils.evaluation"],
     ["utils.training", "utils.identification"],
-    ["train", "evaluate", "embed", "identify", "export", "tools", "utils.command"],
+    ["train", "evaluate", "embed", "identify", "export", "tools", "tools.command"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 FILES = {

@@ -16,9 +16,9 @@ from utils.checkpoint.history import History, history_of, stored_history, traine
 from utils.checkpoint.run_folder import read_class_names, read_column_names
 from utils.checkpoint.storage import DamagedCheckpoint, all_damaged
 from utils.checkpoint.trained import RunOptions, stored_backbone
-from utils.cluster import Nodes
 from utils.errors import UserError
 from utils.messages import note
+from utils.nodes import Nodes
 from utils.options import DEFAULTS, Options
 
 HELD_OUT = "hold_out"  # the name of that validation set

@@ -11,8 +11,7 @@ from torch.nn.functional import normalize
 import embed
 from embed import load_model
 from models import Backbone
-from tools import audit
-from utils.evaluation import search
+from tools import audit, search
 
 
 def test_gpus_give_the_cpu_s_result(flags, gpus, tmp_path):

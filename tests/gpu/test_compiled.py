@@ -15,7 +15,7 @@ from data import Batch, Columns
 from models import BACKBONES, Backbone
 from models.backbones.iresnet import Float32Linear
 from train import Trainer
-from utils.cluster import Nodes
+from utils.nodes import Nodes
 from utils.training.flags import parse_options
 
 GAIN = 1.0

@@ -20,7 +20,8 @@ from scoring_helpers import random_set
 import identify
 from embed import load_model
 from identify import Gallery
-from utils.evaluation import retrieval, search
+from tools import search
+from utils.evaluation import retrieval
 from utils.evaluation.open_set import open_set_scores
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 import embed
 import evaluate
 import export
-from utils.evaluation.onnx_model import OnnxModel
+from tools.loading.onnx_model import OnnxModel
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.25, 0.3]
 

@@ -17,9 +17,8 @@ from torch.nn.functional import normalize
 
 from data import open_training_set
 from models import BACKBONES, build_backbone
-from tools import audit, prepare
+from tools import audit, prepare, search
 from tools.auditing import features, scores
-from utils.evaluation import search
 
 CPUS = [torch.device("cpu")] * 3
 

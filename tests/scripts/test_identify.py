@@ -45,9 +45,9 @@ from embed import load_model
 from identify import Gallery
 from models import BACKBONES
 from tools import prepare
+from tools.identifying import calibration
 from utils.errors import UserError
 from utils.evaluation.embedding import Embedder
-from utils.identification import calibration
 
 
 @pytest.fixture(scope="module")

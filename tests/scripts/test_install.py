@@ -106,7 +106,7 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(wheel, flags, faces, tm
         command, "nope", status=1, **settings
     )
     assert "usage: shardhead prepare" in python(command, "prepare", "--help", **settings)
-    spawning = "import multiprocessing as m, shardhead.utils.command as c; m.set_start_method('spawn'); c.main()"
+    spawning = "import multiprocessing as m, shardhead.tools.command as c; m.set_start_method('spawn'); c.main()"
     packing = ["--data_path", faces / "val", "--out", "packed", "--num_workers", 1]
     assert "packed 20 images of 5 classes" in python("-c", spawning, "prepare", *packing, **settings)
     auditing = ["--checkpoint", tmp_path / "run", "--out", "audit", "--gpus", "cpu", "--num_workers", 1]

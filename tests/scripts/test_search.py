@@ -8,11 +8,12 @@ from scoring_helpers import CPUS, Largest, random_set
 
 from data import Labelled, QueryGallery
 from heads import ShardedHead
-from utils.evaluation import retrieval, search
+from tools import search
+from tools.evaluating.reranking import Reranking
+from tools.search import ClassSearch
+from utils.evaluation import retrieval
 from utils.evaluation.open_set import open_set_scores, strangers_needed, threshold_at
-from utils.evaluation.reranking import Reranking
 from utils.evaluation.retrieval import Embedded, retrieve
-from utils.evaluation.search import ClassSearch
 from utils.evaluation.validation import score
 
 SIZES = {

@@ -17,10 +17,10 @@ from data.formats.recordio import Records, side_files
 from data.images import ImageFiles
 from data.shaping import ChosenImages, encoded_image, innermost, parts_of, with_classes
 from tools.packing.output import unfinished, write_set
+from tools.spreadsheet import Row, write_csv
 from utils.errors import UserError
 from utils.files import write_durably
 from utils.messages import note
-from utils.spreadsheet import Row, write_csv
 
 TABLE, FOLDER = "passed.csv", "passed"
 SETS = manifest_of(Path(TABLE)).name

@@ -9,8 +9,8 @@ import numpy as np
 
 from data import Labelled
 from data.shaping import box_of, has_boxes
-from utils import page
-from utils.spreadsheet import Row, as_text, write_csv
+from tools import page
+from tools.spreadsheet import Row, as_text, write_csv
 
 from .features import Features
 from .scores import ImageScores, Mixed, Pair

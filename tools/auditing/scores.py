@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.linalg import vecdot
 from torch.nn.functional import normalize
 
-from utils.evaluation.search import ClassSearch
+from tools.search import ClassSearch
 from utils.messages import progress
 
 from .features import BLOCK_ROWS, Features

@@ -7,12 +7,9 @@ import numpy as np
 
 from data import open_images
 from data.boxes import CroppedImages
-from utils.errors import run_script
-from utils.evaluation.loading import load_model, model_from_flags, model_parser
+from tools.loading.model import model_from_flags, model_parser
 from utils.files import output_file
 from utils.outputs import require_no_other_kind, require_output_file
-
-__all__ = ["load_model", "main"]  # load_model(checkpoint).embed(images) does this script's work inside a program
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -36,7 +33,3 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             np.savez(file, paths=paths, embeddings=embeddings.numpy())
     print(f"wrote {len(images):,} embeddings of {embeddings.shape[1]} features to {args.out}")
-
-
-if __name__ == "__main__":
-    run_script(main)

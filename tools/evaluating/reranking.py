@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from heads.links import move
+from utils.evaluation.retrieval import Embedded
 from utils.messages import progress
-
-from .retrieval import Embedded
 
 MOST_NEIGHBOURS = 200  # an image's work grows with the cube of k1
 _BLOCK = 2**24  # distances held at a time

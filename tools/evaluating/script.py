@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import data
+from tools.evaluating.reranking import MOST_NEIGHBOURS, Reranking
+from tools.loading.model import model_from_flags, model_parser
 from utils.checkpoint.history import stored_history
 from utils.checkpoint.run_folder import read_class_names, read_options
 from utils.checkpoint.trained import RunOptions
 from utils.datasets import HELD_OUT, held_out_set, open_validation_sets
-from utils.errors import UserError, run_script
-from utils.evaluation.loading import model_from_flags, model_parser
+from utils.errors import UserError
 from utils.evaluation.pictures import draw_curves
-from utils.evaluation.reranking import MOST_NEIGHBOURS, Reranking
 from utils.evaluation.validation import validate
 from utils.files import output_file, write_output
 from utils.messages import warn
@@ -129,7 +129,3 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.plot:
         with output_file(args.plot) as file:
             draw_curves(results).save(file, PICTURES[args.plot.suffix.lower()])
-
-
-if __name__ == "__main__":
-    run_script(main)

@@ -13,10 +13,7 @@ from torch import Tensor
 
 from models import Backbone, Probe, features_of
 from models.probe import made_up_inputs
-from utils.checkpoint.history import History, stored_history
-from utils.checkpoint.trained import RunOptions, load_backbone
-from utils.errors import UserError, run_script
-from utils.evaluation.onnx_export import (
+from tools.exporting.onnx_export import (
     DEFAULT_OPSET,
     INSIGHTFACE_SIZE,
     OPSETS,
@@ -24,6 +21,9 @@ from utils.evaluation.onnx_export import (
     onnx_file,
     unreachable,
 )
+from utils.checkpoint.history import History, stored_history
+from utils.checkpoint.trained import RunOptions, load_backbone
+from utils.errors import UserError
 from utils.files import write_output
 from utils.messages import note
 from utils.options import Parser
@@ -155,7 +155,3 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"wrote {args.out}; it matches PyTorch to {difference:.1e}")
     if args.package and options.mirror:
         note("this run's scores add each mirror image's features, and the insightface package does not")
-
-
-if __name__ == "__main__":
-    run_script(main)

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from data import DamagedImages, Labelled, image_checksums
-from data.formats.searching import partly_named
 from data.identities import loosely
 from data.sets import number_classes
+from tools.identifying.sets import partly_named
+from tools.loading.model import ImageList, Model
+from tools.search import ClassSearch
 from utils.errors import UserError, is_out_of_memory
-from utils.evaluation.loading import ImageList, Model
-from utils.evaluation.search import ClassSearch
 from utils.messages import listed, note, warn
 from utils.options import COSINE, Limit
 

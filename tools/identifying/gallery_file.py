@@ -10,8 +10,8 @@ import torch
 
 from data.sets import Names
 from models import Probe
+from tools.loading.model import Model
 from utils.errors import UserError, first_sentence
-from utils.evaluation.loading import Model
 from utils.files import output_file, partial_file, sync_folder
 from utils.messages import note
 from utils.outputs import require_output_file

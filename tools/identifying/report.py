@@ -9,9 +9,9 @@ import numpy as np
 
 from data import Images
 from data.shaping import box_of, has_boxes
-from utils import page
+from tools import page
+from tools.spreadsheet import Row, as_text, write_csv
 from utils.messages import progress
-from utils.spreadsheet import Row, as_text, write_csv
 
 from .gallery import Gallery, Match
 

@@ -8,19 +8,17 @@ from functools import partial
 from pathlib import Path
 
 from data import Columns, DamagedImages, Images, Labelled
-from data.formats.searching import open_gallery, open_queries, open_strangers
-from utils.errors import UserError, run_script
-from utils.evaluation.loading import model_from_flags, model_parser
+from tools.identifying import report
+from tools.identifying.gallery import RATE, Gallery
+from tools.identifying.gallery_file import SUFFIX, require_gallery_file, saved_names
+from tools.identifying.sets import open_gallery, open_queries, open_strangers
+from tools.loading.model import model_from_flags, model_parser
+from tools.page import PAGE
+from utils.errors import UserError
 from utils.files import write_output
-from utils.identification import report
-from utils.identification.gallery import RATE, Gallery, Match
-from utils.identification.gallery_file import SUFFIX, require_gallery_file, saved_names
 from utils.messages import listed, note, warn
 from utils.options import COSINE, POSITIVE, Limit
 from utils.outputs import record_in, require_output_folder
-from utils.page import PAGE
-
-__all__ = ["Gallery", "Match", "main"]  # Gallery(load_model(checkpoint)) does this script's work inside a program
 
 DEFAULT_FPIR = 0.01
 RECORD = "identify.json"  # it marks a folder whose results may be replaced
@@ -170,7 +168,3 @@ def answer(
     report.write_tables(answers, args.out)
     report.write_page(answers, summary + outcome, args.out, args.page_rows)
     print(*outcome, f"open {args.out / PAGE}; {report.MATCHES} is beside it", sep="\n")
-
-
-if __name__ == "__main__":
-    run_script(main)

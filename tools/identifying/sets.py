@@ -4,21 +4,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
+from data.columns import Columns
+from data.formats.archives import kind_of
+from data.formats.description import Description, describe
+from data.formats.file_names import look_into, parse_name
+from data.formats.folders import folder_label
+from data.formats.ijb import is_ijb
+from data.formats.recognize import finish_reading, is_recordio, open_images, open_training_set
+from data.formats.reid import read_training_part, reid_layout
+from data.formats.tables.cells import JUNK
+from data.formats.tables.labelled import read_table_to_search
+from data.formats.verification_bin import read_bin
+from data.images import UNREAD_EXTENSIONS, ImageFiles, is_image_name
+from data.sets import Images, Labelled, Names, camera_column, number_classes
 from utils.errors import UserError
-
-from ..columns import Columns
-from ..images import UNREAD_EXTENSIONS, ImageFiles, is_image_name
-from ..sets import Images, Labelled, Names, camera_column, number_classes
-from .archives import kind_of
-from .description import Description, describe
-from .file_names import look_into, parse_name
-from .folders import folder_label
-from .ijb import is_ijb
-from .recognize import finish_reading, is_recordio, open_images, open_training_set
-from .reid import read_training_part, reid_layout
-from .tables.cells import JUNK
-from .tables.labelled import read_table_to_search
-from .verification_bin import read_bin
 
 
 def open_gallery(path: Path, class_depth: int = 1) -> Labelled:

@@ -30,6 +30,7 @@ from utils.checkpoint.trained import (
 )
 from utils.devices import borrowed, loader_workers, parse_devices, prepare_devices, require_usable
 from utils.errors import UserError, explained
+from utils.evaluation.embedding import Embedder, to_unit_length
 from utils.messages import note, warn
 from utils.options import (
     POSITIVE,
@@ -44,7 +45,6 @@ from utils.options import (
 )
 from utils.user_code import Code, add_code_flag, import_code
 
-from .embedding import Embedder, to_unit_length
 from .onnx_model import OnnxModel
 
 _FACE_BACKBONES = ("iresnet", "mobilefacenet", "face_vit_", "adaface_", "cvlface_")  # all published for 112x112

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from data import Labelled, image_keys
-from utils.cluster import Nodes
 from utils.errors import UserError
 from utils.files import write_durably
 from utils.messages import note
+from utils.nodes import Nodes
 from utils.options import Options
 from utils.outputs import record_in
 

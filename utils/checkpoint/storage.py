@@ -15,9 +15,9 @@ from typing import Any, BinaryIO
 import torch
 
 from models import Probe
-from utils.cluster import Nodes
 from utils.errors import UserError
 from utils.files import sync_folder, write_durably
+from utils.nodes import Nodes
 
 from . import upgrade
 from .run_folder import FORMAT_VERSION, checkpoint_path, checkpoint_steps, require_known_version

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from data import Columns, DamagedImages, Images, Workers, plain_batches
 from models.probe import IMAGES, made_up_images, made_up_inputs
-from utils.cluster import Nodes
 from utils.errors import UserError, first_sentence, may_be_out_of_memory
 from utils.messages import progress
+from utils.nodes import Nodes
 
 
 class FeaturesOverflow(UserError):

@@ -12,10 +12,10 @@ from heads import Branch, HeadAdamW, HeadSGD, Margin, ShardedHead, make_margin, 
 from heads.memory import use_spare_memory
 from heads.optimizers import HeadAdam
 from models import Backbone, Replicas
-from utils.cluster import Nodes
 from utils.datasets import Datasets
 from utils.errors import UserError, explained, first_sentence
 from utils.messages import note
+from utils.nodes import Nodes
 from utils.options import DTYPES, Options, number_or_text
 
 from .groups import parameter_groups

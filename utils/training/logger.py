@@ -15,10 +15,10 @@ from torch.profiler import profile, record_function, schedule
 
 from utils.checkpoint.keeping import best_checkpoints
 from utils.checkpoint.run_folder import append_metrics, drop_steps_after
-from utils.cluster import Nodes
 from utils.errors import UserError
 from utils.evaluation.validation import Result
 from utils.messages import note, progress, say, warn
+from utils.nodes import Nodes
 from utils.options import Options
 
 from .board import Board

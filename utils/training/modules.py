@@ -11,8 +11,8 @@ from heads import ShardedHead, move
 from heads.negatives import graph_nodes
 from models import Replicas
 from models.replicas import BATCH_NORMS
-from utils.cluster import Nodes
 from utils.errors import UserError, explained
+from utils.nodes import Nodes
 
 Modules = Mapping[str, nn.Module | Replicas]  # by the name that `add` was given
 

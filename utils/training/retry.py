@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from heads.snapshot import Snapshot
-from utils.cluster import Nodes
 from utils.devices import empty_cache
 from utils.errors import UserError, first_sentence, is_out_of_memory, may_be_out_of_memory
 from utils.messages import warn
+from utils.nodes import Nodes
 from utils.options import Options
 from utils.randomness import Rewind
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from data import STOP_SIGNALS
-from utils.cluster import Nodes
+from utils.nodes import Nodes
 
 
 class StopSignals(ExitStack):

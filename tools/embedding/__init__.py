@@ -1,0 +1,1 @@
+"""Writing a set's embeddings to a file: embed.py."""

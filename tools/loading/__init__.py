@@ -1,0 +1,1 @@
+"""From what --checkpoint names to a model that embeds images."""
