@@ -1,30 +1,16 @@
-"""The order of docs/code.md: a part imports only from the lines below its own, and no files import each other."""
+"""The framework works without the tools, and no files import each other."""
 
 import ast
 import graphlib
+import shutil
 from importlib.util import resolve_name
 
-from helpers import ROOT
+from helpers import ROOT, fork, python, series
 
-LAYERS = [
-    ["heads", "utils.errors", "utils.messages"],
-    ["utils.files", "data", "models"],
-    ["utils.options", "utils.outputs", "tools.page", "tools.spreadsheet", "utils.user_code"],
-    ["utils.devices", "utils.nodes"],
-    ["utils.checkpoint"],
-    ["utils.datasets", "utils.evaluation"],
-    ["utils.training", "utils.identification"],
-    ["train", "evaluate", "embed", "identify", "export", "tools", "tools.command"],
-]
-LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+SCRIPTS = ["evaluate.py", "embed.py", "identify.py", "export.py"]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
-    for pattern in (
-        "train.py",
-        "identify.py",
-        "e*.py",
-        *(f"{top}/**/*.py" for top in ("data", "heads", "models", "tools", "utils")),
-    )
+    for pattern in ("train.py", *SCRIPTS, *(f"{top}/**/*.py" for top in ("data", "heads", "models", "tools", "utils")))
     for path in ROOT.glob(pattern)
 }
 
@@ -42,19 +28,27 @@ def imports_of(module):
     return found & FILES.keys()
 
 
-def part_of(module):
-    return ".".join(module.split(".")[: 2 if module.startswith("utils") else 1])
+def test_it_trains_validates_and_resumes_with_the_tools_deleted(flags, faces, tmp_path):
+    root = fork(tmp_path / "fork")
+    shutil.rmtree(root / "tools")
+    for script in SCRIPTS:
+        (root / script).unlink()
+    python("train.py", *flags, "--val_path", faces / "val", "--max_steps", 2, cwd=root)
+    python("train.py", "--resume", tmp_path / "run", "--max_steps", 3, cwd=root)
+    assert (len(series(tmp_path / "run")), len(series(tmp_path / "run", "val/map"))) == (3, 3)
 
 
-def test_each_part_imports_only_from_below():
-    assert {part_of(module) for module in FILES} == {*LEVELS, "utils"}
-    upwards = [
-        f"{module} imports {other}"
-        for module in FILES
-        for other in imports_of(module)
-        if part_of(other) != part_of(module) and LEVELS[part_of(other)] >= LEVELS[part_of(module)]
-    ]
-    assert upwards == []
+def test_each_folder_imports_only_what_the_map_of_the_code_says():
+    allowed = {
+        "heads": {"heads"},
+        "data": {"data", "utils"},
+        "models": {"models", "heads", "utils"},
+        "utils": {"utils", "data", "models", "heads"},
+        "train": {"utils", "data", "models", "heads"},
+    }
+    for module in FILES:
+        imported = {other.split(".")[0] for other in imports_of(module)}
+        assert imported <= allowed.get(module.split(".")[0], imported), module
 
 
 def test_no_files_import_each_other():

@@ -17,10 +17,10 @@ from tools.auditing.features import TrainedRun, compute_features, read_run
 from tools.auditing.report import Findings
 from tools.auditing.scores import dominant_centers, find_mixed, find_pairs, score_images
 from tools.loading.model import embedding_parser, load_model
+from tools.outputs import write_output
 from tools.page import PAGE
 from utils.devices import parse_devices, prepare_devices
 from utils.errors import UserError, is_out_of_memory, run_script
-from utils.files import write_output
 from utils.messages import note
 from utils.options import COSINE, POSITIVE
 from utils.outputs import record_in, require_output_folder

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 from heads import MARGINS
 from tools.comparing.runs import Run, grouped, read_runs
+from tools.outputs import require_output_file, write_output
 from tools.spreadsheet import Row, as_text, write_csv
 from utils.errors import UserError, run_script
-from utils.files import write_output
 from utils.messages import note
 from utils.options import Parser
-from utils.outputs import require_output_file
 
 _DETAILS = re.compile(r"rank5|rank10|map_trapezoid|minp|accuracy_std|best_accuracy|(threshold|tar|tpir)_at_.*")
 _OUR_TITLES = re.compile(rb"\bruns\b.*\bbest .*\blast ")

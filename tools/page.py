@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from data import DataError, Images
-from utils.files import write_output
+from tools.outputs import write_output
 
 PAGE = "index.html"
 _SIDE = 80  # pixels

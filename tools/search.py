@@ -12,7 +12,8 @@ from torch import Tensor
 
 from heads.centers import largest, nearest_classes
 from heads.links import Nodes, move
-from utils.devices import borrowed, tf32
+from tools.devices import borrowed
+from utils.devices import tf32
 
 QUERIES_AT_ONCE = 1024
 TILE = {"cpu": 2**23, "cuda": 2**25}  # products at a time; a CPU is quickest in its cache, and a GPU with few launches

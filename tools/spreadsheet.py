@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from utils.files import output_file
+from tools.outputs import output_file
 from utils.messages import progress
 
 Row = Sequence[str | int | float]

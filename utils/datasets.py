@@ -12,10 +12,10 @@ from pathlib import Path
 import data
 from data.formats.description import describe
 from models.pretrained import file_of
-from utils.checkpoint.history import History, history_of, stored_history, trained_identities
+from utils.checkpoint.history import History, history_of, trained_identities
 from utils.checkpoint.run_folder import read_class_names, read_column_names
 from utils.checkpoint.storage import DamagedCheckpoint, all_damaged
-from utils.checkpoint.trained import RunOptions, stored_backbone
+from utils.checkpoint.trained import stored_backbone
 from utils.errors import UserError
 from utils.messages import note
 from utils.nodes import Nodes
@@ -155,17 +155,6 @@ def _resumed(options: Options, everything: data.Labelled) -> tuple[History, data
     if options.hold_out and history.held_out is None:
         raise UserError(f"--hold_out: {run} began without it, and has trained on all: drop it, or use --val_path")
     return history, history.split(everything, run, to_train=True) if history.held_out else None
-
-
-def held_out_set(source: Path, run: RunOptions, paths: Sequence[str]) -> data.Labelled:
-    """The identities that a run, or one of its checkpoints, holds out. Its data now lies at `paths`."""
-    sets = open_training_sets(paths, run.class_depth)
-    everything = join_training_sets(sets, paths, run.min_images, stored_history(source)[0].run)
-    held_out = history_of(source, everything).split(everything, source, to_train=False).held_out
-    if len(held_out.class_names) < 2:
-        cause = f"fewer than two of the identities that {source} holds out are in {' and '.join(paths)} and unseen"
-        raise UserError(f"{cause}: name another set with --val_path, or their place with --data_path if they moved")
-    return held_out
 
 
 def open_training_sets(paths: Sequence[str], class_depth: int) -> list[data.Labelled]:

@@ -8,7 +8,7 @@ import shutil
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import combinations, permutations
 from pathlib import Path
@@ -101,19 +101,6 @@ def empty_cache() -> None:
     gc.collect()
     wait_for_gpus()
     torch.cuda.empty_cache()
-
-
-@contextmanager
-def borrowed(devices: list[torch.device]) -> Iterator[None]:
-    """For a call from someone else's program: PyTorch is set as `prepare_devices` sets it, but only in the block."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.autocast(devices[0].type, enabled=False))
-        if devices[0].type == "cuda":
-            stack.enter_context(torch.cuda.device(devices[0]))
-            stack.enter_context(tf32(True))
-            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-            torch.backends.cudnn.benchmark = True
-        yield
 
 
 @contextmanager

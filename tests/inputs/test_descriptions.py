@@ -17,6 +17,7 @@ from data import (
     hold_out,
     image_checksums,
     join_sets,
+    open_images,
     open_training_set,
     open_validation_set,
     with_flipped_classes,
@@ -63,7 +64,7 @@ def assert_cropped(found):
 def test_boxes_are_refused_with_a_description_that_crops(tmp_path, titles, box, fill):
     path = two_on_each_photo(tmp_path, titles, box)
     assert_cropped(open_training_set(offered(path, "it has boxes|could be a box", fill=fill)))
-    assert embed.open_images(offered(path, "box", embed.open_images, fill))[0].load(0).size == (16, 16)
+    assert open_images(offered(path, "box", open_images, fill))[0].load(0).size == (16, 16)
     assert open_training_set(described(path, 'label = "label"', "box = {}")).images.load(0).size == (32, 32)
 
 
@@ -216,8 +217,8 @@ def test_what_a_column_may_lose_is_named(tmp_path, capsys):
 def test_embedding_takes_every_row_of_a_table(tmp_path):
     rows = [f"{p}_{s}.png,{p or ''},{'test' if s else 'tr'},{s}" for p, s in GRID]
     path = make(tmp_path, rows, above=["path,label,split,weather"])
-    assert list(embed.open_images(path)[0].paths) == [f"{p}_{s}.png" for p, s in GRID]
-    assert len(embed.open_images(described(path, 'label = "label"', 'where = { split = "tr" }'))[0]) == 4
+    assert list(open_images(path)[0].paths) == [f"{p}_{s}.png" for p, s in GRID]
+    assert len(open_images(described(path, 'label = "label"', 'where = { split = "tr" }'))[0]) == 4
 
 
 def test_the_page_s_programs_write_tables_that_are_read(tmp_path):

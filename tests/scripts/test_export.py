@@ -12,7 +12,7 @@ import embed
 import export
 from models import BACKBONES, Backbone, build_backbone
 from models.backbones.iresnet import iresnet
-from utils.checkpoint.trained import load_backbone
+from tools.loading.run import load_backbone
 
 
 def assert_portable(path, opset, ir_version):
@@ -58,7 +58,9 @@ def test_a_state_dict_and_a_failed_check(flags, tmp_path, monkeypatch):
     assert_identical(weights, torch.load(tmp_path / "run/checkpoints/step-000000001/backbone.pt"))
     build_backbone("tiny", 16, (16, 16)).load_state_dict(weights)
 
-    monkeypatch.setattr(export, "as_state_dict", lambda backbone, *_: (b"", lambda images, _: 1.001 * backbone(images)))
+    monkeypatch.setattr(
+        "tools.exporting.script.as_state_dict", lambda backbone, *_: (b"", lambda images, _: 1.001 * backbone(images))
+    )
     with refused("was not written: it differs from PyTorch"):
         call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / "wrong.pt")
     assert not (tmp_path / "wrong.pt").exists()

@@ -15,7 +15,7 @@ import evaluate
 from data.alignment import TEMPLATE
 from data.builtin import DrawnImages
 from tools.evaluating import reranking
-from utils.checkpoint.trained import load_backbone
+from tools.loading.run import load_backbone
 from utils.evaluation import verification
 from utils.evaluation.retrieval import Embedded, retrieve
 from utils.evaluation.verification import ALL_POWERS, Roc, verify

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import embed
 import evaluate
+from data import open_images
 from utils.evaluation import retrieval
 from utils.evaluation.retrieval import Embedded, retrieve
 from utils.evaluation.verification import verify
@@ -102,7 +103,7 @@ def test_evaluate_and_embed_agree_with_training(flags, smooth, faces, tmp_path, 
     assert one["protocol"].startswith("each image against")
 
     shutil.copytree(faces / "val", tmp_path / "photos")
-    original = embed.open_images(faces / "val")[0].load(0)
+    original = open_images(faces / "val")[0].load(0)
     original.transpose(0).save(tmp_path / "photos/z mirrored.png")
     call(embed, *common, "--data_path", tmp_path / "photos", "--out", tmp_path / "e.npz")
     with np.load(tmp_path / "e.npz") as archive:

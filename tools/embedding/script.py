@@ -8,8 +8,7 @@ import numpy as np
 from data import open_images
 from data.boxes import CroppedImages
 from tools.loading.model import model_from_flags, model_parser
-from utils.files import output_file
-from utils.outputs import require_no_other_kind, require_output_file
+from tools.outputs import output_file, require_no_other_kind, require_output_file
 
 
 def main(argv: Sequence[str] | None = None) -> None:

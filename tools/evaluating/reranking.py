@@ -4,6 +4,7 @@ It needs only each image's nearest neighbours and its largest distance. The enco
 """
 
 from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from itertools import cycle
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ _BLOCK = 2**24  # distances held at a time
 _ENTRIES = 2**19  # of V, gathered at a time
 
 
-class Reranking(NamedTuple):
+@dataclass(frozen=True)
+class Reranking:
     """The paper's k1, k2 and lambda."""
 
     k1: int = 20  # neighbours among which the reciprocal ones are found
@@ -58,7 +60,7 @@ class Reranked:
     def __init__(
         self, queries: Embedded, gallery: Embedded, devices: Sequence[torch.device], settings: Reranking
     ) -> None:
-        k1, k2, self._weight = settings
+        k1, k2, self._weight = astuple(settings)
         parts = [queries] if queries is gallery else [queries, gallery]
         is_kept = torch.cat([part.identities >= 0 for part in parts])  # junk is dropped before anything else
         pool = torch.cat([part.features for part in parts])

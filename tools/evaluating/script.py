@@ -3,23 +3,23 @@
 import argparse
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import data
 from tools.evaluating.reranking import MOST_NEIGHBOURS, Reranking
 from tools.loading.model import model_from_flags, model_parser
+from tools.loading.run import held_out_set
+from tools.outputs import output_file, require_no_other_kind, require_output_file, write_output
 from utils.checkpoint.history import stored_history
 from utils.checkpoint.run_folder import read_class_names, read_options
 from utils.checkpoint.trained import RunOptions
-from utils.datasets import HELD_OUT, held_out_set, open_validation_sets
+from utils.datasets import HELD_OUT, open_validation_sets
 from utils.errors import UserError
 from utils.evaluation.pictures import draw_curves
-from utils.evaluation.validation import validate
-from utils.files import output_file, write_output
+from utils.evaluation.validation import Result, validate
 from utils.messages import warn
 from utils.options import SHARE, Limit
-from utils.outputs import require_no_other_kind, require_output_file
 
 PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".pdf": "PDF"}
 
@@ -88,6 +88,28 @@ def reranking_of(args: argparse.Namespace) -> Reranking | None:
     return Reranking(**given) if args.rerank else None
 
 
+def thresholds(result: Result) -> Iterator[str]:
+    """Lines that give the thresholds for one pair of images, and then those for a search, which are higher."""
+    yield "to judge one pair of images, and not to search a gallery:"
+    for rate, threshold, accepted in operating_points(result, "far", "tar"):
+        yield f"  a cosine above {threshold:.6f} accepts {rate:g}% of impostors, and {accepted:.2%} of matches"
+    threshold, accuracy = result.scores["threshold_at_best_accuracy"], result.scores["best_accuracy"]
+    yield f"  a cosine above {threshold:.6f} judges the most pairs rightly, {accuracy:.2%} of them"
+    searches = list(operating_points(result, "fpir", "tpir"))
+    if searches:
+        yield "to search this very gallery (identify.py sets a threshold for another):"
+    for rate, threshold, named in searches:
+        outcome = f"names {rate:g}% of strangers, and {named:.2%} of enrolled queries rightly"
+        yield f"  a best cosine above {threshold:.6f} {outcome}"
+
+
+def operating_points(result: Result, false: str, true: str) -> Iterator[tuple[float, float, float]]:
+    """The false rate in percent, its threshold, and the true rate."""
+    for key, threshold in result.scores.items():
+        if key.startswith(f"threshold_at_{false}_") and threshold is not None:
+            yield 100 * float(key.rpartition("_")[2]), threshold, result.scores[key.replace("threshold", true)]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = model_parser(__doc__)
     parser.add_argument("--val_path", nargs="+", action="extend", metavar="SET", help="or a run, for its own sets")
@@ -120,7 +142,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         each.columns.check_inputs(model.inputs)
     results = validate(model.embedder, sets, rerank)
     for result in results:
-        print(result, *result.thresholds(), sep="\n    ")
+        print(result, *thresholds(result), sep="\n    ")
 
     if args.json:
         by_name = {result.name: {"protocol": result.protocol, **result.scores} for result in results}

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,15 +22,16 @@ from tools.exporting.onnx_export import (
     onnx_file,
     unreachable,
 )
+from tools.loading.run import load_backbone
+from tools.outputs import require_output_file, write_output
 from utils.checkpoint.history import History, stored_history
-from utils.checkpoint.trained import RunOptions, load_backbone
+from utils.checkpoint.trained import RunOptions
 from utils.errors import UserError
-from utils.files import write_output
 from utils.messages import note
 from utils.options import Parser
-from utils.outputs import require_output_file
 from utils.user_code import add_code_flag, import_code
 
+EXPORTED_IMAGES = 4  # of each identity, whose checksums a state dict holds
 TOLERANCE = 1e-4  # of each feature vector's difference, relative to its length
 Network = Callable[[Tensor, dict[str, Tensor]], Tensor]  # from normalised images and further inputs to features
 Exported = tuple[bytes, Network]  # the file, and the model that those bytes load as
@@ -83,7 +85,7 @@ def as_state_dict(backbone: Backbone, options: RunOptions, history: History | No
     probe = Probe.of(backbone, options.size)
     about["probe"] = asdict(probe)
     if history:
-        about["trained_on"] = history.for_export()  # for the --hold_out of a run that starts from this file
+        about["trained_on"] = some_checksums(history)  # for the --hold_out of a run that starts from this file
     state._metadata = {"shardhead": about}  # type: ignore[attr-defined]
     file = io.BytesIO()
     torch.save(state, file)
@@ -91,6 +93,16 @@ def as_state_dict(backbone: Backbone, options: RunOptions, history: History | No
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     probe.restore(loaded)
     return file.getvalue(), partial(features_of, loaded)
+
+
+def some_checksums(history: History) -> Tensor:
+    """A few checksums of each identity's images. A model that is shipped names nobody."""
+    chosen = []
+    for each in history.trained:
+        order = np.argsort(each.labels, kind="stable")
+        labels = each.labels[order]
+        chosen.append(each.checksums[order[np.arange(len(labels)) - labels.searchsorted(labels) < EXPORTED_IMAGES]])
+    return torch.from_numpy(np.concatenate(chosen)).unique()
 
 
 @torch.no_grad()

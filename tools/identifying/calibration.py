@@ -14,9 +14,9 @@ from data.holding_out import seen_classes
 from data.identities import linked_classes, own_names
 from data.sets import Names
 from tools.loading.model import Model
+from tools.loading.run import held_out_set
 from tools.search import ClassSearch
 from utils.checkpoint.history import trained_identities
-from utils.datasets import held_out_set
 from utils.errors import UserError
 from utils.evaluation.open_set import strangers_needed, threshold_at
 from utils.messages import note, warn

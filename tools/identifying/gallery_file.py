@@ -11,10 +11,10 @@ import torch
 from data.sets import Names
 from models import Probe
 from tools.loading.model import Model
+from tools.outputs import output_file, require_output_file
 from utils.errors import UserError, first_sentence
-from utils.files import output_file, partial_file, sync_folder
+from utils.files import partial_file, sync_folder
 from utils.messages import note
-from utils.outputs import require_output_file
 
 from .calibration import Calibration, Threshold
 from .rows import Rows

@@ -13,9 +13,9 @@ from tools.identifying.gallery import RATE, Gallery
 from tools.identifying.gallery_file import SUFFIX, require_gallery_file, saved_names
 from tools.identifying.sets import open_gallery, open_queries, open_strangers
 from tools.loading.model import model_from_flags, model_parser
+from tools.outputs import write_output
 from tools.page import PAGE
 from utils.errors import UserError
-from utils.files import write_output
 from utils.messages import listed, note, warn
 from utils.options import COSINE, POSITIVE, Limit
 from utils.outputs import record_in, require_output_folder

@@ -21,14 +21,10 @@ from models import Backbone, Loaded, Replicas, build_backbone, load_weights, rea
 from models.patches import require_whole_patches
 from models.pretrained import file_of
 from models.probe import made_up_images
-from utils.checkpoint.trained import (
-    RunOptions,
-    another_network,
-    exported_facts,
-    load_backbone,
-    stored_backbone,
-)
-from utils.devices import borrowed, loader_workers, parse_devices, prepare_devices, require_usable
+from tools.devices import borrowed
+from tools.loading.run import load_backbone
+from utils.checkpoint.trained import RunOptions, another_network, exported_facts, stored_backbone
+from utils.devices import loader_workers, parse_devices, prepare_devices, require_usable
 from utils.errors import UserError, explained
 from utils.evaluation.embedding import Embedder, to_unit_length
 from utils.messages import note, warn

@@ -21,7 +21,6 @@ from .storage import Checkpoint, DamagedCheckpoint
 from .trained import checkpoint_around, exported_facts, insightface_backbone, read_latest
 
 FILE = "identities.pt"
-EXPORTED_IMAGES = 4  # of each identity
 
 
 @dataclass
@@ -39,15 +38,6 @@ class History:
     def state(self) -> dict[str, Any]:
         held_out = self.held_out and _state(self.held_out)
         return {"trained": list(map(_state, self.trained)), "held_out": held_out, "set_aside": self.set_aside}
-
-    def for_export(self) -> torch.Tensor:
-        """A few checksums of each identity's images. A model that is shipped names nobody."""
-        chosen = []
-        for each in self.trained:
-            order = np.argsort(each.labels, kind="stable")
-            labels = each.labels[order]
-            chosen.append(each.checksums[order[np.arange(len(labels)) - labels.searchsorted(labels) < EXPORTED_IMAGES]])
-        return torch.from_numpy(np.concatenate(chosen)).unique()
 
     def split(self, data: Labelled, run: str | Path, to_train: bool) -> Split:
         """Finds the held-out identities in today's data. Any that have gone, or have been trained on, are named."""

@@ -4,18 +4,16 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
-from models import Backbone, Probe, build_backbone, load_weights, read_file
-from models.patches import require_whole_patches
+from models import Backbone, Probe, build_backbone, read_file
 from utils.errors import UserError
-from utils.messages import note, warn
+from utils.messages import warn
 from utils.options import DEFAULTS, list_of_paths, parse_backbone_args, parse_size
 
 from .keeping import best_checkpoints
@@ -68,43 +66,6 @@ class Trained(NamedTuple):
     weights: dict[str, Tensor]  # the backbone's
     probe: Probe | None
     trainer: str | None  # its class
-
-
-def load_backbone(
-    path: str | Path,
-    averaged: bool = True,
-    size: tuple[int, int] | None = None,
-    name: str | None = None,
-    device: torch.device | str = "cpu",
-) -> tuple[Backbone, RunOptions]:
-    """The one way from a run to its network, which is on the CPU, in evaluation mode.
-
-    It is checked on `device` to compute what it did in the run. `size` and `name` override the run's.
-    """
-    options, weights, probe, trainer = read_trained(path, averaged)
-    if name and name != options.backbone:
-        if probe is None:
-            raise UserError(f"--backbone {name}: {path} is too old to check another network against; drop that flag")
-        options = replace(options, backbone=name, backbone_args=[])  # they were for the other factory
-
-    def built(size: tuple[int, int]) -> Backbone:
-        backbone = options.build(size)
-        if size != options.size:
-            require_whole_patches(backbone, size)
-        loaded = load_weights(backbone, weights, str(path), options.size)
-        if loaded.untrained:
-            way_out = "restore the backbone that it was trained with"
-            raise UserError(f"{path} doesn't fit: it lacks {loaded.untrained[0]}; {way_out}")
-        if loaded.resized:
-            note(loaded.resizing)
-        if probe:
-            probe.restore(backbone)
-        return backbone.eval()
-
-    backbone = built(options.size)
-    if probe and not probe.fits(backbone.to(device)):
-        raise another_network(path, options.backbone, trainer)
-    return built(size) if size and size != options.size else backbone.cpu(), options
 
 
 def another_network(path: str | Path, name: str, trainer: str | None = None) -> UserError:

@@ -1,7 +1,7 @@
 """Scores a validation set by the protocol of its kind."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,26 +51,6 @@ class Result:
         scores = {key: value for key, value in self.scores.items() if not key.startswith(hidden)}
         shown = (f"{key} {_text(value)}" for key, value in (scores | self.metrics).items())
         return f"{self.name} ({self.protocol}): {', '.join(shown)}"
-
-    def thresholds(self) -> Iterator[str]:
-        """Those for one pair, and then those for a search, which are higher."""
-        yield "to judge one pair of images, and not to search a gallery:"
-        for rate, threshold, accepted in self._operating_points("far", "tar"):
-            yield f"  a cosine above {threshold:.6f} accepts {rate:g}% of impostors, and {accepted:.2%} of matches"
-        threshold, accuracy = self.scores["threshold_at_best_accuracy"], self.scores["best_accuracy"]
-        yield f"  a cosine above {threshold:.6f} judges the most pairs rightly, {accuracy:.2%} of them"
-        searches = list(self._operating_points("fpir", "tpir"))
-        if searches:
-            yield "to search this very gallery (identify.py sets a threshold for another):"
-        for rate, threshold, named in searches:
-            outcome = f"names {rate:g}% of strangers, and {named:.2%} of enrolled queries rightly"
-            yield f"  a best cosine above {threshold:.6f} {outcome}"
-
-    def _operating_points(self, false: str, true: str) -> Iterator[tuple[float, float, float]]:
-        """The false rate in percent, its threshold, and the true rate."""
-        for key, threshold in self.scores.items():
-            if key.startswith(f"threshold_at_{false}_") and threshold is not None:
-                yield 100 * float(key.rpartition("_")[2]), threshold, self.scores[key.replace("threshold", true)]
 
 
 def _text(value: float | None) -> str:
