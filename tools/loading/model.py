@@ -98,7 +98,7 @@ class Model:
 
     def given(self, images: ImageList, inputs: Mapping[str, Any]) -> tuple[GivenImages, Columns]:
         """A program's arguments as a set."""
-        if isinstance(images, str):  # whose letters would be taken for paths
+        if isinstance(images, str | os.PathLike):  # a text's letters would be taken for paths
             raise UserError("this takes a list of images: pass [image] for one, or sorted(folder.glob('*.jpg'))")
         items = list(images)
         columns = Columns.given(inputs, self.inputs, len(items))
