@@ -107,11 +107,10 @@ def in_full():
 
 @pytest.fixture(autouse=True)
 def quick_runs(request, monkeypatch):
-    """Those two take half of a small run's time."""
+    from helpers import skip_pictures_and_git
+
     if "in_full" not in request.fixturenames:
-        for picture in ("batch", "matches", "curves", "projector"):
-            monkeypatch.setattr(f"utils.training.board.Board.{picture}", lambda *_: None)
-        monkeypatch.setattr("utils.training.origin._git", lambda *_: b"")
+        skip_pictures_and_git(monkeypatch)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from train import Trainer
 SCALE, MARGIN, LR = 4, 0.35, 0.1
 OTHER_WAYS = [("plain", ["--plain_head"])]
 if sys.argv[1] == "unit_centers":
-    OTHER_WAYS += [("compiled", ["--compile_head", "--gpus", "cpu,cpu"])]  # as the face recipes have it
+    OTHER_WAYS += [("compiled", ["--compile_head", "--gpus", "1"])]  # as the face recipes have it
 
 
 def am_softmax(cos, is_target, margins):

@@ -37,7 +37,7 @@ from utils.errors import UserError, run_script
 ROOT = Path(__file__).resolve().parents[1]
 VGPU = ROOT / "tests" / "vgpu" / "vgpu"
 PROCESSES = multiprocessing.get_context("forkserver")  # imports torch once for many runs
-PROCESSES.set_forkserver_preload(["train", "torch._dynamo", "torch.utils.tensorboard"])
+PROCESSES.set_forkserver_preload(["helpers", "torch._dynamo", "torch.utils.tensorboard"])
 
 
 def write_identities(root, identities, images_each):
@@ -128,9 +128,17 @@ def python(*arguments, prefix=(), status=0, **settings):
     return done.stdout
 
 
+def skip_pictures_and_git(monkeypatch):
+    """TensorBoard's pictures, and git's record of the code, take half of a small run's time."""
+    for picture in ("batch", "matches", "curves", "projector"):
+        monkeypatch.setattr(f"utils.training.board.Board.{picture}", lambda *_: None)
+    monkeypatch.setattr("utils.training.origin._git", lambda *_: b"")
+
+
 def as_a_job(flags, environment, log):
     """The first of `flags` may be a function to call in place of `run_train`."""
     os.setpgrp()
+    skip_pictures_and_git(pytest.MonkeyPatch())
     os.environ.update({name: str(value) for name, value in environment.items()})
     multiprocessing.set_start_method("fork", force=True)
     with open(log, "a", buffering=1) as sys.stderr:

@@ -32,7 +32,7 @@ def test_no_loss_and_no_sampling_adds_a_wait(loss, gpus):
 
 
 def test_the_head_s_step_at_400_000_classes(gpus):
-    counts = measure(ours(Problem(400_000, 512, 512, gpus, torch.bfloat16, "arcface", 1.0, 512)), gpus, 1)
+    counts = measure(ours(Problem(400_000, 512, 512, gpus, torch.bfloat16, "arcface", 1.0, 512)), gpus, 1, warm_ups=0)
     assert counts["waits"] == 0
     assert counts["MiB between GPUs"] <= 1.1 * 2 * 3 * 512 * 512 * 4 / 2**20
     assert counts["overlap"] >= 0.85

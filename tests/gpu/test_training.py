@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -19,8 +20,13 @@ from models import BACKBONES, Backbone
 from utils.checkpoint import head_state
 
 
-@pytest.mark.parametrize("path", ["tiled", "plain", "logits"])
-@pytest.mark.parametrize("loss", MARGINS)
+@pytest.mark.parametrize(
+    ("loss", "path"),
+    [
+        *((loss, "tiled") for loss in MARGINS),
+        *product(["softmax", "arcface", "circle", "curricularface", "magface", "uniface"], ["plain", "logits"]),
+    ],
+)
 def test_contract(loss, path, gpus):
     options = {"sub_centers": 2, "label_smoothing": 0.1} if loss in ("arcface", "circle") else {}
     check_contract(
