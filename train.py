@@ -3,8 +3,9 @@
 One process drives every GPU. Each GPU holds a replica of the backbone and one shard of the classes:
 
     models/replicas.py    the pinned replicas, and the sum of their gradients
-    heads/head.py         the loop over `am_branches`, one shard on each GPU
+    heads/head.py         the loop over `am_branches`, which are the shards of the classes' centres
     heads/reduction.py    the hand-written reduction, from the shards' vectors to the loss
+    heads/optimizers.py   the centres' update, which forms their gradient a tile of classes at a time
 
 To change what is trained, edit the methods under "What is trained", or override them as examples/ does.
 A step never reads a value from a GPU, because one wait would stall them all. Keep `.item()` and
@@ -35,7 +36,7 @@ from utils.nodes import Nodes, join_nodes
 from utils.options import DTYPES
 from utils.options import Options as BaseOptions
 from utils.randomness import keeping_generators, seed_all, seed_devices, seed_python
-from utils.training import build, modules
+from utils.training import added, make
 from utils.training.flags import parse_options
 from utils.training.groups import parameter_groups
 from utils.training.growing import keep_centers
@@ -55,7 +56,7 @@ Module = TypeVar("Module", bound=nn.Module | Replicas)
 
 class Trainer:
     Options: TypeAlias = BaseOptions  # every flag; a subclass of it adds your own
-    branch_type = Branch  # one shard of the head; a subclass of it may derive its `centers`
+    branch_type = Branch  # one shard of the head; a subclass may compute its centres from its weights
 
     def __init__(self, options: Options, devices: list[torch.device], nodes: Nodes) -> None:
         self.options = options
@@ -67,7 +68,7 @@ class Trainer:
         self.scores: dict[str, float | None] = {}  # of the last validation
         self.autocast = autocast(devices, options.precision)
 
-        # The data, and its order.
+        # The data, and which images each step gets.
         self.datasets = open_datasets(options)
         self.datasets.require_same_on_all(nodes, options, len(devices))
         self.augmentation = self.datasets.augmentation
@@ -78,24 +79,27 @@ class Trainer:
         print_plan(options, self.datasets, self._order, devices, nodes.count)
         check_links(devices)
 
-        # All that is trained and saved. `build` makes self.replicas, self.head and self.loss_scale, and calls `add`.
-        self.modules: dict[str, nn.Module | Replicas] = {}
-        self._make_optimizer: dict[str, build.MakeOptimizer] = {}
-        self._replicated: list[Replicas] = []
+        # All that is trained and saved. self.build() sets self.replicas, self.head and self.loss_scale.
+        self.modules: dict[str, nn.Module | Replicas] = {}  # what `add` was given, by name
+        self._make_optimizer: dict[str, make.MakeOptimizer] = {}  # likewise
+        self._replicated: list[Replicas] = []  # what `replicate` has made
         torch.manual_seed(options.seed)
         seed_python(options.seed, self.step)
+        self._is_built = False
         self.build()
-        build.apply_flags(self.replicas, options)
-        modules.prepare(self.modules, nodes)
-        self.optimizers = build.optimizers(self.modules, self._make_optimizer)  # one for each copy of each module
-        build.check_data(self.datasets, self.replicas, options)
+        self._is_built = True
+        make.apply_backbone_flags(self.replicas, options)
+        added.shard_and_sync(self.modules, nodes)
+        self.optimizers = make.optimizers(self.modules, self._make_optimizer)  # one for each replica or module
+        make.check_data(self.datasets, self.replicas, options)
         check_network(self.replicas, options)
         self.ema = MovingAverage(self.replicas, options.ema) if options.ema else None
-        self._buffers = Snapshot(partial(modules.buffers_of, self.modules))  # such as BatchNorm's statistics
-        self._check_loss = modules.LossCheck(self.modules, self._replicated, vars(self))
+        self._buffers = Snapshot(partial(added.buffers_of, self.modules))  # such as BatchNorm's statistics
+        self._added_weights = {p for module in self.modules.values() for p in module.parameters()}
+        self._replica_weights = {p for network in added.networks_in(self.modules) for p in network.parameters()}
         self._skips = SkipCounter(self.loss_scale)
         with self.autocast:
-            build.finish(self.modules, options)
+            make.compile_and_reserve(self.modules, options)
         seed_devices(devices, options.seed, nodes.rank, nodes.count)
 
     @property
@@ -111,9 +115,9 @@ class Trainer:
         network = options.backbone, options.feature_dim, options.size, options.backbone_settings
         self.replicas = self.add("backbone", self.replicate(lambda: build_backbone(*network)))
         load_pretrained(self.replicas, options)
-        head = build.head(options, self.datasets, self.devices, self.nodes, self.branch_type)
+        head = make.head(options, self.datasets, self.devices, self.nodes, self.branch_type)
         self.head = self.add("head", head)
-        if options.keep_centers and not options.resume:
+        if options.keep_centers and not options.resume:  # those of --pretrained
             keep_centers(self.head, self.replicas, self.datasets, options, self.workers)
         self.loss_scale = LossScale(enabled=options.precision == "fp16").to(self.devices[0])
 
@@ -124,7 +128,7 @@ class Trainer:
 
     def build_optimizer(self, module: nn.Module, lr: float) -> torch.optim.Optimizer:
         """The run's optimiser, for each replica of the backbone and each added module. Any torch optimiser works."""
-        return build.optimizer(parameter_groups(module, lr, self.options), self.options)
+        return make.optimizer(parameter_groups(module, lr, self.options), self.options)
 
     def compute_loss(self, features: Tensor, batch: Batch) -> Tensor:
         """features [B, D], batch.labels [B], batch.columns and self.replicas.outputs are all on the first GPU."""
@@ -156,20 +160,21 @@ class Trainer:
         It moves to the first GPU, unless it is a ShardedHead or Replicas. `optimizer` maps its
         parameters to any torch optimiser. Adding "backbone" again replaces its rate or optimiser.
         """
+        if self._is_built:
+            raise UserError(f'self.add("{name}", ...) comes too late for the optimisers: call it in build()')
         if name == "ema" or (name not in ("backbone", "head") and self.modules.get(name, module) is not module):
             raise UserError(f'self.add("{name}", ...): that name is taken, so choose another')
         if isinstance(module, nn.Module) and not isinstance(module, ShardedHead):
             module.to(self.devices[0])
         self.modules[name] = module
-        self._make_optimizer[name] = build.optimizer_for(module, lr, optimizer, self.build_optimizer, self.options)
+        self._make_optimizer[name] = make.optimizer_for(module, lr, optimizer, self.build_optimizer, self.options)
         return module
 
     def replicate(self, factory: Callable[[], Backbone]) -> Replicas:
         """A network on every GPU, such as a teacher. Called on `batch.images`, it gives the whole batch's features."""
-        self._replicated.append(
-            build.replicas(factory, self.datasets.train.columns, self.options, self.devices, self.nodes)
-        )
-        return self._replicated[-1]
+        network = make.replicas(factory, self.datasets.train.columns, self.options, self.devices, self.nodes)
+        self._replicated.append(network)
+        return network
 
     # One step
 
@@ -180,27 +185,29 @@ class Trainer:
             self.replicas.freeze_body(self.step <= options.freeze_body_steps)
         self._buffers.save()  # so that the step can be undone
 
+        # If memory runs out, the passes are repeated in twice as many micro-batches, which later steps keep.
         passes = partial(self.forward_and_backward, batch)
         loss = retry_if_out_of_memory(passes, self.modules, self._buffers, self.nodes, options)
 
         with record_function("sum gradients"):  # over the replicas, so that all take the same update
             grad_scale, dtype = self.loss_scale.scale, DTYPES[options.gradient_dtype]  # the scale is 1 unless in fp16
             grad_norm = self.replicas.sum_gradients(dtype) / grad_scale
-            other_norms = modules.sum_other_gradients(self.modules, self.nodes, dtype)
+            other_norms = added.sum_other_gradients(self.modules, self.nodes, dtype)  # of added modules, usually none
 
         # Whether to skip the step, and how far to clip, stay tensors, so that the host does not wait.
         found_inf = not_finite(loss, grad_norm, *other_norms)
         self._buffers.restore_if(found_inf.bool())
-        backbone_scale = grad_scale
-        if options.clip_grad_norm:  # to divide a gradient by more is to clip it
-            backbone_scale = grad_scale * (grad_norm / options.clip_grad_norm).clamp(min=1)
-        numbers = torch.stack([found_inf, grad_scale, backbone_scale])
-        copies = {device: move(numbers, device) for device in {optimizer.device for optimizer in self.optimizers}}
+        clipping_scale = grad_scale  # the backbone's gradient is divided by it, which unscales and clips at once
+        if options.clip_grad_norm:
+            clipping_scale = grad_scale * (grad_norm / options.clip_grad_norm).clamp(min=1)
+        numbers = torch.stack([found_inf, grad_scale, clipping_scale])
+        by_device = {device: move(numbers, device) for device in {optimizer.device for optimizer in self.optimizers}}
 
+        # Each replica has an optimiser, and the head has one for all shards, which forms the centres' gradient here.
         with record_function("update"):
-            for optimizer in self.optimizers:  # each replica's, the head's, and those of added modules
-                skip, scale, clipping_scale = copies[optimizer.device]
-                optimizer.step(found_inf=skip, grad_scale=clipping_scale if optimizer.name == "backbone" else scale)
+            for optimizer in self.optimizers:
+                skip, grad_scale, clipping_scale = by_device[optimizer.device]
+                optimizer.step(skip, clipping_scale if optimizer.name == "backbone" else grad_scale)
         self.loss_scale.update(found_inf)
         if self.ema:
             self.ema.update(found_inf)
@@ -213,30 +220,36 @@ class Trainer:
 
     def forward_and_backward(self, batch: Batch) -> Tensor:
         """It changes no weight, so it can run again if memory runs out."""
+        first_gpu = self.devices[0]
         self.scalars, self.histograms = {}, {}
-        for module in self.modules.values():
+        for module in {*self.modules.values(), *self._replicated}:
             module.zero_grad()
 
         with self.autocast, record_function("backbone forward"):
-            self.replicas.forward(batch.images, batch.columns)  # each GPU embeds its slice, and keeps the result
+            self.replicas.forward(batch.images, batch.columns)  # each GPU gets its slice from the host, and embeds it
 
-        with self.nodes.exchanging(self.devices[0], modules.heads_in(self.modules)):  # only matters under torchrun
-            features = self.replicas.outputs["features"]  # [B, D], joined on the first GPU, and a leaf for autograd
-            batch = batch.map(lambda rows: self.nodes.gather(move(rows, self.devices[0]), self.options.batch_size))
+        # Under torchrun, the nodes exchange tensors in this block, and each computes the loss of the whole batch.
+        with self.nodes.exchanging(first_gpu, added.heads_in(self.modules)):
+            # The slices are joined on the first GPU, where a final BatchNorm runs again on all of them.
+            features = self.replicas.outputs["features"]  # [B, D], a leaf for autograd
+            batch = batch.map_labels(lambda rows: self.nodes.gather(move(rows, first_gpu), self.options.batch_size))
             with self.autocast, record_function("head forward"):
                 loss = self.compute_loss(features, batch)
-            has_side_loss = self._check_loss(loss)  # such a term goes through the replicas now, the features below
+            leaves = added.leaves_of(loss)  # all that will get a gradient
+            added.require_added(leaves, self._added_weights, self._replicated, vars(self))
+            # A term that goes around the features, such as one on the weights, shares a graph with the second pass.
+            retain_graph = not self._replica_weights.isdisjoint(leaves)
 
             # On one thread, so that the GPUs' gradients add up, and the nodes exchange theirs, in a fixed order.
             with torch.autograd.set_multithreading_enabled(False), record_function("head backward"):
-                self.loss_scale(loss).backward(retain_graph=has_side_loss)  # through the head, as far as the features
+                self.loss_scale(loss).backward(retain_graph=retain_graph)  # to the features; the centres get no .grad
 
         with record_function("backbone backward"):
-            for network in modules.networks_in(self.modules):  # the backbone, and any other that was replicated
-                network.backward()  # from the features through each replica
+            for network in added.networks_in(self.modules):  # the backbone, and any other that was replicated
+                network.backward()  # the second pass: from the features through each replica
         for optimizer in self.optimizers:
-            optimizer.allocate_state()  # for what has just been unfrozen, while a lack of memory can be retried
-        self.features = features.detach()  # for the logs
+            optimizer.allocate_state()  # momentum for weights that were just unfrozen; here, that can still be retried
+        self._features = features.detach()  # for the logs
         return loss.detach()
 
     def set_next_lr(self) -> None:
@@ -276,10 +289,10 @@ class Trainer:
         options, is_due = self.options, self.schedule.is_due
         try:
             while self.step < self.schedule.last_step and not stop.received():
-                with self.checkpoints.saving_on_error(self.step), self.nodes.together():
-                    batch = next(batches)  # from data/loader.py
+                with self.checkpoints.saving_on_error(self.step), self.nodes.together():  # an error reaches all nodes
+                    batch = next(batches)  # from data/loader.py, on the host
                 self.step += 1
-                seed_python(options.seed, self.step, before_it=True)  # for an override of train_step
+                seed_python(options.seed, self.step, before_step=True)  # for draws in an override of train_step
                 self.train_step(batch)
 
                 with self.checkpoints.saving_on_error(self.step):
@@ -287,12 +300,12 @@ class Trainer:
                         self.log(batch)
                     if is_due(self.step, options.eval_every):
                         self.validate()
-                    if is_due(self.step, options.save_every) or self.checkpoints.is_due:
+                    if is_due(self.step, options.save_every) or self.checkpoints.wants_save:
                         self.save()
-        except NeedsPlainHead as error:  # heads/ does not know our errors
+        except NeedsPlainHead as error:  # heads/ can't import UserError
             raise UserError(str(error)) from None
         finally:
-            modules.free_memory(self.modules)  # for saving, and for this process's next run
+            added.free_memory(self.modules)  # for saving, and for this process's next run
         self.save(at_the_end=True)
 
     def log(self, batch: Batch) -> None:
@@ -300,7 +313,7 @@ class Trainer:
         self.checkpoints.require_no_divergence(self.step)
         scalars: dict[str, Any] = self.scalars | {"train/loss_scale": self.loss_scale.scale}
         scalars |= {"train/skipped_steps": self._skips.read().in_all, "data/damaged_images": batch.damaged}
-        histograms = self.histograms | {"train/feature_norm": self.features.norm(dim=1)}
+        histograms = self.histograms | {"train/feature_norm": self._features.norm(dim=1)}
         self.logger.training(self.step, scalars, histograms, batch.images)
 
     def validate(self) -> None:
@@ -310,7 +323,7 @@ class Trainer:
         sets = self.datasets.validation
         if results := validate_during_training(self.replicas, self.ema, sets, self.options, self.workers, self.step):
             seed_python(self.options.seed, self.step)
-            copies = [copy for module in self.modules.values() for copy in modules.copies_of(module)]
+            copies = [copy for module in self.modules.values() for copy in added.copies_of(module)]
             with torch.no_grad(), evaluating(copies), keeping_generators(self.devices), self.nodes.together():
                 add_metrics(results, self.compute_metrics, self.datasets.train)
             self.scores = self.logger.validation(self.step, results)
@@ -318,7 +331,7 @@ class Trainer:
 
     def save(self, at_the_end: bool = False) -> None:
         self.checkpoints.require_no_divergence(self.step, at_the_end)
-        self.logger.flush()  # first, because a resumed run can drop a surplus of the logs but not fill a gap
+        self.logger.flush()  # first: a resume can drop extra lines of the logs, but can't restore missing ones
         self.checkpoints.save(self.step, now=at_the_end)
         self.logger.restart_clock()
 

@@ -41,7 +41,7 @@ class Batch(NamedTuple):
         """[B] numbered from 0, and -1 where the data names none."""
         return self.columns[CAMERAS] if CAMERAS in self.columns else torch.full_like(self.labels, -1)
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+    def map_labels(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         """With the function applied to the labels, the indices and each column, but not to the images."""
         labels, indices = function(self.labels), function(self.indices)
         return self._replace(labels=labels, indices=indices, columns=(Columns() | self.columns).map(function))

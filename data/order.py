@@ -27,12 +27,12 @@ class Order:
         self.steps_per_epoch = len(sampler)
         if not self.steps_per_epoch:
             raise self._refusal("has no batches: lower --batch_size, or mend its __len__")
-        self.ours = sampler if type(sampler) is BatchSampler and sampler.batch_size == batch_size else None
+        self.default_sampler = sampler if type(sampler) is BatchSampler and sampler.batch_size == batch_size else None
         self._epochs_drawn = 0
 
     def stretches(self, steps: range) -> list[range]:
         """The runs of steps within which the loader may read ahead. A user's sampler may change with each epoch."""
-        if self.ours or not steps:
+        if self.default_sampler or not steps:
             return [steps]
         length = self.steps_per_epoch
         firsts = range(steps.start - (steps.start - 1) % length, steps.stop, length)
@@ -43,12 +43,12 @@ class Order:
         epoch = -1
         # Ours has its epoch as one array already, and lists of 100 million indices would stall the GPUs for seconds.
         draw, rows = self._draw, np.arange(self.batch_size)
-        if self.ours:
-            draw, rows = self.ours.epoch_batches, self.ours.interleaved_rows
+        if self.default_sampler:
+            draw, rows = self.default_sampler.epoch_batches, self.default_sampler.interleaved_rows
         for step in steps:
             step_epoch, batch = divmod(step - 1, self.steps_per_epoch)
             if step_epoch != epoch:
-                batches = rows  # frees the last epoch's before the next is made
+                batches = np.empty(0)  # frees the last epoch's before the next is made
                 epoch, batches = step_epoch, draw(step_epoch)
             yield epoch, batch * self.batch_size + rows, batches[batch][rows].astype(np.int64)
 

@@ -9,7 +9,7 @@ from .centers import Centers, initial_centers
 from .negatives import NegativeLogits
 from .reduction import summarize
 from .tiled.engine import Engine
-from .tiled.gradients import collect
+from .tiled.gradients import stand_in
 from .tiled.tile_math import best_sub_center, row_norms
 
 
@@ -56,7 +56,7 @@ class Branch(nn.Module):
         """[B] each sample's target logit before the margin, never in half precision. 0 for other shards' classes."""
         own, is_here = target_centers(centers, target_index, self.sub_centers)  # [B, K, D]
         if tiled and self._defers(centers):
-            own = collect(own.detach(), target_index, self.engine.pending.targets)
+            own = stand_in(own.detach(), target_index, self.engine.pending.targets)
         products = (own * scaled_features[:, None]).sum(2, keepdim=True)
         if self.normalize:
             products = products / row_norms(own)
@@ -72,7 +72,7 @@ class Branch(nn.Module):
         dtype: torch.dtype,
         tiled: bool,
     ) -> Generator[None, None, Tensor]:
-        """The pass over that share of the negatives, with products in `dtype`. `in_rounds` runs it.
+        """The pass over the negatives, or a `rate` of them, with products in `dtype`. `in_rounds` runs it.
 
         It returns the differentiable summary [3, B] that `merge_shards` takes.
         """

@@ -45,7 +45,7 @@ class ShardedHead(nn.Module):
         rate, dtype = self._rate(), self._product_dtype()
         _require_labels_for(features, labels)
         self._warn_of_low_rate(len(labels))
-        with torch.autocast(first.type, enabled=False), self._margins_of(labels):
+        with torch.autocast(first.type, enabled=False), self._per_sample_margins(labels):
             scaled_features, norm, scale = self._scale_features(features)  # times a unit centre, it is a logit
 
             # To every GPU. All copies come before all compute, or the GPUs would take turns.
@@ -188,7 +188,7 @@ class ShardedHead(nn.Module):
         shards = list(zip(branches, copies, indices, [branch.centers() for branch in branches], strict=True))
         by_shard = [branch.target_logits(x, y, w, tiled=False) for branch, x, y, w in shards]
         targets = Targets(sum_shards(by_shard, norm.device, self.nodes) / scale, norm, shard_labels[0])
-        with self._margins_of(labels):
+        with self._per_sample_margins(labels):
             self._update_margin(targets)
             target_logit = flag_unknown_labels(scale * self.margin.target(targets), labels, self.num_classes)
             adjustments = self._for_branches(self._adjustment(targets, scale), tiled=False)
@@ -198,7 +198,7 @@ class ShardedHead(nn.Module):
         for (branch, x, y, w), adjust, own in zip(shards, adjustments, target_logits, strict=True):
             products = branch.products(w, x)  # [classes, B]
             logits.append(torch.where(branch.is_target(y), own, adjust(products) if adjust else products).T)
-        loss = self._margins_of(labels)(self.margin.loss)  # which then runs inside that block
+        loss = self._per_sample_margins(labels)(self.margin.loss)  # which then runs inside that block
         first_class = branches[0].classes.start
         logits.terms = LossTerms(self.num_classes, first_class, self.label_smoothing, penalty, self.nodes, loss)
         return logits
@@ -241,7 +241,7 @@ class ShardedHead(nn.Module):
         for branch in self.am_branches:
             if branch.device.type == "cuda" and (workspace := branch.engine.workspace):
                 batch_tensors = 12 * workspace.job.batch_size * self.sub_centers * self.feature_dim * 4  # bytes
-                torch.empty(batch_tensors + workspace.passing_bytes, dtype=torch.uint8, device=branch.device)
+                torch.empty(batch_tensors + workspace.temporary_bytes, dtype=torch.uint8, device=branch.device)
 
     def use_spare_memory(self) -> None:
         """Keep the probabilities that `workspace_mib` can't in up to an eighth of each device, which saves time."""
@@ -338,7 +338,7 @@ class ShardedHead(nn.Module):
         return torch.as_tensor(margin.margin)
 
     @contextmanager
-    def _margins_of(self, labels: Tensor) -> Iterator[None]:
+    def _per_sample_margins(self, labels: Tensor) -> Iterator[None]:
         """Inside the block, a margin for each class [C] is that of each sample [B]. So any loss can have one."""
         given, first = self._margin_vector(), self.am_branches[0]
         if given is None:

@@ -63,7 +63,7 @@ class TiledOptimizer(torch.optim.Optimizer):
             grad_scale, found_inf = self._from_grad_scaler()
         for branch in self.head.am_branches:
             branch.engine.require_unchanged(branch.weight)
-            branch.engine.was_skipped = False
+            branch.engine.missed_by_optimizer = False
         on_first = torch.stack([_as_flag(found_inf, 0.0, self.head), _as_flag(grad_scale, 1.0, self.head)])
         devices = {parameter.device for group in self.param_groups for parameter in group["params"]}
         flags = {device: move(on_first, device) for device in devices}
@@ -317,7 +317,7 @@ def _notice_other_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> Non
             if id(branch.weight) in held:
                 if held <= set(map(id, head.parameters())):
                     raise RuntimeError(OTHER_OPTIMIZER)
-                branch.engine.was_skipped = True
+                branch.engine.missed_by_optimizer = True
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,9 @@ from utils.errors import UserError
 from .backbone import Backbone
 
 FEATURES, BEFORE_NECK = "features", "before_neck"
-BEFORE_BATCH_NORM = "before_the_last_batch_norm"  # an output only if the features come straight from that layer
+BEFORE_BATCH_NORM = (
+    "before_the_last_batch_norm"  # an output only if the features come straight from the neck's BatchNorm
+)
 Inputs = Mapping[str, Tensor]  # columns [B] by title
 Outputs = dict[str, Tensor]
 
@@ -63,21 +65,21 @@ def after_the_neck(backbones: Sequence[Backbone]) -> Iterator[None]:
             backbone.embed_before_neck = usually
 
 
-def last_batch_norm(backbone: Backbone) -> nn.BatchNorm1d | None:
-    """The neck itself if it is a BatchNorm1d, or else the last one inside it."""
+def batch_norms_of_neck(backbone: Backbone) -> list[nn.BatchNorm1d]:
+    """The BatchNorm1d layers that are the neck or lie in it, apart from any with a `forward` of its own."""
     layers = [layer for layer in backbone.neck.modules() if isinstance(layer, nn.BatchNorm1d)]
-    return layers[-1] if layers and type(layers[-1]).forward is nn.BatchNorm1d.forward else None
+    return [layer for layer in layers if type(layer).forward is nn.BatchNorm1d.forward]
 
 
 class Recorder:
-    """A forward hook that records its layer's inputs and outputs during a step's forward pass."""
+    """A forward hook that records each call's layer, input and output during a step's forward pass."""
 
     def __init__(self) -> None:
-        self.calls: list[tuple[Tensor, Tensor]] | None = None
+        self.calls: list[tuple[Any, Tensor, Tensor]] | None = None
 
     def __call__(self, layer: nn.Module, arguments: tuple[Tensor, ...], result: Tensor) -> None:
         if self.calls is not None:
-            self.calls.append((arguments[0], result))
+            self.calls.append((layer, arguments[0], result))
 
     def is_unchanged(self, result: Tensor) -> bool:
         """Whether nothing has changed the layer's last output in place."""
@@ -92,11 +94,12 @@ class ReplicaForward:
     """One replica's forward pass in a step. It adds BEFORE_NECK and BEFORE_BATCH_NORM to the backbone's outputs."""
 
     def __init__(self, backbone: Backbone, at_batch_norm: Recorder | None = None) -> None:
-        self.backbone, self._batch_norm = backbone, last_batch_norm(backbone)
+        self.backbone = backbone
+        self.batch_norm: nn.BatchNorm1d | None = None  # whose input BEFORE_BATCH_NORM last was
         self._at_neck, self._at_batch_norm = Recorder(), at_batch_norm or Recorder()
         self._hooks = [backbone.neck.register_forward_hook(self._at_neck, prepend=True)]
-        if self._batch_norm:
-            self._hooks.append(self._batch_norm.register_forward_hook(self._at_batch_norm, prepend=True))
+        for layer in batch_norms_of_neck(backbone):
+            self._hooks.append(layer.register_forward_hook(self._at_batch_norm, prepend=True))
 
     def __call__(self, pixels: Tensor, inputs: Inputs) -> Outputs:
         """uint8 [B, H, W, 3] -> the outputs, with half precision turned into float32."""
@@ -107,11 +110,11 @@ class ReplicaForward:
         finally:
             self._at_neck.calls = self._at_batch_norm.calls = None
         if neck_calls:
-            outputs.setdefault(BEFORE_NECK, neck_calls[-1][0])
-        if batch_norm_calls and self._batch_norm and self._batch_norm.training:
-            before, after = batch_norm_calls[-1]
-            if outputs[FEATURES] is after and self._at_batch_norm.is_unchanged(after):
-                outputs[BEFORE_BATCH_NORM] = before
+            outputs.setdefault(BEFORE_NECK, neck_calls[-1][1])
+        if batch_norm_calls:
+            layer, before, after = batch_norm_calls[-1]
+            if layer.training and outputs[FEATURES] is after and self._at_batch_norm.is_unchanged(after):
+                self.batch_norm, outputs[BEFORE_BATCH_NORM] = layer, before
         # One copy of a tensor that has two names, so that its gradients add up in float32.
         full = {x: x.float() for x in dict.fromkeys(outputs.values()) if x.dtype in (torch.float16, torch.bfloat16)}
         return {name: full.get(output, output) for name, output in outputs.items()}
@@ -131,6 +134,8 @@ class JoinedOutputs(Mapping[str, Tensor]):
         self._names, self._join = names, join
 
     def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(f"the backbone has no output {name!r}: return it from forward, or call self.neck there")
         return self._join(name)
 
     def __iter__(self) -> Iterator[str]:

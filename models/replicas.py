@@ -28,7 +28,6 @@ from .outputs import (
     ReplicaForward,
     Slice,
     features_of,
-    last_batch_norm,
 )
 from .replay import Replay, evaluating, keeping_no_activations
 
@@ -44,7 +43,7 @@ class _Pass:
     replay: Replay | None  # with micro-batches
     trains: bool
     leaves: Outputs = field(default_factory=dict)  # the whole batch's, as the loss gets them
-    normalized: Tensor | None = None  # the features with their graph, if the neck's BatchNorm ran on the whole batch
+    after_batch_norm: Tensor | None = None  # the features with their graph, if that ran on the whole batch
 
 
 class Replicas:
@@ -52,7 +51,7 @@ class Replicas:
 
     The features are a leaf, so `loss.backward()` stops at them. That lets `backward` issue every copy
     before any compute, and lets a batch run in `micro_batches` pieces while the loss sees it whole.
-    So does a BatchNorm at the end of the neck. Any other sees one piece of one replica's slice at a time.
+    The neck's last BatchNorm is computed again on the whole batch. Any other sees one micro-batch of one replica.
 
     Under torchrun each of the `nodes` embeds its share of a batch of `batch_size`, and all get the whole features.
     """
@@ -80,7 +79,7 @@ class Replicas:
         self.compiled = self.cuda_graphs = False
         self.gradients: list[FlatGradient] = []
         self._passes: list[_Pass] = []
-        self._thawed: list[tuple[object, str, bool]] | None = None
+        self._before_freezing: list[tuple[object, str, bool]] | None = None
         self.prepare()
         self.train()
 
@@ -103,9 +102,9 @@ class Replicas:
         """All buffers of all replicas, in a few tensors."""
         return [flat for buffers in self.buffers for flat in buffers.flats()]
 
-    @property
-    def awaits_backward(self) -> bool:
-        return any(each.trains for each in self._passes)
+    def leaves(self) -> list[Tensor]:
+        """The outputs that have been joined in this step, at which the loss's backward pass stops."""
+        return [leaf for each in self._passes for leaf in each.leaves.values()]
 
     @property
     def input_names(self) -> dict[str, list[str] | None]:
@@ -113,7 +112,7 @@ class Replicas:
 
     def __call__(self, images: Tensor, columns: Inputs | None = None) -> Tensor:
         """Pinned uint8 [B, H, W, 3] on the host -> features [B, D] on the first device."""
-        return self._leaf(self.forward(images, columns), FEATURES)
+        return self._join(self.forward(images, columns), FEATURES)
 
     def forward(self, images: Tensor, columns: Inputs | None = None) -> _Pass:
         """The first half of a call: each replica embeds its slice, and no features leave their GPU."""
@@ -141,7 +140,7 @@ class Replicas:
         """The second half: the step's outputs by name, each joined on the first device."""
         this_pass = self._passes[0]
         names = [name for name in this_pass.outputs[0][0] if name != BEFORE_BATCH_NORM]
-        return JoinedOutputs(names, lambda name: self._leaf(this_pass, name))
+        return JoinedOutputs(names, lambda name: self._join(this_pass, name))
 
     def before_neck(self) -> Tensor:
         """The step's features [B, D] before the neck, where a triplet term takes them."""
@@ -150,9 +149,9 @@ class Replicas:
     def backward(self) -> None:
         """Carries the features' gradient on through every replica."""
         for each in self._passes:
-            if each.normalized is not None and each.leaves[FEATURES].grad is not None:
+            if each.after_batch_norm is not None and each.leaves[FEATURES].grad is not None:
                 with torch.autograd.set_multithreading_enabled(False):  # waking a GPU's thread would take longer
-                    each.normalized.backward(each.leaves[FEATURES].grad)
+                    each.after_batch_norm.backward(each.leaves[FEATURES].grad)
         if self.nodes.count > 1:  # every node has computed the same for the neck, and for any term on the weights
             for parameter in self.parameters():
                 if parameter.grad is not None:
@@ -205,16 +204,19 @@ class Replicas:
 
     def freeze_body(self, frozen: bool) -> None:
         """A frozen pretrained body gets no gradient, and runs in evaluation mode. Thawed, it is as it was before."""
-        if frozen and self._thawed is None:
+        if frozen and self._before_freezing is None:
             bodies = [backbone.pretrained_body() for backbone in self.backbones]
             modes = [(layer, "training", layer.training) for body in bodies for layer in body.modules()]
-            self._thawed = [*modes, *((p, "requires_grad", p.requires_grad) for b in bodies for p in b.parameters())]
+            self._before_freezing = [
+                *modes,
+                *((p, "requires_grad", p.requires_grad) for b in bodies for p in b.parameters()),
+            ]
             for body in bodies:
                 body.requires_grad_(False).eval()
-        elif not frozen and self._thawed is not None:
-            for owner, name, value in self._thawed:
+        elif not frozen and self._before_freezing is not None:
+            for owner, name, value in self._before_freezing:
                 setattr(owner, name, value)
-            self._thawed = None
+            self._before_freezing = None
 
     def train(self, mode: bool = True) -> "Replicas":
         for backbone in self.backbones:
@@ -284,7 +286,7 @@ class Replicas:
         ]
 
     def _follow_requires_grad(self) -> None:
-        """Lay out the flat gradients anew when parameters have been frozen or unfrozen."""
+        """Lays out the flat gradients anew when parameters have been frozen or unfrozen."""
         flags = [[p.requires_grad for p in parameters] for parameters in self._parameters]
         if flags == self._requires_grad:
             return
@@ -309,14 +311,14 @@ class Replicas:
     def _forward(self, slices: Sequence[Slice]) -> list[Outputs]:
         return [forward(*each) for forward, each in zip(self.forwards, slices, strict=True)]
 
-    def _leaf(self, of: _Pass, name: str) -> Tensor:
+    def _join(self, of: _Pass, name: str) -> Tensor:
         """That output for the whole batch, on the first GPU, and detached from the replicas."""
         if name not in of.leaves:
             pieces = [output for by_piece in of.outputs for output in by_piece]
             is_cut = len(pieces) * self.nodes.count > 1
             if name == FEATURES and is_cut and all(BEFORE_BATCH_NORM in output for output in pieces):
-                of.normalized = self._batch_norm_on_the_whole_batch(of)
-                rows = of.normalized.detach()
+                of.after_batch_norm = self._batch_norm_on_the_whole_batch(of)
+                rows = of.after_batch_norm.detach()
             else:
                 rows = torch.cat([move(output[name].detach(), self.devices[0]) for output in pieces])
                 rows = self.nodes.gather(rows, self.batch_size)
@@ -325,7 +327,7 @@ class Replicas:
 
     def _batch_norm_on_the_whole_batch(self, of: _Pass) -> Tensor:
         """The statistics of a few images cost much accuracy here. Each replica has updated its running ones itself."""
-        layer, rows = last_batch_norm(self.backbones[0]), self._leaf(of, BEFORE_BATCH_NORM)
+        layer, rows = self.forwards[0].batch_norm, self._join(of, BEFORE_BATCH_NORM)
         assert layer is not None
         with torch.set_grad_enabled(of.trains):
             weight, bias = (None if each is None else each.to(rows.dtype) for each in (layer.weight, layer.bias))
@@ -342,7 +344,7 @@ class Replicas:
                 for rows, device in zip(leaf.grad[my_rows].split(sizes), self.devices, strict=True)
             ]
             for name, leaf in of.leaves.items()
-            if leaf.grad is not None and (name != FEATURES or of.normalized is None)
+            if leaf.grad is not None and (name != FEATURES or of.after_batch_norm is None)
         }  # [output][replica][micro-batch]
 
         def through(outputs: Sequence[Outputs], piece: int) -> None:

@@ -16,13 +16,13 @@ def seed_all(purpose: str) -> None:
     torch.default_generator.manual_seed(random.getrandbits(63))
 
 
-def seed_python(seed: int, step: int, before_it: bool = False) -> None:
+def seed_python(seed: int, step: int, before_step: bool = False) -> None:
     """Python's and NumPy's generators start anew in each step. So they resume exactly, and agree on all nodes.
 
     Draws that come before the step, as in mixup, have a stream of their own.
     """
-    random.seed(f"before step {step} of seed {seed}" if before_it else f"step {step} of seed {seed}")
-    np.random.seed([seed, step, 1] if before_it else [seed, step])
+    random.seed(f"before step {step} of seed {seed}" if before_step else f"step {step} of seed {seed}")
+    np.random.seed([seed, step, 1] if before_step else [seed, step])
 
 
 def seed_devices(devices: Sequence[torch.device], seed: int, rank: int, num_nodes: int) -> None:

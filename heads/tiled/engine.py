@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ..negatives import NeedsPlainHead, NegativeLogits
 from .fused import Fused
-from .gradients import PendingGradient, SweepFunction, collect
+from .gradients import PendingGradient, SweepFunction, stand_in
 from .sweep import Sweep
 from .tiles import Job, Tile, Workspace
 
@@ -34,7 +34,7 @@ class Engine:
         self.pending = PendingGradient()
         self._optimizer: weakref.ref[Optimizer] | None = None
         self._momentum_dtype: torch.dtype | None = None
-        self.was_skipped = False  # by another optimiser's step, and ours has taken none since
+        self.missed_by_optimizer = False  # another optimiser has stepped over the centres, and ours has not since
 
     # Forward
 
@@ -65,13 +65,13 @@ class Engine:
         sink, inputs = weight, adjust.inputs.values() if adjust else ()
         if deferred:
             sweep.weight_version = _version(weight)
-            sink = collect(torch.empty_like(sweep.summary), sweep, self.pending.sweeps)
+            sink = stand_in(torch.empty_like(sweep.summary), sweep, self.pending.sweeps)
         return SweepFunction.apply(scaled_features, sink, sweep, deferred, *inputs)
 
     def defers(self, weight: Tensor) -> bool:
         """Whether the centres' gradient waits in `pending`, and so no `.grad` is formed."""
         attached = self.optimizer is not None
-        if attached and self.was_skipped and torch.is_grad_enabled():
+        if attached and self.missed_by_optimizer and torch.is_grad_enabled():
             raise RuntimeError(OTHER_OPTIMIZER)
         return attached and weight.requires_grad and torch.is_grad_enabled()
 
@@ -83,10 +83,10 @@ class Engine:
         return self._optimizer() if self._optimizer else None
 
     def attach(self, optimizer: Optimizer, momentum_dtype: torch.dtype | None) -> None:
-        self._optimizer, self._momentum_dtype, self.was_skipped = weakref.ref(optimizer), momentum_dtype, False
+        self._optimizer, self._momentum_dtype, self.missed_by_optimizer = weakref.ref(optimizer), momentum_dtype, False
 
     def detach(self) -> None:
-        self._optimizer, self.was_skipped = None, False
+        self._optimizer, self.missed_by_optimizer = None, False
         self.pending.clear()
 
     def require_unchanged(self, weight: Tensor) -> None:

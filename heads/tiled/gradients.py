@@ -1,7 +1,7 @@
-"""A branch's weight gradient, held as its [B]-sized ingredients until the optimiser asks for it.
+"""A branch's weight gradient, which is not formed until the optimiser asks for it.
 
-1. In forward, a small leaf stands in for the weights in the graph (`collect`).
-2. Backward reaches that leaf, whose hook puts its gradient into the branch's `PendingGradient`.
+1. In forward, small leaves stand in for the weights in the graph: one for the targets, one for the negatives.
+2. Backward reaches those leaves, whose hooks put their gradients into the branch's `PendingGradient`.
 3. The optimiser's step asks for `by_tile`, which turns those into one tile's gradient at a time.
 
 With no such optimiser attached, `SweepFunction.backward` takes step 3 at once, into a full `.grad`.
@@ -22,7 +22,7 @@ from .tiles import Tile, Workspace, find_sorted, walk
 _Source = TypeVar("_Source")
 
 
-def collect(leaf: Tensor, source: _Source, into: list[tuple[_Source, Tensor]]) -> Tensor:
+def stand_in(leaf: Tensor, source: _Source, into: list[tuple[_Source, Tensor]]) -> Tensor:
     """Lets `leaf` stand in for the weights in autograd's graph. Each backward pass adds its gradient to the list."""
 
     def hand_over(leaf: Tensor) -> None:
@@ -95,11 +95,11 @@ class TargetGradients:
 
 
 class SweepFunction(torch.autograd.Function):
-    """Joins a finished sweep to autograd. One for each branch, so that they run on separate autograd threads."""
+    """Joins a finished sweep to autograd. One for each branch, so that they can run on separate autograd threads."""
 
     @staticmethod
     def forward(ctx: Any, scaled_features: Tensor, sink: Tensor, sweep: Sweep, deferred: bool, *_: Tensor) -> Tensor:
-        """`sink` takes the weights' gradient: it is the weights, or if `deferred` a `collect` leaf.
+        """`sink` takes the weights' gradient: it is the weights, or if `deferred` a `stand_in` leaf.
 
         The further arguments are the `inputs` of the sweep's `adjust`.
         """

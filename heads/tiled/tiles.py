@@ -51,13 +51,13 @@ class Workspace:
             widths["rounded"] = batch * job.product_dtype.itemsize
         if job.copies_rows:
             widths |= dict.fromkeys(["weight", "state0", "state1"], dim * wide)
-        passing = 8 * wide
+        temporary = 8 * wide
         if job.uses_autograd:
-            passing += 10 * batch * wide
+            temporary += 10 * batch * wide
         if job.copies_rows:
-            passing += dim * wide
+            temporary += dim * wide
 
-        class_bytes = job.sub_centers * (sum(widths.values()) + passing)
+        class_bytes = job.sub_centers * (sum(widths.values()) + temporary)
         kept_class_bytes = job.sub_centers * (batch * job.product_dtype.itemsize + wide)  # probabilities, norm
         for_tiles = max(job.budget - job.classes * kept_class_bytes, job.budget // 2) if job.can_keep else job.budget
         most_rows = FUSED_CPU_TILE_ROWS if job.fused else CPU_TILE_ROWS
@@ -79,7 +79,7 @@ class Workspace:
         self.claim: object = None  # of the sweep whose probabilities `kept` holds
 
         rows = self.tile_classes * job.sub_centers
-        self.passing_bytes = rows * (passing + 2 * batch * wide // ROWS_AT_ONCE)  # with those of `over_rows`
+        self.temporary_bytes = rows * (temporary + 2 * batch * wide // ROWS_AT_ONCE)  # with those of `over_rows`
         self._buffers = {
             name: torch.empty(rows * width, dtype=torch.uint8, device=job.device) for name, width in widths.items()
         }

@@ -58,8 +58,8 @@ def test_the_head_stays_within_its_workspace(options, compiled):
     between_steps = torch.cuda.memory_allocated(1)
     torch.cuda.reset_peak_memory_stats(1)
     step()
-    passing = head.am_branches[0].engine.workspace.passing_bytes  # which a step makes sure of before it updates
-    assert torch.cuda.max_memory_allocated(1) - between_steps < passing + 12 * features.nbytes * head.sub_centers
+    temporary = head.am_branches[0].engine.workspace.temporary_bytes  # which a step makes sure of before it updates
+    assert torch.cuda.max_memory_allocated(1) - between_steps < temporary + 12 * features.nbytes * head.sub_centers
 
 
 def test_a_shard_of_two_million_classes_on_eight_gpus_takes_three_products(flags, monkeypatch):

@@ -47,6 +47,7 @@ class LongNeck(Backbone):
     def __init__(self, feature_dim, size):
         own_kind = type("OwnKind", (nn.BatchNorm1d,), {})
         super().__init__(pooled(), nn.Sequential(nn.Linear(48, feature_dim, bias=False), own_kind(feature_dim)))
+        self.neck[1].never_called = nn.BatchNorm1d(1)
 
 
 KINDS = [Unused, Volumes, TwoTypes, WrappedNeck, LongNeck]

@@ -1,6 +1,9 @@
 """Which checkpoint is the best, and what a run says of its scores before the first step."""
 
 import json
+import os
+import shutil
+import signal
 
 import pytest
 import torch
@@ -78,3 +81,29 @@ def test_going_back_to_a_set_brings_its_best_back(flags, faces, tmp_path):
     run_train("--resume", run, "--max_steps", 4, trainer=trainer)
     names = sorted(path.name for path in (run / "checkpoints").iterdir())
     assert names == ["best", "earlier-best-2", "step-000000002", "step-000000004"]
+
+
+def test_best_follows_the_present_set_although_only_an_unvalidated_step_is_saved(flags, faces, tmp_path):
+    trainer, run = scoring([0, 0.7, 0.9, None, 0.6]), tmp_path / "run"
+
+    def train_step(self, batch):
+        trainer.train_step(self, batch)
+        if self.step == 5:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    run_train(*flags, "--max_steps", 1, trainer=trainer)
+    run_train("--resume", run, "--max_steps", 2, "--val_path", faces / "train", trainer=trainer)
+    stopping = modified(compute_metrics=trainer.compute_metrics, train_step=train_step)
+    with pytest.raises(SystemExit):
+        run_train("--resume", run, "--val_path", faces / "val", "--eval_every", 4, trainer=stopping)
+    assert best_of(run) == (1, 0.7)
+    assert [path.name for path in run.glob("checkpoints/earlier-*")] == ["earlier-best-2"]
+
+
+def test_going_back_in_a_copied_run_does_not_revive_its_best(flags, tmp_path):
+    flags += ["--save_every", 1, "--keep_checkpoints", 9]
+    run_train(*flags, "--max_steps", 3, trainer=scoring([0, 0.5, 0.6, 0.9]))
+    copy = shutil.copytree(tmp_path / "run", tmp_path / "copy", ignore=shutil.ignore_patterns("step-*[23]"))
+    run_train("--resume", copy, "--max_steps", 2, trainer=scoring([0, 0.5, 0.7]))
+    assert (checkpoint_steps(copy), best_of(copy)) == ([1, 2], (2, 0.7))
+    assert (copy / "checkpoints/abandoned-best-3/backbone.pt").exists()

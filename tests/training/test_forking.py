@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -210,6 +211,20 @@ def test_a_teacher_keeps_no_graph_under_no_grad(flags):
     assert kept == [False, False]
 
 
+def test_a_teacher_that_is_not_added_may_be_detached_and_keeps_no_earlier_step(flags):
+    def loss(self, features, batch):
+        earlier.append(weakref.ref(targets := self.teacher(batch.images)))
+        assert [each() is not None for each in earlier] == [False] * (self.step - 1) + [True]
+        return (features - targets.detach()).square().mean()
+
+    def build(self):
+        self.teacher = self.replicate(lambda: build_backbone("tiny", 16, (16, 16)))
+
+    earlier = []
+    run_train(*flags, "--max_steps", 3, trainer=modified(build, loss))
+    assert len(earlier) == 3
+
+
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_a_second_view_and_a_term_on_the_weights_reach_the_gradient(flags, frozen, tmp_path, micro_batches):
     def terms(embed, parameters, features, batch):
@@ -294,7 +309,8 @@ def holding(value):
         (lambda s: s.add("x", s.replicas.backbones[0].neck), None, "share a parameter"),
         (lambda s: s.replicas.backbones[0].neck.requires_grad_(False), None, "differ in requires_grad"),
         (lambda s: s.add("backbone", s.replicas, optimizer=lambda p: torch.optim.SGD(p[1:])), None, "in no group"),
-        (None, lambda s, f, b: s.add("late", nn.Linear(16, 1))(f).mean(), "in build.., give self.add"),
+        (None, lambda s, f, b: s.add("late", nn.BatchNorm1d(16, affine=False)), "call it in build"),
+        (None, lambda s, f, b: vars(s).setdefault("w", torch.ones((), requires_grad=True)), "in self.w that was never"),
         (lambda s: s.add("ema", nn.Linear(1, 1)), None, "that name is taken"),
     ],
 )

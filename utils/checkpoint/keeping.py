@@ -1,5 +1,6 @@
 """Which of a run's checkpoints stay: the latest few, the best, and the best on any earlier validation set."""
 
+import math
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -11,19 +12,20 @@ from .storage import Checkpoint, DamagedCheckpoint, out_of_sight
 
 
 def best_checkpoints(run: Path) -> list[Checkpoint]:
-    """The best on each validation set, with the set that was used last at the end. The earlier step wins a tie.
+    """The best on each validation set, with the present set's at the end. The earlier step wins a tie.
 
     The manifests decide, and not the links, because `scp -r` turns a link into a folder, and some disks have none.
     """
-    scored = []
-    for folder in [*(checkpoint_path(run, step) for step in checkpoint_steps(run)), run / "checkpoints" / "best"]:
+    steps, checkpoints = checkpoint_steps(run), []
+    for folder in [*(checkpoint_path(run, step) for step in steps), run / "checkpoints" / "best"]:
         with suppress(DamagedCheckpoint):  # it is named if it is ever needed
-            if (checkpoint := Checkpoint(folder)).manifest["score"] is not None:
-                scored.append(checkpoint)
+            if (checkpoint := Checkpoint(folder)).manifest["step"] <= max(steps, default=math.inf):
+                checkpoints.append(checkpoint)
     best: dict[str, Checkpoint] = {}
-    for each in sorted(scored, key=lambda each: each.manifest["step"]):
-        rival = best.pop(each.manifest["scored_on"], each)
-        best[each.manifest["scored_on"]] = max(rival, each, key=lambda each: each.manifest["score"])
+    for each in sorted(checkpoints, key=lambda each: each.manifest["step"]):
+        key = each.manifest["scored_on"]
+        if rivals := [one for one in (best.pop(key, None), each) if one and one.manifest["score"] is not None]:
+            best[key] = max(rivals, key=lambda one: one.manifest["score"])
     return list(best.values())
 
 
@@ -32,17 +34,23 @@ def link_the_best(run: Path) -> None:
     folder, link = run / "checkpoints", run / "checkpoints" / "best"
     try:
         if link.is_dir() and not link.is_symlink():  # a copy, which goes unless it is the only one of its step
-            original = checkpoint_path(run, Checkpoint(link).manifest["step"])
-            link.rename(out_of_sight(link) if original.exists() else original)
-        for each in reversed(best := best_checkpoints(run)):
-            if each is best[-1]:
-                (folder / ".best").unlink(missing_ok=True)
-                (folder / ".best").symlink_to(each.folder.name)
-                (folder / ".best").replace(link)
-            elif not (earlier := folder / f"earlier-best-{each.manifest['step']}").exists():
-                earlier.symlink_to(each.folder.name)
+            step = Checkpoint(link).manifest["step"]
+            is_abandoned = step > checkpoint_steps(run)[-1]  # the run has gone back to before it
+            place = folder / f"abandoned-best-{step}" if is_abandoned else checkpoint_path(run, step)
+            link.rename(out_of_sight(link) if place.exists() else place)
+        best = best_checkpoints(run)
+        if best:
+            (folder / ".best").unlink(missing_ok=True)
+            (folder / ".best").symlink_to(best[-1].folder.name)
+            (folder / ".best").replace(link)
+        earlier = {folder / f"earlier-best-{each.manifest['step']}": each for each in best[:-1]}
+        for path in {*earlier, *folder.glob("earlier-best-*")}:
+            if path not in earlier and path.is_symlink():  # the run has gone back to that set
+                path.unlink()
+            elif not path.exists():
+                path.symlink_to(earlier[path].folder.name)
                 cause = "the validation set's pixels or labels have changed, or --best_by has"
-                note(f"{cause}, so checkpoints/best starts afresh; the earlier best is kept as {earlier}")
+                note(f"{cause}, so checkpoints/best is now the best by that; the earlier best is kept as {path}")
     except (OSError, DamagedCheckpoint) as error:
         note(f"{link} can't be made a link ({error.args[-1]}); the scripts find the best checkpoint by its scores")
 
@@ -58,6 +66,3 @@ def prune(run: Path, keep: int) -> None:
                 shutil.rmtree(path.rename(out_of_sight(path)))  # so that it is never seen half deleted
             except OSError as error:
                 warn(f"{path} can't be deleted ({error.strerror}); later saves try again")
-    for link in folder.glob("earlier-best-*"):
-        if not link.exists():  # the run has gone back to that set, and done better
-            link.unlink()

@@ -1,7 +1,7 @@
 """What a step does with all the modules that `Trainer.add` was given, and its checks of them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Mapping, Set
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,7 @@ def copies_of(module: nn.Module | Replicas) -> list[nn.Module]:
     return list(module.backbones) if isinstance(module, Replicas) else [module]
 
 
-def prepare(modules: Modules, nodes: Nodes) -> None:
+def shard_and_sync(modules: Modules, nodes: Nodes) -> None:
     """When `build` is over: shards each head over the nodes, and gives all copies of other modules the same weights."""
     for name, module in modules.items():
         first = copies_of(module)[0]
@@ -69,7 +69,7 @@ def buffers_of(modules: Modules) -> list[Tensor]:
 
 
 def sum_other_gradients(modules: Modules, nodes: Nodes, dtype: torch.dtype) -> list[Tensor]:
-    """Does for every other module what `Replicas.sum_gradients` does for the backbone, and returns the norms."""
+    """Sums the gradients of other replicated networks. Returns a norm for each module but the backbone that has any."""
     norms = []
     for name, module in modules.items():
         if isinstance(module, Replicas):
@@ -103,29 +103,31 @@ def free_memory(modules: Modules) -> None:
         torch.compiler.reset()
 
 
-class LossCheck:
-    """Refuses a loss that reaches what `add` never got, since nothing would train or save that."""
+def leaves_of(loss: Tensor) -> list[Tensor]:
+    """The tensors that `loss.backward()` would give a gradient. It walks the graph on the host, and does not wait."""
+    return [node.variable for node in graph_nodes(loss) if hasattr(node, "variable")]
 
-    def __init__(self, modules: Modules, replicated: Iterable[Replicas], attributes: Mapping[str, object]) -> None:
-        """`replicated` is all that `Trainer.replicate` has made, and `attributes` are the trainer's."""
-        self._added: Set[Tensor] = {parameter for module in modules.values() for parameter in module.parameters()}
-        self._in_replicas: Set[Tensor] = {p for network in networks_in(modules) for p in network.parameters()}
-        self._other_networks = [network for network in replicated if network not in networks_in(modules)]
-        self._holders: dict[Tensor, str] = {}
-        for name, value in attributes.items():
-            for item in tree_leaves(value):
-                tensors = item.parameters() if isinstance(item, nn.Module | Replicas) else [item]
-                self._holders |= {tensor: f" in self.{name}" for tensor in tensors if isinstance(tensor, Tensor)}
 
-    def __call__(self, loss: Tensor) -> bool:
-        """Returns whether the loss reaches a replica's parameters by another way than through its outputs."""
-        leaves = [node.variable for node in graph_nodes(loss) if hasattr(node, "variable")]
-        leaves += [network.parameters()[0] for network in self._other_networks if network.awaits_backward]
-        for leaf in leaves:
-            if leaf not in self._added and (isinstance(leaf, nn.Parameter) or leaf in self._holders):
-                raise UserError(
-                    f"the loss reaches a parameter of shape {list(leaf.shape)}{self._holders.get(leaf, '')} that was "
-                    "never added, so nothing would train or save it: in build(), give self.add its module, or an "
-                    "nn.ParameterList of it; or freeze it with requires_grad_(False)"
-                )
-        return not self._in_replicas.isdisjoint(leaves)
+def require_added(
+    leaves: list[Tensor], added: Set[Tensor], replicated: list[Replicas], attributes: Mapping[str, object]
+) -> None:
+    """Refuses a loss whose `leaves` have a weight that is not among the `added`. `attributes` are the trainer's."""
+    behind = {leaf: network.parameters() for network in replicated for leaf in network.leaves()}
+    held = {value for value in attributes.values() if isinstance(value, Tensor)}
+    for weight in (behind[leaf][0] if leaf in behind else leaf for leaf in leaves):
+        if weight not in added and (isinstance(weight, nn.Parameter) or weight in held):
+            raise UserError(
+                f"the loss reaches a parameter of shape {list(weight.shape)}{_place_of(weight, attributes)} that was "
+                "never added, so nothing would train or save it: in build(), give self.add its module, or an "
+                "nn.ParameterList of it; or freeze it with requires_grad_(False)"
+            )
+
+
+def _place_of(weight: Tensor, attributes: Mapping[str, object]) -> str:
+    for name in reversed(list(attributes)):  # the user's come last
+        for item in tree_leaves(attributes[name]):
+            if any(
+                each is weight for each in (item.parameters() if isinstance(item, nn.Module | Replicas) else [item])
+            ):
+                return f" in self.{name}"
+    return ""

@@ -18,8 +18,8 @@ from utils.messages import note
 from utils.nodes import Nodes
 from utils.options import DTYPES, Options, number_or_text
 
+from .added import Modules, copies_of, heads_in, networks_in
 from .groups import parameter_groups
-from .modules import Modules, copies_of, heads_in, networks_in
 from .optimizers import ScheduledOptimizer
 from .plan import require_room_for_head, warn_of_few_images
 
@@ -65,7 +65,7 @@ def check_data(datasets: Datasets, replicas: Replicas, options: Options) -> None
         data.columns.check_inputs(replicas.input_names)
 
 
-def apply_flags(replicas: Replicas, options: Options) -> None:
+def apply_backbone_flags(replicas: Replicas, options: Options) -> None:
     """Applies the flags that change any backbone, after `Trainer.build`."""
     first = replicas.backbones[0]
     if options.mean or options.std:
@@ -186,7 +186,7 @@ def optimizers(modules: Modules, makers: Mapping[str, MakeOptimizer]) -> list[Sc
     return made
 
 
-def finish(modules: Modules, options: Options) -> None:
+def compile_and_reserve(modules: Modules, options: Options) -> None:
     """Sets the micro-batches, turns compiling on, and gives the heads their memory. Call it under autocast."""
     networks, heads = networks_in(modules), heads_in(modules)
     _set_micro_batches(networks, options, networks[0].nodes.count)

@@ -87,7 +87,7 @@ class ScheduledOptimizer:
                     self.optimizer.state[parameter][key] = value.to(parameter.device)
 
     def allocate_state(self) -> None:
-        """No update may run out of memory, and fused SGD leaves its momentum uninitialised if it skips step 1."""
+        """Makes zero state now, so that the update allocates none. Fused SGD would get garbage if it skipped step 1."""
         if isinstance(self.optimizer, TiledOptimizer) or not self.skips_on_device:
             return
         for group in self.optimizer.param_groups:

@@ -9,7 +9,7 @@ import torch
 from data import Order, describe_labels
 from heads.links import even_ranges
 from heads.memory import device_bytes
-from models.outputs import last_batch_norm
+from models.outputs import batch_norms_of_neck
 from models.replicas import BATCH_NORMS, Replicas
 from utils.datasets import Datasets
 from utils.errors import UserError
@@ -25,7 +25,7 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
     images, steps = len(datasets.train.images), order.steps_per_epoch
     spare = images % options.batch_size
     left_over = f"; each epoch leaves out {spare} images, chosen anew" if spare else ""
-    if not order.ours:
+    if not order.default_sampler:
         left_over = f", from {type(order.sampler).__name__}"
     by_size = ", with margins from {:g} to {:g}".format(*options.margin_by_size) if options.margin_by_size else ""
     validation = ", ".join(f"{name} ({len(each.images):,} images)" for name, each in datasets.validation.items())
@@ -58,9 +58,9 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
         warn("the run ends before its warm-up does, so it never reaches --lr: shorten the warm-up")
     if late := [f"{epoch:g}" for epoch in options.lr_drops if epoch >= options.num_epochs]:
         warn(f"the run ends before the rate drops at epoch {' and '.join(late)}: set --lr_drops to suit it")
-    if options.images_per_identity and not order.ours:
+    if options.images_per_identity and not order.default_sampler:
         note("build_sampler makes the batches, so --images_per_identity counts only if that sampler reads it")
-    if options.triplet and options.images_per_identity < 2 and order.ours:
+    if options.triplet and options.images_per_identity < 2 and order.default_sampler:
         warn("--triplet needs two images of an identity in a batch: pass --images_per_identity 4")
 
 
@@ -68,7 +68,7 @@ def warn_of_few_images(replicas: Replicas, options: Options) -> None:
     """BatchNorm loses accuracy on fewer than FEWEST_IMAGES at a time. docs/recipes.md has the measurements."""
     first, replica_count = replicas.backbones[0], len(replicas.devices) * replicas.nodes.count
     pieces = replica_count * replicas.micro_batches
-    layers = {layer for layer in first.modules() if isinstance(layer, BATCH_NORMS)} - {last_batch_norm(first)}
+    layers = {layer for layer in first.modules() if isinstance(layer, BATCH_NORMS)} - {*batch_norms_of_neck(first)[-1:]}
     if pieces > 1 and replicas.batch_size < FEWEST_IMAGES * pieces and any(layer.training for layer in layers):
         k = options.images_per_identity or 1
         enough = math.ceil(FEWEST_IMAGES * pieces / k) * k

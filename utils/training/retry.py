@@ -14,7 +14,7 @@ from utils.nodes import Nodes
 from utils.options import Options
 from utils.randomness import Rewind
 
-from .modules import Modules, free_memory, heads_in, networks_in
+from .added import Modules, free_memory, heads_in, networks_in
 from .plan import warn_of_few_images
 
 

@@ -22,7 +22,6 @@ from .scores import Scores, best_by, by_tag
 from .skipping import SkipCounter
 
 MOST_SKIPS_IN_A_ROW = 50  # fp16 can need 24 to find its loss scale
-_UNSCORED: dict[str, Any] = {"score": None, "scored_on": None, "scores": {}}
 
 
 class Diverged(UserError):
@@ -34,9 +33,10 @@ class Checkpoints:
         self._record, self._state, self._skips = record, state, skips
         self._run, self._nodes, self._options = record.run, state.nodes, state.options
         self._scores: dict[int, dict[str, Any]] = {}  # of the last validation, by its step
+        self._scored_on: str | None = None  # the present validation set, which unscored checkpoints name too
         self._baseline: dict[str, float | None] = {}  # the score before the first step, by its validation set
         self._saved_step = self._tried_step = self._best_step = -1
-        self.is_due = False  # because this step is the best so far, or because a save was put off
+        self.wants_save = False  # because this step is the best so far, or because a save was put off
 
     def resume(self) -> tuple[int, Scores]:
         """Returns the step, and its scores if it was validated. Each damaged checkpoint is named and set aside."""
@@ -58,6 +58,7 @@ class Checkpoints:
             folder.rename(folder.with_name(f"{folder.name}.damaged{earlier or ''}"))
         manifest = checkpoint.manifest
         self._saved_step, self._baseline, self._skips.counts[0] = step, manifest["baseline"], manifest["skipped"][0]
+        self._scored_on = manifest["scored_on"]
         self._record.print_resume(manifest)
         return step, manifest["scores"]
 
@@ -65,6 +66,7 @@ class Checkpoints:
         """They go into that step's checkpoint, which is due at once if it is the best so far."""
         with self._nodes.together():
             score, scored_on = best_by(self._options.best_by, results)
+        self._scored_on = scored_on
         facts = {"score": score, "scored_on": scored_on, "scores": without_nan(by_tag(results))}
         self._scores = {step: facts | {"checksums": [result.checksum for result in results]}}
 
@@ -81,17 +83,19 @@ class Checkpoints:
         elif step == 0:
             self._baseline = {scored_on: score}
         elif self._nodes.on_main(is_best):
-            self._best_step, self.is_due = step, True
+            self._best_step, self.wants_save = step, True
 
     def save(self, step: int, now: bool = False) -> None:
         """While steps are being skipped, the weights may be the cause. Then it waits, unless `now` or they are best."""
         skipped = self._skips.read()
-        self.is_due = skipped.in_a_row > 0 and not now and step != self._best_step
-        if self.is_due or step == self._saved_step:
+        self.wants_save = skipped.in_a_row > 0 and not now and step != self._best_step
+        if self.wants_save or step == self._saved_step:
             return
         self._tried_step = step
         facts = {"step": step, "skipped": skipped[:2], "layout": self._state.layout, "baseline": self._baseline}
-        facts |= self._record.for_manifest() | self._scores.get(step, _UNSCORED)
+        facts |= self._record.for_manifest() | self._scores.get(
+            step, {"score": None, "scored_on": self._scored_on, "scores": {}}
+        )
         shared = self._state.shared_files()
         shared = shared | {history.FILE: self._record.data.history.state()} if self._nodes.is_main else {}
         write_checkpoint(self._run, facts, chain(shared.items(), self._state.own_files()), self._nodes)
