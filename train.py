@@ -162,7 +162,8 @@ class Trainer:
         """
         if self._is_built:
             raise UserError(f'self.add("{name}", ...) comes too late for the optimisers: call it in build()')
-        if name == "ema" or (name not in ("backbone", "head") and self.modules.get(name, module) is not module):
+        is_taken = name not in ("backbone", "head") and self.modules.get(name, module) is not module
+        if is_taken or name in ("ema", "loss_scale"):
             raise UserError(f'self.add("{name}", ...): that name is taken, so choose another')
         if isinstance(module, nn.Module) and not isinstance(module, ShardedHead):
             module.to(self.devices[0])
@@ -219,7 +220,7 @@ class Trainer:
         self.set_next_lr()
 
     def forward_and_backward(self, batch: Batch) -> Tensor:
-        """It changes no weight, so it can run again if memory runs out."""
+        """Computes the loss and the gradients. It changes no weight, so it can run again if memory runs out."""
         first_gpu = self.devices[0]
         self.scalars, self.histograms = {}, {}
         for module in {*self.modules.values(), *self._replicated}:

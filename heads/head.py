@@ -230,6 +230,7 @@ class ShardedHead(nn.Module):
 
     def reserve(self, batch_size: int, *, plain: bool = False) -> None:
         """Allocate the workspaces now, not in the first step. Call it under the step's autocast."""
+        self._batch_size = batch_size
         for branch in self.am_branches:
             if plain or not self.tiled:
                 branch.engine.reserve_for_update(branch.weight)
@@ -237,10 +238,10 @@ class ShardedHead(nn.Module):
                 branch.engine.reserve(branch.weight, batch_size, self._rate(), self._product_dtype())
 
     def check_room(self) -> None:
-        """Takes and frees as much as the loss or the update will allocate, so that a lack of memory shows early."""
+        """After `reserve`: takes and frees what the loss or the update will allocate, so that a lack shows early."""
         for branch in self.am_branches:
             if branch.device.type == "cuda" and (workspace := branch.engine.workspace):
-                batch_tensors = 12 * workspace.job.batch_size * self.sub_centers * self.feature_dim * 4  # bytes
+                batch_tensors = 12 * self._batch_size * self.sub_centers * self.feature_dim * 4  # bytes
                 torch.empty(batch_tensors + workspace.temporary_bytes, dtype=torch.uint8, device=branch.device)
 
     def use_spare_memory(self) -> None:

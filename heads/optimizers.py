@@ -305,7 +305,7 @@ class HeadAdam(HeadAdamW):
 
 
 def _notice_other_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """One that holds a whole model may work beside the head's own. It is refused if that then takes no step."""
+    """Runs before every optimiser's step. Another may hold the centres too, unless their own then takes no step."""
     if optimizer in HEAD_OPTIMIZERS:
         return
     for head in [each.head for each in HEAD_OPTIMIZERS]:

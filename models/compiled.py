@@ -23,7 +23,7 @@ class CompiledForward(ReplicaForward):
         self._dynamo_settings = torch._dynamo.config.patch(
             skip_nnmodule_hook_guards=False,  # or a hook that is added later would be ignored
             use_recursive_dict_tags_for_guards=False,  # it can crash, and is on before torch 2.12
-            recompile_limit=8 * replicas,  # each counts by itself
+            recompile_limit=8 * replicas,  # all replicas share the limit
         )
         autograd = torch._functorch.config
         autograd.backward_pass_autocast = "off"  # as in an eager step, so that a float32 layer gets a float32 gradient

@@ -35,7 +35,7 @@ class FlatGradient:
 
     def collect(self, is_used: Sequence[bool]) -> None:
         """Moves each `.grad` into the flat tensors. A parameter that no replica has used keeps a `.grad` of None."""
-        gradients = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in self.parameters]
+        gradients = [v.zero_() if p.grad is None else p.grad for p, v in zip(self.parameters, self._views, strict=True)]
         torch._foreach_copy_(self._views, gradients)
         for parameter, view, used in zip(self.parameters, self._views, is_used, strict=True):
             parameter.grad = view if used else None

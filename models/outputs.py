@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from utils.errors import UserError
 
 from .backbone import Backbone
 
 FEATURES, BEFORE_NECK = "features", "before_neck"
-BEFORE_BATCH_NORM = (
-    "before_the_last_batch_norm"  # an output only if the features come straight from the neck's BatchNorm
-)
+BEFORE_BATCH_NORM = "before_the_last_batch_norm"  # an output only if the features come straight from that layer
 Inputs = Mapping[str, Tensor]  # columns [B] by title
 Outputs = dict[str, Tensor]
 
@@ -81,6 +80,13 @@ class Recorder:
         if self.calls is not None:
             self.calls.append((layer, arguments[0], result))
 
+    def attach(self, layer: nn.Module) -> RemovableHandle:
+        """Ahead of other hooks, which may replace the output. `prepend=True` would crash torch 2.11's compiler."""
+        others, handle = list(layer._forward_hooks), layer.register_forward_hook(self)
+        for key in others:
+            layer._forward_hooks[key] = layer._forward_hooks.pop(key)
+        return handle
+
     def is_unchanged(self, result: Tensor) -> bool:
         """Whether nothing has changed the layer's last output in place."""
         return not result.is_inference() and result._version == 0
@@ -97,9 +103,8 @@ class ReplicaForward:
         self.backbone = backbone
         self.batch_norm: nn.BatchNorm1d | None = None  # whose input BEFORE_BATCH_NORM last was
         self._at_neck, self._at_batch_norm = Recorder(), at_batch_norm or Recorder()
-        self._hooks = [backbone.neck.register_forward_hook(self._at_neck, prepend=True)]
-        for layer in batch_norms_of_neck(backbone):
-            self._hooks.append(layer.register_forward_hook(self._at_batch_norm, prepend=True))
+        self._hooks = [self._at_batch_norm.attach(layer) for layer in batch_norms_of_neck(backbone)]
+        self._hooks.append(self._at_neck.attach(backbone.neck))
 
     def __call__(self, pixels: Tensor, inputs: Inputs) -> Outputs:
         """uint8 [B, H, W, 3] -> the outputs, with half precision turned into float32."""

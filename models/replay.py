@@ -45,7 +45,7 @@ class Replay:
 
 
 def keeping_no_activations() -> AbstractContextManager[object]:
-    """It saves memory as `no_grad` does. But a loss on a tensor from inside the block is refused, and not constant."""
+    """Discards activations, as `no_grad` would, but raises if a backward pass later needs one."""
 
     def refuse(_: None) -> Tensor:
         raise UserError(

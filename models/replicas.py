@@ -115,7 +115,7 @@ class Replicas:
         return self._join(self.forward(images, columns), FEATURES)
 
     def forward(self, images: Tensor, columns: Inputs | None = None) -> _Pass:
-        """The first half of a call: each replica embeds its slice, and no features leave their GPU."""
+        """Runs each replica on its slice of the batch. No features leave their GPU yet."""
         self._passes = [earlier for earlier in self._passes if earlier.trains]
         if not self._passes:
             self._follow_requires_grad()
@@ -137,7 +137,7 @@ class Replicas:
 
     @property
     def outputs(self) -> Mapping[str, Tensor]:
-        """The second half: the step's outputs by name, each joined on the first device."""
+        """The outputs of the step's forward pass by name, each joined on the first device."""
         this_pass = self._passes[0]
         names = [name for name in this_pass.outputs[0][0] if name != BEFORE_BATCH_NORM]
         return JoinedOutputs(names, lambda name: self._join(this_pass, name))
@@ -260,7 +260,7 @@ class Replicas:
             before.restore()
 
     def most_micro_batches(self, batch_size: int) -> int:
-        """BatchNorm needs two images to train on."""
+        """The most pieces that a replica's slice can be cut into. BatchNorm needs two images in each."""
         trains_batch_norm = any(isinstance(m, BATCH_NORMS) and m.training for m in self.backbones[0].modules())
         return batch_size // len(self.devices) // (2 if trains_batch_norm else 1)
 
@@ -326,7 +326,7 @@ class Replicas:
         return of.leaves[name]
 
     def _batch_norm_on_the_whole_batch(self, of: _Pass) -> Tensor:
-        """The statistics of a few images cost much accuracy here. Each replica has updated its running ones itself."""
+        """Applies the neck's BatchNorm again, because a slice's statistics cost accuracy. Its buffers stay."""
         layer, rows = self.forwards[0].batch_norm, self._join(of, BEFORE_BATCH_NORM)
         assert layer is not None
         with torch.set_grad_enabled(of.trains):

@@ -21,7 +21,7 @@ _PATIENCE = timedelta(minutes=30)  # for a node that is still scanning its data 
 
 
 class Nodes(links.Nodes):
-    """torchrun's processes. Tensors travel as in the head. Decisions travel by `hosts`, which waits for no GPU."""
+    """torchrun's processes. `group` carries GPU tensors. `hosts` carries flags and errors, and waits for no GPU."""
 
     def __init__(self, group: "dist.ProcessGroup | None" = None, host_group: "dist.ProcessGroup | None" = None) -> None:
         super().__init__(group)
@@ -56,7 +56,7 @@ class Nodes(links.Nodes):
             self._raise_on_all(None)
 
     def failed_together(self, error: BaseException) -> bool:
-        """Whether all nodes have that error, so that they can still retry or save together. Ask only once."""
+        """Whether all nodes have that error, so that they can still retry or save together. It forgets the error."""
         shared, self._shared_error = self._shared_error, None  # its traceback keeps a failed step's tensors alive
         return self.count == 1 or error is shared
 

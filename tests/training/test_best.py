@@ -107,3 +107,10 @@ def test_going_back_in_a_copied_run_does_not_revive_its_best(flags, tmp_path):
     run_train("--resume", copy, "--max_steps", 2, trainer=scoring([0, 0.5, 0.7]))
     assert (checkpoint_steps(copy), best_of(copy)) == ([1, 2], (2, 0.7))
     assert (copy / "checkpoints/abandoned-best-3/backbone.pt").exists()
+
+
+def test_the_untrained_weights_are_never_the_best(flags, tmp_path, capsys):
+    for steps in (0, 1):
+        run_train(*flags, "--max_steps", steps, trainer=scoring([0.8, 0.5]))
+    assert best_of(tmp_path / "run") == (1, 0.5)
+    assert "which is below the 0.8000" in capsys.readouterr().err

@@ -312,6 +312,7 @@ def holding(value):
         (None, lambda s, f, b: s.add("late", nn.BatchNorm1d(16, affine=False)), "call it in build"),
         (None, lambda s, f, b: vars(s).setdefault("w", torch.ones((), requires_grad=True)), "in self.w that was never"),
         (lambda s: s.add("ema", nn.Linear(1, 1)), None, "that name is taken"),
+        (lambda s: s.add("loss_scale", nn.Linear(1, 1)), None, "that name is taken"),
     ],
 )
 def test_what_cannot_work_is_refused(flags, build, loss, message):

@@ -225,3 +225,15 @@ def test_a_slow_average_has_nothing_of_the_initial_weights(flags, tmp_path):
     first, second, third = (saved(tmp_path / "run", step)["backbone/neck.weight"] for step in (1, 2, 3))
     expected = 0.2 * (first + 8 * second) / 9 + 0.8 * third
     torch.testing.assert_close(torch.load("model.pt")["neck.weight"], expected, atol=1e-6, rtol=0)
+
+
+def test_a_lack_of_memory_while_saving_does_not_cost_the_check_of_the_network(flags, tmp_path):
+    def save(self, at_the_end=False):
+        full = self.replicas.backbones[0].register_forward_pre_hook(lambda *_: full.remove() or fails())
+        Trainer.save(self, at_the_end)
+
+    def fails():
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    run_train(*flags, "--max_steps", 1, trainer=modified(save=save))
+    assert torch.load(checkpoint_path(tmp_path / "run", 1) / "probe.pt")["backbone.pt"]["features"] is not None

@@ -4,8 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
+import torch
 from helpers import (
     ROOT,
     assert_identical,
@@ -20,9 +22,12 @@ from helpers import (
     vgpu,
     wait_for,
 )
+from trainer_helpers import modified
 
 from train import Trainer
 from utils.checkpoint.run_folder import checkpoint_steps
+from utils.errors import UserError
+from utils.evaluation import validation
 
 
 @pytest.fixture(autouse=True)
@@ -183,3 +188,34 @@ def test_on_virtual_gpus_compiled_nodes_follow_eager_ones(flags, tmp_path):
     python(*command, "--out_dir", tmp_path / "eager", prefix=vgpu())
     assert "compiled:" in python(*command, "--compile", "--no_compile_head", prefix=vgpu())
     assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "eager"), rel=1e-3)
+
+
+def train_with_a_bias_on_the_first_shard(*flags):
+    def build(self):
+        for branch in self.head.am_branches:
+            branch.bias = torch.nn.Parameter(torch.ones(len(branch.classes)))
+
+    def loss(self, *_):
+        return sum(0 * branch.bias.sum() for branch in self.head.am_branches if branch.classes.start == 0)
+
+    run_train(*flags, trainer=modified(build, loss))
+
+
+def test_a_head_s_parameter_may_get_a_gradient_on_one_node_alone(flags, nodes, tmp_path):
+    nodes(*[[train_with_a_bias_on_the_first_shard, *flags, "--max_steps", 2]] * 2)
+    assert checkpoint_steps(tmp_path / "run") == [2]
+
+
+def train_until_node_0_fails_to_score(*flags):
+    def train_step(self, batch):
+        Trainer.train_step(self, batch)
+        if self.nodes.is_main:
+            validation.retrieve = Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory"))
+
+    with pytest.raises((UserError, torch.OutOfMemoryError), match="step 2 is saved"):
+        run_train(*flags, trainer=modified(train_step=train_step))
+
+
+def test_a_validation_that_fails_on_one_node_loses_nothing(flags, nodes, tmp_path):
+    nodes(*[[train_until_node_0_fails_to_score, *flags, "--max_steps", 2]] * 2)
+    assert checkpoint_steps(tmp_path / "run") == [2]

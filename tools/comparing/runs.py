@@ -100,7 +100,7 @@ def _code(starts: list[dict[str, Any]]) -> str | None:
 
 
 def grouped(runs: Sequence[Run], ignored: Collection[str]) -> list[list[Run]]:
-    """A set may lie at several paths, so its content tells whether it is the same."""
+    """Groups the runs that differ only in their seed. Sets are compared by their content, and not their paths."""
     groups: dict[str, list[Run]] = {}
     for run in runs:
         options = {name: value for name, value in run.options.items() if name not in (*ignored, "val_path")}

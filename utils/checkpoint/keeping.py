@@ -56,7 +56,7 @@ def link_the_best(run: Path) -> None:
 
 
 def prune(run: Path, keep: int) -> None:
-    """What can't be deleted is only a warning."""
+    """Deletes all but the last `keep` checkpoints and the best ones. A failure only warns."""
     folder, best = run / "checkpoints", [each.folder for each in best_checkpoints(run)]
     for leftover in folder.glob(".deleting-*"):
         shutil.rmtree(leftover, ignore_errors=True)  # it has had its warning

@@ -14,6 +14,7 @@ from utils.errors import UserError, may_be_out_of_memory
 from utils.messages import note
 from utils.options import Options
 from utils.randomness import random_states, seed_devices, set_random_states
+from utils.training.added import free_memory
 
 from .head_state import HeadState
 from .storage import Checkpoint
@@ -80,9 +81,8 @@ class TrainingState:
                 buffers.load_statistics(statistics)
             set_random_states(self.devices, process["random"])
         else:
-            seed_devices(
-                self.devices, self.options.seed + checkpoint.manifest["step"], self.nodes.rank, self.nodes.count
-            )
+            seed = self.options.seed + checkpoint.manifest["step"]
+            seed_devices(self.devices, seed, self.nodes.rank, self.nodes.count)
 
     def _kind(self, name: str) -> str:
         """Saved state carries over only to the same kind of loss, loss scale or optimiser."""
@@ -134,10 +134,14 @@ class TrainingState:
 
     def _probe(self) -> dict[str, Any]:
         backbone, size = self.replicas.backbones[0], self.options.size
-        try:
-            return asdict(Probe.of(backbone, size))
-        except Exception:  # a backbone may need its trainer, and that must not cost the checkpoint
-            return asdict(Probe.without_features(backbone, size))
+        for _ in range(2):
+            try:
+                return asdict(Probe.of(backbone, size))
+            except Exception as error:  # a backbone may need its trainer, and that must not cost the checkpoint
+                if not may_be_out_of_memory(error):
+                    break
+            free_memory(self.modules)
+        return asdict(Probe.without_features(backbone, size))
 
     def _require_same_network(self, checkpoint: Checkpoint, probe: Probe) -> None:
         first = self.replicas.backbones[0]

@@ -143,7 +143,7 @@ def out_of_sight(folder: Path) -> Path:
 
 
 class _ChecksummedFile:
-    """What torch.save writes to. It keeps an error of the disk, which torch.save would report as another."""
+    """A file that computes its CRC-32 as it is written, and keeps any OSError, which torch.save would disguise."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.checksum = file, 0

@@ -68,11 +68,11 @@ def validate(embedder: Embedder, sets: dict[str, ValidationSet], rerank: Reranki
         except FeaturesOverflow as error:  # the other sets are still read, so that a damaged image shows now
             overflow = error
             continue
-        try:
-            with embedder.nodes.together():
+        with embedder.nodes.together():
+            try:
                 protocol, scores, curves = score(data, features, embedder.network.devices, rerank)
-        except UserError as error:
-            raise UserError(f"validation set {name}: {error}") from None
+            except UserError as error:
+                raise UserError(f"validation set {name}: {error}") from None
         mirror = "with mirror images" if embedder.mirror else "without mirror images"
         results.append(Result(name, f"{protocol}, {mirror}", scores, curves, data, features, _checksum(data, pixels)))
     if overflow:

@@ -78,8 +78,9 @@ def sum_other_gradients(modules: Modules, nodes: Nodes, dtype: torch.dtype) -> l
         elif isinstance(module, ShardedHead):
             # The centres usually have no `.grad`. A NaN in theirs also reaches the loss or the features' gradient.
             first = module.am_branches[0].device
-            if by_parameter := [move(p.grad.norm(), first) for p in module.parameters() if p.grad is not None]:
-                norms.append(nodes.sum(torch.stack(by_parameter).sum()))  # so that all nodes skip together
+            by_parameter = [move(p.grad.norm(), first) for p in module.parameters() if p.grad is not None]
+            if by_parameter or nodes.count > 1:  # another node may have one, and all must skip together
+                norms.append(nodes.sum(sum(by_parameter, torch.zeros((), device=first))))
         else:
             gradients = []
             for parameter in module.parameters():
@@ -126,8 +127,7 @@ def require_added(
 def _place_of(weight: Tensor, attributes: Mapping[str, object]) -> str:
     for name in reversed(list(attributes)):  # the user's come last
         for item in tree_leaves(attributes[name]):
-            if any(
-                each is weight for each in (item.parameters() if isinstance(item, nn.Module | Replicas) else [item])
-            ):
+            weights = item.parameters() if isinstance(item, nn.Module | Replicas) else [item]
+            if any(each is weight for each in weights):
                 return f" in self.{name}"
     return ""

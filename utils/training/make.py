@@ -42,7 +42,7 @@ def replicas(
 
 
 def _input_names(backbone: Backbone, columns: Columns) -> dict[str, list[str] | None]:
-    """A trained network, such as a teacher, has names of its own. The batch's indices must mean the same to it."""
+    """The names behind each input's indices. Refuses a trained network, such as a teacher, whose names differ."""
     ours = {title: columns.names.get(title) for title in backbone.inputs}
     columns.require(ours)
     for title, theirs in backbone.input_names.items():

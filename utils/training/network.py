@@ -90,7 +90,7 @@ def _difference_from_registered(backbone: Backbone, options: Options) -> str:
 
 
 def _require_pretrained_network(backbone: Backbone, options: Options) -> None:
-    """Refuses weights whose network's code has changed. Another --backbone or size, or a trainer's change, is meant."""
+    """Refuses --pretrained if the same backbone, at the same size, now computes other features from those weights."""
     source = options.pretrained or "none"
     if source in ("none", "imagenet") or checkpoint_around(Path(source)):
         return

@@ -63,10 +63,12 @@ class Checkpoints:
         return step, manifest["scores"]
 
     def note_scores(self, step: int, results: list[Result]) -> None:
-        """They go into that step's checkpoint, which is due at once if it is the best so far."""
+        """Keeps the scores for that step's checkpoint, and sets `wants_save` if they are the best so far."""
         with self._nodes.together():
             score, scored_on = best_by(self._options.best_by, results)
         self._scored_on = scored_on
+        if step == 0:  # the weights that the run began with are its baseline, and never its best
+            self._baseline, score = {scored_on: score}, None
         facts = {"score": score, "scored_on": scored_on, "scores": without_nan(by_tag(results))}
         self._scores = {step: facts | {"checksums": [result.checksum for result in results]}}
 
@@ -80,22 +82,19 @@ class Checkpoints:
         if step == self._saved_step:  # a resume has repeated a validation that failed
             self._nodes.on_main(lambda: add_to_manifest(checkpoint_path(self._run, step), self._scores[step]))
             self._nodes.on_main(lambda: link_the_best(self._run))
-        elif step == 0:
-            self._baseline = {scored_on: score}
-        elif self._nodes.on_main(is_best):
+        elif step > 0 and self._nodes.on_main(is_best):
             self._best_step, self.wants_save = step, True
 
     def save(self, step: int, now: bool = False) -> None:
-        """While steps are being skipped, the weights may be the cause. Then it waits, unless `now` or they are best."""
+        """If that step was skipped, its weights may be to blame. The save is then put off, unless `now` or best."""
         skipped = self._skips.read()
         self.wants_save = skipped.in_a_row > 0 and not now and step != self._best_step
         if self.wants_save or step == self._saved_step:
             return
         self._tried_step = step
         facts = {"step": step, "skipped": skipped[:2], "layout": self._state.layout, "baseline": self._baseline}
-        facts |= self._record.for_manifest() | self._scores.get(
-            step, {"score": None, "scored_on": self._scored_on, "scores": {}}
-        )
+        facts |= {"score": None, "scored_on": self._scored_on, "scores": {}} | self._scores.get(step, {})
+        facts |= self._record.for_manifest()
         shared = self._state.shared_files()
         shared = shared | {history.FILE: self._record.data.history.state()} if self._nodes.is_main else {}
         write_checkpoint(self._run, facts, chain(shared.items(), self._state.own_files()), self._nodes)
@@ -130,7 +129,7 @@ class Checkpoints:
             raise
 
     def require_no_divergence(self, step: int, at_the_end: bool = False) -> None:
-        """One skipped step may be one bad batch, and fp16 skips several while it looks for its loss scale."""
+        """Raises after many skipped steps in a row, or if the run ends on several that no loss scale explains."""
         _, in_a_row, is_hopeless = self._skips.read()
         if in_a_row >= MOST_SKIPS_IN_A_ROW or (at_the_end and is_hopeless and in_a_row > 1):
             steps = self._nodes.on_main(lambda: checkpoint_steps(self._run))
