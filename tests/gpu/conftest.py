@@ -9,10 +9,11 @@ from gpu_helpers import small
 from helpers import assert_same_change, run_train, saved, series
 from torch import nn
 
-from benchmarks.measure import VIRTUAL
 from heads.links import routes
 from models import BACKBONES
 from train import Trainer
+
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # on real GPUs, TF32's rounding would drown what the tests look for
 
 
 def pytest_runtest_logreport(report):
@@ -77,7 +78,6 @@ def compare(flags, gpus, tmp_path, monkeypatch):
         compiling = ["--compile"] if "--compile_head" in more else ["--compile", "--no_compile_head"]
         for stop in stops:
             run_train(*command, *compiling, "--max_steps", stop, "--resume", "auto", trainer=Counting)
-        tolerance = tolerance if VIRTUAL else 0.1  # real GPUs multiply in TF32, and add in any order
         assert series(tmp_path / "run") == pytest.approx(series(tmp_path / "eager"), rel=tolerance / 10)
         actual, expected, start = (saved(tmp_path / name) for name in ("run", "eager", "start"))
         # A bias that a later BatchNorm cancels has only rounding for a gradient.
