@@ -7,6 +7,7 @@ import pytest
 
 # Before torch loads, and for every process that a test starts: the tests' tensors are too small for threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool takes longer to start than our kernels to compile
 os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # huge pages are quicker to fill
 pytest_plugins = ["on_virtual_gpus"]
 pytest.register_assert_rewrite(

@@ -1,5 +1,6 @@
 """The sampler, augmentation and workers."""
 
+import gc
 import multiprocessing
 import pickle
 import random
@@ -111,17 +112,17 @@ class UnreadFiles(ImageFiles):
         return Image.new("L", (1, 1), len(self.name(index)))
 
 
-@pytest.mark.skipif(not Path("/proc/self/smaps_rollup").exists(), reason="needs Linux's memory statistics")
+@pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="needs Linux's memory statistics")
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_the_index_is_small_and_a_worker_s_memory_stays_flat(start_method):
     count = 1_000_000
     data = Labelled(UnreadFiles("", Names.pack(f"{i:020}" for i in range(count))), np.zeros(count, np.int32), ["a"])
     assert len(pickle.dumps(data)) < count * (20 + 40)
-    private_kib = []
+    gc.freeze()  # a collection would write to the pages of pytest's own objects
+    faults = []  # each is a page that the worker has copied or added
     order, workers = default_order(data.labels, 1000, 0), Workers(1, start_method)
     with training_batches(data, order, Augmentation((1, 1)), range(1, 51), workers) as batches:
         (worker,) = multiprocessing.active_children()
         for _ in batches:  # a list of strings would have had nearly every page copied by the end
-            statistics = Path(f"/proc/{worker.pid}/smaps_rollup").read_text()
-            private_kib.append(int(statistics.split("Private_Dirty:")[1].split()[0]))
-    assert private_kib[45] - private_kib[5] < 8 * 1024
+            faults.append(int(Path(f"/proc/{worker.pid}/stat").read_text().rpartition(")")[2].split()[7]))
+    assert (faults[45] - faults[5]) * 4096 < 8 * 2**20
