@@ -171,6 +171,8 @@ def test_one_that_cannot_work_is_refused_before_any_step(make, message, flags, t
 def test_one_that_build_sets_is_not_ignored(flags):
     with pytest.raises(AttributeError, match="sampler"):
         run_train(*flags, trainer=modified(build=lambda self: setattr(self, "sampler", [range(12)])))
+    with refused("too late for the schedule: return it from build_sampler"):
+        run_train(*flags, trainer=modified(build=lambda self: setattr(self.datasets, "sampler", [range(12)])))
 
 
 def test_one_that_fails_in_a_later_epoch_loses_no_step(flags, tmp_path):

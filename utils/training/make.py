@@ -55,6 +55,8 @@ def _input_names(backbone: Backbone, columns: Columns) -> dict[str, list[str] | 
 
 def check_data(datasets: Datasets, replicas: Replicas, options: Options) -> None:
     """Runs after `Trainer.build`, which may have added columns. A validation set must not fail only after an epoch."""
+    if hasattr(datasets, "sampler"):  # it would be ignored
+        raise UserError("a sampler that build() sets comes too late for the schedule: return it from build_sampler")
     images = len(datasets.train.labels)
     for title, values in datasets.train.columns.items():
         if len(values) != images:
