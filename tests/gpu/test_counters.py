@@ -71,6 +71,10 @@ def test_a_recipe_s_step_never_waits(count_a_step, recipe, backbone):
     assert count_a_step("--recipe", recipe, *more)["waits"] == 0
 
 
+def test_an_eager_step_has_no_more_launches_than_the_first_release_s(count_a_step):
+    assert count_a_step("--loss", "softmax")["launches"] <= 582
+
+
 def test_inputs_outputs_and_margins_by_size_add_no_wait(count_a_step, animals):
     more = [*conditioned_flags(animals), "--loss", "circle", "--margin_by_size", 0.1, 0.3]
     assert count_a_step(*more, run=run_conditioned)["waits"] == 0

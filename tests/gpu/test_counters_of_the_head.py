@@ -17,12 +17,13 @@ def peaks():
     return [torch.cuda.max_memory_allocated(index) / 2**20 for index in range(4)]
 
 
-def test_the_fused_head_at_100_000_classes_a_gpu(gpus):
+@pytest.mark.parametrize(("stored", "most"), [(torch.float32, 2.2), (torch.bfloat16, 1.9)], ids=str)
+def test_the_fused_head_at_100_000_classes_a_gpu(gpus, stored, most):
     torch._dynamo.reset()
     problem = Problem(100_000, 512, 512, gpus[:1], torch.bfloat16, "arcface", 1.0, 512)
-    counts = measure(ours(problem, compiled=True, stored=torch.bfloat16), gpus[:1], 1)
+    counts = measure(ours(problem, compiled=True, stored=stored), gpus[:1], 1)
     assert counts["waits"] == 0
-    assert counts["modelled ms"] <= 1.9
+    assert counts["modelled ms"] <= most
 
 
 @pytest.mark.parametrize("loss", MARGINS)
