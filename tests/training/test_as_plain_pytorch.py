@@ -1,12 +1,10 @@
 """Backbones that plain PyTorch trains without a word, against a plain loop."""
 
-import copy
-
 import pytest
 import torch
-from helpers import assert_identical, assert_same_change, part, run_train, saved, series
+from helpers import assert_identical, part, run_train, saved, series
 from torch import nn
-from trainer_helpers import am_softmax, assert_resumes_exactly, recorded
+from trainer_helpers import am_softmax, assert_follows_a_plain_loop, assert_resumes_exactly, recorded
 
 from embed import load_model
 from models import BACKBONES, Backbone
@@ -63,16 +61,12 @@ def flags(flags, kind, monkeypatch):
 def test_three_replicas_equal_a_plain_loop(flags, tmp_path):
     net, centers, batches = recorded([*flags, "--out_dir", tmp_path / "recorded"])
     run_train(*flags, "--gpus", "cpu,cpu,cpu", "--max_steps", 3)
-    start = copy.deepcopy(net.state_dict())
     optimizer = torch.optim.SGD([*net.parameters(), centers], 1e-3, 0.9, weight_decay=5, nesterov=True)
-    for batch, logged in zip(batches, series(tmp_path / "run"), strict=True):
-        loss = am_softmax(net(net.normalize(batch.images)), centers, batch.labels)
-        assert logged == pytest.approx(loss.item(), rel=1e-4)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    trained, weights = part(saved(tmp_path / "run"), "backbone/"), dict(net.named_parameters())
-    assert_same_change({key: trained[key] for key in weights}, weights, start, 1e-3)
+
+    def loss_of(batch):
+        return am_softmax(net(net.normalize(batch.images)), centers, batch.labels)
+
+    assert_follows_a_plain_loop(tmp_path / "run", net, optimizer, batches, loss_of)
 
 
 @pytest.mark.parametrize("kind", [Volumes, TwoTypes])

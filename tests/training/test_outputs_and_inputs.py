@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
-    assert_same_change,
     call,
     examples,
     part,
@@ -25,7 +24,15 @@ from helpers import (
 from open_trainer import Conditioned, WithTerms, conditioned_flags, further_terms, run_conditioned
 from PIL import Image
 from torch import nn
-from trainer_helpers import Untrained, am_softmax, assert_resumes_exactly, literal_triplet, modified, recorded
+from trainer_helpers import (
+    Untrained,
+    am_softmax,
+    assert_follows_a_plain_loop,
+    assert_resumes_exactly,
+    literal_triplet,
+    modified,
+    recorded,
+)
 
 import embed
 import export
@@ -79,20 +86,17 @@ def plain_embeddings(run, rows):
 def test_training_equals_a_plain_loop(flags, animals, tmp_path, more):
     net, centers, batches = recorded([*flags, "--out_dir", tmp_path / "recorded"], WithTerms)
     run_train(*flags, "--max_steps", 3, *more, trainer=WithTerms)
-    start, rows, at_the_neck = {k: v.clone() for k, v in net.state_dict().items()}, rows_of(animals / "train.csv"), []
+    rows, at_the_neck = rows_of(animals / "train.csv"), []
     net.neck.register_forward_pre_hook(lambda _, arguments: at_the_neck.append(arguments[0]))
     optimizer = torch.optim.SGD([*net.parameters(), centers], 0.002, 0.9, weight_decay=5e-4, nesterov=True)
-    for batch, logged in zip(batches, series(tmp_path / "run"), strict=True):
+
+    def loss_of(batch):
         inputs = inputs_of([rows[index] for index in batch.indices])
         outputs = net(net.normalize(batch.images), **inputs)
         loss = am_softmax(outputs["features"], centers, batch.labels) + further_terms(outputs, inputs)
-        loss = loss + 0.5 * literal_triplet(at_the_neck[-1], batch.labels, 0.3)
-        assert logged == pytest.approx(loss.item(), rel=1e-4)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    trained, weights = part(saved(tmp_path / "run"), "backbone/"), dict(net.named_parameters())
-    assert_same_change({key: trained[key] for key in weights}, weights, start, 1e-3)
+        return loss + 0.5 * literal_triplet(at_the_neck[-1], batch.labels, 0.3)
+
+    assert_follows_a_plain_loop(tmp_path / "run", net, optimizer, batches, loss_of)
 
 
 def test_it_resumes_exactly_with_micro_batches_and_an_average(flags, tmp_path):

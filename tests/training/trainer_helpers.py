@@ -2,10 +2,11 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from dense import whole
-from helpers import assert_identical, part, run_train, saved, series
+from helpers import assert_identical, assert_same_change, part, run_train, saved, series
 
 from train import Trainer
 
@@ -53,6 +54,19 @@ def recorded(flags, trainer=Trainer):
 
     run_train(*flags, "--gpus", "cpu", "--max_steps", 3, trainer=Recording)
     return seen[0], seen[1], seen[2:]
+
+
+def assert_follows_a_plain_loop(run, net, optimizer, batches, loss_of):
+    """The run has the losses, and ends with the weights, that plain PyTorch gives `net` on those batches."""
+    start = copy.deepcopy(net.state_dict())
+    for batch, logged in zip(batches, series(run), strict=True):
+        loss = loss_of(batch)
+        assert logged == pytest.approx(loss.item(), rel=1e-4)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    trained, weights = part(saved(run), "backbone/"), dict(net.named_parameters())
+    assert_same_change({key: trained[key] for key in weights}, weights, start, 1e-3)
 
 
 def am_softmax(features, centers, labels):
