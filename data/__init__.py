@@ -2,14 +2,16 @@
 
 # ruff: noqa: F401
 from .builtin import builtin_training_set, builtin_validation_set
-from .checks import describe_labels, identity_warnings, label_warnings, overlap_warnings, seen_warnings
+from .checks import describe_labels, label_warnings
 from .columns import Columns, Kinds
-from .formats.index_cache import rebuilding_indices
 from .formats.recognize import has_query_and_gallery, open_images, open_training_set, open_validation_set
 from .holding_out import Split, hold_out
-from .identities import Comparison, Identities
+from .identities import Identities
+from .joining import join_sets
 from .loader import Batch, DamagedImages, plain_batches, training_batches
 from .order import Order, Sampler
+from .overlap import require_unseen
+from .reading import reading
 from .sampler import BatchSampler
 from .sets import (
     DataError,
@@ -22,6 +24,6 @@ from .sets import (
     image_checksums,
     image_keys,
 )
-from .shaping import join_sets, with_flipped_classes, without_small_classes
+from .shaping import with_flipped_classes, without_small_classes
 from .transforms import Augmentation
 from .workers import STOP_SIGNALS, Workers

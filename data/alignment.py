@@ -3,6 +3,8 @@
 import numpy as np
 from PIL import Image
 
+from .images import scale_of
+
 SIZE = 112
 # The eye on the image's left, the other eye, the nose and the mouth's corners. Whole numbers are pixels' centres.
 TEMPLATE = np.array(
@@ -12,6 +14,7 @@ TEMPLATE = np.array(
 
 def align(image: Image.Image, landmarks: np.ndarray) -> Image.Image:
     """The 112x112 crop of an L or RGB image. Raises ValueError if `landmarks` [5, 2] can't be a face in that image."""
+    landmarks = np.asarray(landmarks) * scale_of(image)
     factor, shift = fit_similarity(landmarks)
     if not 0 < abs(factor) < SIZE:
         raise ValueError("its landmarks are not five separate points")

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from .checksums import checksum
-from .images import ImageFiles
+from .images import ImageFiles, scale_of
 from .sets import DataError
 
 # Large odd numbers that hash a box's four sides. Stored checksums depend on them.
@@ -41,7 +41,7 @@ class CroppedImages:
         photo, box = self.photos.load(index), self.boxes[index]
         if not box.any():
             return photo
-        x1, y1, x2, y2 = box.clip(0, photo.size * 2).tolist()
+        x1, y1, x2, y2 = (box * scale_of(photo)).clip(0, photo.size * 2).astype(int).tolist()
         if x1 == x2 or y1 == y2:
             cause = f"its box {box.tolist()} lies outside its {photo.width}x{photo.height} pixels"
             raise DataError(f"{self.name(index)} can't be cropped, because {cause}")

@@ -10,15 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
+from utils.files import write_durably
 from utils.messages import note, progress
 
-_WINDOW = 2**16  # of a larger image, only the length and this many bytes from its middle count
+WINDOW = 2**16  # of a larger image, only the length and this many bytes from its middle count
 _CHUNK, _THREADS = 256, 8
 
 
 def checksum(encoded: bytes) -> int:
     start = _start(len(encoded))
-    return _digest(len(encoded), encoded[start : start + _WINDOW])
+    return _digest(len(encoded), encoded[start : start + WINDOW])
 
 
 def file_checksums(path_of: Callable[[int], str], count: int, cache: Path | None) -> np.ndarray:
@@ -28,14 +29,11 @@ def file_checksums(path_of: Callable[[int], str], count: int, cache: Path | None
     with suppress(OSError):
         if cache.stat().st_size == 8 * count:
             return np.fromfile(cache, "<i8")
-    checksums, partial = _read_all(path_of, count), cache.with_suffix(f".{os.getpid()}")
+    checksums = _read_all(path_of, count)
     try:
-        checksums.astype("<i8").tofile(partial)
-        partial.replace(cache)
+        write_durably(cache, [checksums.astype("<i8").data])
     except OSError as error:
         note(f"the checksums can't be cached in {cache.parent} ({error}); set XDG_CACHE_HOME to another folder")
-        with suppress(OSError):
-            partial.unlink()
     return checksums
 
 
@@ -62,13 +60,13 @@ def _of_file(path: str) -> int:
     try:
         with open(path, "rb", buffering=0) as file:
             length = os.fstat(file.fileno()).st_size
-            return _digest(length, os.pread(file.fileno(), _WINDOW, _start(length)))
+            return _digest(length, os.pread(file.fileno(), WINDOW, _start(length)))
     except (OSError, ValueError):  # training reports the file when it gets there
         return 0
 
 
 def _start(length: int) -> int:
-    return max(0, length - _WINDOW) // 2
+    return max(0, length - WINDOW) // 2
 
 
 def _digest(length: int, window: bytes) -> int:

@@ -8,11 +8,12 @@ from hashlib import blake2b
 import numpy as np
 
 from utils.errors import UserError
-from utils.messages import note, warn
+from utils.messages import note
 
-from .identities import Comparison, Identities, is_number, linked_classes, loosely, own_names
-from .sets import Labelled
-from .shaping import with_classes
+from .identities import Identities, Known, compare, first_equal, groups_of, loosely, own_names
+from .reading import READING
+from .sets import Labelled, image_checksums
+from .shaping import encoded_image, with_classes, with_images
 
 
 @dataclass
@@ -25,37 +26,42 @@ class Split:
     def of(cls, data: Labelled, held: np.ndarray, out: np.ndarray) -> "Split":
         """Splits by two masks [C]: the classes that are validated on, and those that are kept from training."""
         aside = [str(data.class_names[label]) for label in np.flatnonzero(out & ~held).tolist()]
-        return cls(with_classes(data, ~(out | held)), replace(with_classes(data, held), across_cameras=True), aside)
+        held_out = replace(with_classes(data, held), across_cameras=True)
+        return cls(with_classes(data, ~(out | held)), held_out if READING.get().lenient else _once(held_out), aside)
 
 
-def hold_out(data: Labelled, count: int, trained: Sequence[Identities] = ()) -> Split:
+def _once(data: Labelled) -> Labelled:
+    """Without further copies of an image in its class, as joined sets bring them. Each would be a perfect match."""
+    checksums = image_checksums(data.images)
+    firsts = first_equal(zip(data.labels.tolist(), checksums.tolist(), strict=True))
+    suspects = np.flatnonzero((firsts != np.arange(len(firsts))) & (checksums != 0)).tolist()
+    copies = [i for i in suspects if encoded_image(data.images, i) == encoded_image(data.images, int(firsts[i]))]
+    if not copies:
+        return data
+    note(f"{len(copies):,} held-out images are copies, and aren't scored, such as {data.images.name(copies[0])}")
+    return with_images(data, np.setdiff1d(np.arange(len(firsts)), copies))
+
+
+def hold_out(data: Labelled, count: int, trained: Sequence[Identities] = (), shared_names: str | None = None) -> Split:
     """Takes `count` identities out of training, and avoids those in `trained`, which the weights have seen."""
     sizes = np.bincount(data.labels, minlength=len(data.class_names))
     usable = np.flatnonzero(sizes > 1)
-    most = min(len(usable), len(sizes) - 2)
-    if not 2 <= count <= most:
-        cause = (
-            f"the data has {len(sizes):,} identities, {len(usable):,} with two images or more, and training needs two"
-        )
+    if not 2 <= count <= (most := len(usable) - 2):
+        cause = f"{len(usable):,} of the {len(sizes):,} identities have two images or more, and training needs two such"
         raise UserError(f"--hold_out {count}: {cause}; " + (f"choose from 2 to {most:,}" if most > 1 else "drop it"))
 
-    groups = linked_classes(data)  # [C] classes that share an image are one identity
-    seen, same_number = seen_classes(data, trained)
-    seen = np.isin(groups, groups[seen])
+    # Of the classes that may be one identity, one is held out, and the others are set aside.
+    groups = groups_of(data, loosely(own_names(data.class_names, () if shared_names == "apart" else data.set_names)))
+    known = compare(data, trained, shared_names)
+    seen = np.isin(groups, groups[np.any(known, axis=0)])
     order = by_name_hash(data, usable[~seen[usable]])
-    order = order[np.lexsort([np.bincount(groups)[groups[order]], same_number[order]])]  # the clearest cases first
+    order = order[np.argsort(np.bincount(groups)[groups[order]], kind="stable")]  # the clearest cases first
     order = order[np.sort(np.unique(groups[order], return_index=True)[1])]
-    names = loosely(own_names(data.class_names, data.set_names)) if data.set_names else []  # one set has no namesakes
-    order = _one_of_each_name(names, order) if names else order
     if len(order) < count:
-        raise _too_few(data, count, len(order), seen)
-    held = np.zeros(len(sizes), bool)
-    held[order[:count]] = True
-
-    namesakes = _namesakes(names, held) if names else held
-    out = np.isin(groups, groups[held | (namesakes & ~seen)])
-    if np.count_nonzero(~out) < 2:
-        cause = "the classes that share no image and no name with those are fewer than the two that training needs"
+        raise _too_few(data, count, len(order), known)
+    held, out = np.isin(np.arange(len(sizes)), order[:count]), np.isin(groups, groups[order[:count]])
+    if np.count_nonzero(~out[usable]) < 2:
+        cause = "fewer than two classes of several images share no image and no name with those, and training needs two"
         raise UserError(f"--hold_out {count}: {cause}; lower it, or list each image once")
     split = Split.of(data, held, out)
     if split.set_aside:
@@ -63,21 +69,7 @@ def hold_out(data: Labelled, count: int, trained: Sequence[Identities] = ()) -> 
             f"--hold_out also keeps {len(split.set_aside):,} classes from training, such as {split.set_aside[0]!r}, "
             "because they share images or a name with held-out ones"
         )
-    if doubtful := np.count_nonzero(held & same_number):
-        warn(
-            f"{doubtful:,} held-out identities have numbers that --pretrained was trained on, but no image of its "
-            "sets, so they are taken for others; if they are the same individuals, the scores will be too high"
-        )
     return split
-
-
-def seen_classes(data: Labelled, trained: Sequence[Identities]) -> tuple[np.ndarray, np.ndarray]:
-    """[C] which classes may have been trained on; and which have nothing but the number of one that was."""
-    seen, same_number = np.zeros((2, len(data.class_names)), bool)
-    for known in trained:
-        maybe, numbered = Comparison(data, known).doubts()
-        seen, same_number = seen | maybe, same_number | numbered
-    return seen, same_number
 
 
 def by_name_hash(data: Labelled, labels: np.ndarray) -> np.ndarray:
@@ -87,28 +79,16 @@ def by_name_hash(data: Labelled, labels: np.ndarray) -> np.ndarray:
     return labels[np.argsort(np.frombuffer(digests, ">u8"), kind="stable")]
 
 
-def _one_of_each_name(names: list[str], labels: np.ndarray) -> np.ndarray:
-    """One individual under two labels would be scored as their own impostor. Sets share numbers by chance, though."""
-    first: dict[object, int] = {}
-    for label in labels.tolist():
-        first.setdefault(label if is_number(names[label]) else names[label], label)
-    return np.fromiter(first.values(), np.int64)
-
-
-def _namesakes(names: list[str], held: np.ndarray) -> np.ndarray:
-    """[C] which classes have a held-out one's name, in whichever of the joined sets."""
-    taken = {names[label] for label in np.flatnonzero(held).tolist()}
-    return np.array([name in taken for name in names])
-
-
-def _too_few(data: Labelled, count: int, left: int, seen: np.ndarray) -> UserError:
-    lower = f"lower it to {left:,}, " if left > 1 else ""
+def _too_few(data: Labelled, count: int, left: int, known: Known) -> UserError:
+    lower, seen = f"lower it to {left:,}, " if left > 1 else "", np.any(known, axis=0)
     if not seen.any():
         cause = f"so many classes share images or names that only {left:,} identities are left"
         return UserError(f"--hold_out {count}: {cause}; {lower}list each image once, or use --val_path in its place")
-    example = str(data.class_names[int(seen.argmax())])
+    if by_names := np.count_nonzero(known.by_name | known.in_doubt):
+        lower += f"pass --shared_names apart if the {by_names:,} that share only a name or a number are others, "
     return UserError(
         f"--hold_out {count}: the weights of --pretrained have seen {np.count_nonzero(seen):,} of these identities, by "
-        f"their images or their names, such as {example!r}, which leaves {left:,} to validate on; {lower}add unseen "
-        "identities (an audit keeps the held-out ones with --keep_unknown), or use --val_path in its place"
+        f"their images or their names, such as {str(data.class_names[int(seen.argmax())])!r}, which leaves {left:,} to "
+        f"validate on; {lower}add unseen identities (an audit keeps the held-out ones with --keep_unknown), or use "
+        "--val_path in its place"
     )

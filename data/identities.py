@@ -1,7 +1,8 @@
-"""Who is in a set, in a form that can be stored, and recognised in another set.
+"""Who is who.
 
-An identity is known by its images' content, wherever they lie and whatever they are called. A name counts as well, but
-a number does so only where two sets are seen to number alike, because most sets count from 0.
+Two classes are one identity if they share an image, or if their names are equal apart from letter case, Unicode form
+and leading zeros. Most sets count from 0, so an equal number in another set leaves a doubt. `shared_names` settles it:
+with "same" such a number counts as a name, and with "apart" no name counts between sets.
 """
 
 import re
@@ -9,149 +10,111 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from .sets import DataError, Labelled, Names, image_checksums
+from .sets import Labelled, Names, image_checksums
 
 MOST_CLASSES = 10  # an image in more classes is a placeholder, such as "not found", and shows nobody
-_THUMBNAILS, _SIDE = 16, 16
-_ALIKE = 0.99  # the correlation of two thumbnails of one picture
 _ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
-_Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]  # a class, a known identity, and how many images they share
 
 
 @dataclass
 class Identities:
+    """Who is in a set, in a form that can be stored."""
+
     names: Names  # [C]
     set_names: Sequence[str] = ()  # as in Labelled
     checksums: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # [M] of their images, ascending
     labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # [M]
-    thumbnails: dict[str, np.ndarray] = field(default_factory=dict)  # of a few classes, to know a resized copy by
+    share: float = 1.0  # of their images, if `checksums` are a random sample
 
     @classmethod
     def of(cls, data: Labelled) -> "Identities":
-        names = Names.of(data.class_names)
-        few = np.unique(np.linspace(0, len(names) - 1, min(len(names), _THUMBNAILS)).astype(int))
-        thumbnails = {names[label]: each for label in few.tolist() for each in _thumbnails(data, label, most=1)}
-        return cls(names, data.set_names, *_telling(image_checksums(data.images), data.labels), thumbnails)
+        return cls(Names.of(data.class_names), data.set_names, *_telling(image_checksums(data.images), data.labels))
+
+    @classmethod
+    def nameless(cls, checksums: np.ndarray, share: float = 1.0) -> "Identities":
+        """As an export stores them."""
+        return cls(Names.pack([""]), (), checksums, np.zeros(len(checksums), np.int32), share)
+
+    def have(self, checksums: np.ndarray) -> np.ndarray:
+        """[N] which of those images are theirs."""
+        return self.checksums.searchsorted(checksums, "right") > self.checksums.searchsorted(checksums)
 
     def beyond(self, later: "Identities") -> "Identities | None":
         """What `later` does not repeat, so that a run which is resumed or fine-tuned on one set stores it once."""
-        if not np.array_equal(self.names.text, later.names.text) or not len(later.checksums):
-            return None if not len(self.checksums) and list(self.names) == list(later.names) else self
-        places = np.searchsorted(later.checksums, self.checksums).clip(max=len(later.checksums) - 1)
-        rest = later.checksums[places] != self.checksums
+        if not np.array_equal(self.names.text, later.names.text):
+            return self
+        rest = ~later.have(self.checksums)
         return replace(self, checksums=self.checksums[rest], labels=self.labels[rest]) if rest.any() else None
 
 
-class Comparison:
-    """Of the C classes of a set with identities that are known from before."""
+class Known(NamedTuple):
+    """Which of a set's classes are known identities. These are masks [C], and no class is in two."""
 
-    def __init__(self, data: Labelled, known: Identities) -> None:
-        self._data, self._known = data, known
-        checksums = image_checksums(data.images)
-        self.has_content = len(known.checksums) > 0 and bool(checksums.any())  # otherwise only the names are left
-        self._ours, self._theirs, self._counts = _overlaps(checksums, data, known)
-
-    @property
-    def sharing(self) -> np.ndarray:
-        """[C] which classes have one of the known images."""
-        return np.bincount(self._ours, minlength=len(self._data.class_names)) > 0
-
-    @cached_property
-    def same(self) -> np.ndarray:
-        """[C] the known identity that each class is, or -1. No identity is given twice, and a doubt gives -1."""
-        same = self._by_content()
-        free = np.ones(len(self._known.names), bool)
-        free[same[same >= 0]] = False
-        if free.any() and (same < 0).any():
-            self._add_by_name(same, free)
-        return same
-
-    def doubts(self) -> tuple[np.ndarray, np.ndarray]:
-        """[C] which classes may be known ones; and which others have nothing but a known one's number."""
-        maybe, same_number = self.sharing, np.zeros(len(self._data.class_names), bool)
-        if maybe.all():
-            return maybe, same_number
-        theirs = set(loosely(own_names(self._known.names, self._known.set_names)))
-        their_endings = theirs | {ending for name in theirs if "/" in name for ending in _endings(name)}
-        rest = np.flatnonzero(~maybe).tolist()
-        names = loosely(own_names((self._data.class_names[label] for label in rest), self._data.set_names))
-        for label, name in zip(rest, names, strict=True):
-            if name in their_endings or ("/" in name and not theirs.isdisjoint(_endings(name))):
-                (same_number if self.has_content and is_number(name) else maybe)[label] = True
-        if same_number.any():
-            maybe |= self.same >= 0
-        return maybe, same_number & ~maybe
-
-    def _by_content(self) -> np.ndarray:
-        """The more images a pair shares, the earlier it is matched. Equal names break a tie."""
-        ours, theirs, scores = self._ours, self._theirs, 2 * self._counts
-        for pair in np.flatnonzero((np.bincount(ours)[ours] > 1) | (np.bincount(theirs)[theirs] > 1)).tolist():
-            scores[pair] += str(self._data.class_names[ours[pair]]) == self._known.names[theirs[pair]]
-        order = np.argsort(-scores, kind="stable")
-        for side in (ours, theirs):
-            order = order[np.sort(np.unique(side[order], return_index=True)[1])]
-        same = np.full(len(self._data.class_names), -1)
-        same[ours[order]] = theirs[order]
-        return same
-
-    def _add_by_name(self, same: np.ndarray, free: np.ndarray) -> None:
-        data, known = self._data, self._known
-        ours, theirs = loosely(data.class_names), loosely(known.names)
-        prefixes = self._prefixes(same, ours, theirs)
-        by_name = {theirs[number]: number for number in np.flatnonzero(free).tolist()}
-        their_own = own_names(by_name, loosely(known.set_names))
-        counts = Counter(their_own)
-        by_own_name = {own: name for own, name in zip(their_own, by_name, strict=True) if counts[own] == 1}
-        left = np.flatnonzero(same < 0).tolist()
-        for label in left:
-            prefix, last = _split(ours[label])
-            if prefix in prefixes:
-                same[label] = by_name.pop(prefixes[prefix] + last, -1)
-            elif not self.has_content:
-                same[label] = by_name.pop(ours[label], -1)
-        our_own = own_names((ours[label] for label in left), loosely(data.set_names))
-        for label, own in zip(left, our_own, strict=True):
-            if same[label] < 0 and not re.search(r"\d", own):  # person07 is a number too
-                same[label] = by_name.pop(ours[label] if ours[label] in by_name else by_own_name.get(own, ""), -1)
-
-    def _prefixes(self, same: np.ndarray, ours: list[str], theirs: list[str]) -> dict[str, str]:
-        """Where the two sides name alike: from what stands before a name's last part here, to what does so there."""
-        votes, voters = Counter[tuple[str, str]](), Counter[str]()
-        for label in np.flatnonzero(same >= 0).tolist():
-            (prefix, last), (their_prefix, their_last) = _split(ours[label]), _split(theirs[same[label]])
-            voters[prefix] += 1
-            votes[prefix, their_prefix] += last == their_last
-        thumbnails = dict(zip(loosely(self._known.thumbnails), self._known.thumbnails.values(), strict=True))
-        pictured = {_split(name)[1]: name for name in thumbnails}
-        alike = Counter[tuple[str, str]]()
-        for label in np.flatnonzero(same < 0).tolist():
-            prefix, last = _split(ours[label])
-            if last in pictured and prefix not in voters and len(alike) < 100:
-                theirs_now, found = thumbnails[pictured[last]], _thumbnails(self._data, label, most=16)
-                alike[prefix, _split(pictured[last])[0]] += any(each @ theirs_now > _ALIKE for each in found)
-        by_thumbnails = {prefix: other for (prefix, other), count in alike.items() if count > 1}
-        return by_thumbnails | {prefix: other for (prefix, other), n in votes.items() if 2 * n > voters[prefix]}
+    by_image: np.ndarray
+    by_name: np.ndarray
+    in_doubt: np.ndarray  # they have only a known one's number
 
 
-def linked_classes(data: Labelled) -> np.ndarray:
-    """[C] a number that is the same for classes which share an image, directly or through others."""
+def compare(data: Labelled, known: Sequence[Identities], shared_names: str | None = None) -> Known:
+    by_image, by_name, is_doubtful = np.zeros((3, len(data.class_names)), bool)
+    for each in known:
+        by_image[_shared_images(data, each)[0]] = True
+    if shared_names != "apart" and known and not by_image.all():
+        theirs = {name for each in known for name in _keys(each.names, each.set_names)}
+        for label, name in enumerate(_keys(data.class_names, data.set_names)):
+            if name in theirs:
+                (by_name if shared_names or not is_number(name) else is_doubtful)[label] = True
+    return Known(by_image, by_name & ~by_image, is_doubtful & ~by_image)
+
+
+def match(data: Labelled, known: Identities, shared_names: str | None = None) -> np.ndarray:
+    """[C] the known identity that each class is, or -1. None is given twice, so the surest pairs come first."""
+    ours, theirs, counts = _shared_images(data, known)
+    scores = 2 * counts
+    for pair in np.flatnonzero((np.bincount(ours)[ours] > 1) | (np.bincount(theirs)[theirs] > 1)).tolist():
+        scores[pair] += str(data.class_names[ours[pair]]) == known.names[theirs[pair]]  # which breaks a tie
+    order = np.argsort(-scores, kind="stable")
+    for side in (ours, theirs):
+        order = order[np.sort(np.unique(side[order], return_index=True)[1])]
+    same = np.full(len(data.class_names), -1)
+    same[ours[order]] = theirs[order]
+
+    for our_sets, their_sets in (((), ()), (data.set_names, known.set_names)):  # first with their sets' names in front
+        if shared_names == "apart" or np.count_nonzero(same >= 0) == min(len(same), len(known.names)):
+            break
+        names, taken = _keys(known.names, their_sets), set(same.tolist())
+        uses = Counter(names)
+        free = {name: number for number, name in enumerate(names) if uses[name] == 1 and number not in taken}
+        for label, name in enumerate(_keys(data.class_names, our_sets)):
+            if same[label] < 0 and (shared_names or not is_number(name)):
+                same[label] = free.pop(name, -1)
+    return same
+
+
+def groups_of(data: Labelled, names: Iterable[object]) -> np.ndarray:
+    """[C] the first class that is one identity with each, by images or by equal `names`, also through other classes."""
     checksums = image_checksums(data.images)
     ascending = np.sort(checksums)
     rows = _probably_among(checksums, ascending[1:][ascending[1:] == ascending[:-1]])
     checksums, labels = _telling(checksums[rows], data.labels[rows])
-    repeats = np.flatnonzero(checksums[1:] == checksums[:-1])
-    one, other, groups = labels[repeats], labels[repeats + 1], np.arange(len(data.class_names))
+    repeats, groups, namesakes = np.flatnonzero(checksums[1:] == checksums[:-1]), *np.tile(first_equal(names), (2, 1))
+    one, other = np.append(labels[repeats], np.arange(len(groups))), np.append(labels[repeats + 1], namesakes)
     while (groups[one] != groups[other]).any():
         lowest = np.minimum(groups[one], groups[other])
         np.minimum.at(groups, one, lowest)
         np.minimum.at(groups, other, lowest)
         groups = groups[groups]
     return groups
+
+
+def first_equal(names: Iterable[object]) -> np.ndarray:
+    """[C] the place at which each name first appears."""
+    first: dict[object, int] = {}
+    return np.fromiter((first.setdefault(name, place) for place, name in enumerate(names)), np.int64)
 
 
 def own_names(names: Iterable[object], set_names: Sequence[str]) -> list[str]:
@@ -163,8 +126,8 @@ def own_names(names: Iterable[object], set_names: Sequence[str]) -> list[str]:
 
 
 def loosely(names: Iterable[object]) -> list[str]:
-    """Without what copies of a set often differ in: letter case, leading zeros, and macOS's way of storing accents."""
-    folded = (unicodedata.normalize("NFC", str(name)).casefold() for name in names)
+    """Without letter case, leading zeros, and such differences of form as macOS's way of storing accents."""
+    folded = (unicodedata.normalize("NFKC", str(name)).casefold() for name in names)
     return [_ZEROS.sub("", name) if "0" in name else name for name in folded]
 
 
@@ -172,36 +135,14 @@ def is_number(name: str) -> bool:
     return name.rpartition("/")[2].isdecimal()
 
 
-def _split(name: str) -> tuple[str, str]:
-    cut = name.rfind("/") + 1
-    return name[:cut], name[cut:]
+def _keys(names: Iterable[object], set_names: Sequence[str]) -> list[str]:
+    return loosely(own_names(names, set_names))
 
 
-def _endings(name: str) -> list[str]:
-    """Of a/b/c: b/c and c. A packed set or an audit's list keeps the names of joined sets inside its own."""
-    parts = name.split("/")
-    return ["/".join(parts[start:]) for start in range(1, len(parts))]
-
-
-def _overlaps(checksums: np.ndarray, data: Labelled, known: Identities) -> _Pairs:
-    """As `_pairs`, but a class whose first and last images are one identity's is taken to be wholly that identity."""
-    labels, count = data.labels, len(data.class_names)
-    if len(known.checksums) < len(checksums) // 4:  # then it saves no time
-        return _pairs(checksums, labels, known)
-    ends = np.zeros((2, count), np.int64)
-    ends[0][labels[::-1]], ends[1][labels] = checksums[::-1], checksums
-    ours, theirs, shared = _pairs(ends.ravel(), np.tile(np.arange(count), 2), known)
-    is_clear = (shared == 2) & (np.bincount(ours)[ours] == 1) & (np.bincount(theirs)[theirs] == 1)
-    ours, theirs, is_open = ours[is_clear], theirs[is_clear], np.ones(count, bool)
-    is_open[ours] = False
-    rows = is_open[labels]
-    more_ours, more_theirs, shared = _pairs(checksums[rows], labels[rows], known)
-    sizes = np.bincount(labels, minlength=count)[ours]
-    return np.append(ours, more_ours), np.append(theirs, more_theirs), np.append(sizes, shared)
-
-
-def _pairs(checksums: np.ndarray, labels: np.ndarray, known: Identities) -> _Pairs:
-    if len(known.checksums) < 4 * len(checksums):
+def _shared_images(data: Labelled, known: Identities) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each pair that shares images: the class, the known identity, and how many they are."""
+    checksums, labels = image_checksums(data.images), data.labels
+    if len(known.checksums) < len(checksums):
         rows = _probably_among(checksums, known.checksums)
         checksums, labels = checksums[rows], labels[rows]
     checksums, labels = _telling(checksums, labels)
@@ -239,17 +180,3 @@ def _telling(checksums: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.
     first = np.unique(image << 32 | labels[copies], return_index=True)[1]  # of an image's copies in each class
     stays[copies[first[np.bincount(image[first])[image[first]] <= MOST_CLASSES]]] = True
     return checksums[stays], labels[stays]
-
-
-def _thumbnails(data: Labelled, label: int, most: int) -> list[np.ndarray]:
-    """Of that class's first images: grey, with a mean of 0 and a length of 1."""
-    found = []
-    for index in np.flatnonzero(data.labels == label)[:most].tolist():
-        try:
-            small = data.images.load(index).convert("L").resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
-        except DataError:  # training names it
-            continue
-        pixels = np.asarray(small, np.float32).ravel()
-        centred = pixels - pixels.mean()
-        found.append(centred / max(float(np.linalg.norm(centred)), 1.0))
-    return found

@@ -4,18 +4,20 @@ import inspect
 import io
 import os
 import struct
+import sys
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from hashlib import blake2b
 from itertools import chain, filterfalse, pairwise
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+import PIL
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
@@ -24,10 +26,12 @@ from .jpeg import Size, draft_side, small_plain_jpeg
 from .sets import DataError, Images, Names
 
 MAX_BYTES = 64 * 2**20
-MAX_PIXELS = 64_000_000
-EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".pgm", ".ppm", ".pbm", ".tif", ".tiff", ".webp", ".gif")
-UNREAD_EXTENSIONS = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng")  # of photos in formats that we don't read
-_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF")  # Pillow runs outside programs for some others
+MAX_PIXELS = 2**26  # that are decoded; a JPEG may have four times as many, since it can be decoded at half its size
+COMMON = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".pgm", ".ppm", ".pbm", ".tif", ".tiff", ".webp", ".gif")
+_HEIF = (".heic", ".heif", ".hif")
+_RAW = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2")  # Pillow would take a preview for the photo
+_RARE = (*_HEIF, *_RAW, ".avif", ".jxl", ".jp2", ".j2k", ".jpe", ".mpo", ".pnm", ".qoi", ".pcx", ".tga")
+EXTENSIONS = COMMON + _RARE  # an image that can't be read counts too, so that it is named
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -38,9 +42,13 @@ _TURNS = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 
+_SCALE = "decoded at"
+
 RESAMPLING = Image.Resampling.BICUBIC
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is lower, and an error
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS decides
+if not hasattr(Image.Image, "has_transparency_data"):
+    sys.exit(f"error: Pillow {PIL.__version__} is too old, and 10.1 or later is needed: pip install --upgrade pillow")
 
 
 def is_image_name(name: str) -> bool:
@@ -57,7 +65,31 @@ def decode(encoded: bytes, name: str, size: Size | None = None) -> Image.Image:
     if image is not None:
         return image
     with _naming_damage(name):
-        return _as_it_looks(Image.open(io.BytesIO(encoded), formats=_FORMATS), size)
+        if name.lower().endswith(_RAW):
+            raise UnidentifiedImageError
+        return _as_it_looks(_open(io.BytesIO(encoded)), size)
+
+
+def _open(file: IO[bytes]) -> Image.Image:
+    try:
+        return Image.open(file, formats=_formats())
+    except Image.DecompressionBombError:  # Pillow's own limit is below a phone's 200 million pixels
+        with suppress(SyntaxError):
+            file.seek(0)
+            return JpegImageFile(file)
+        raise
+
+
+@cache
+def _formats() -> list[str]:
+    """Those of photos that this Pillow reads. For some others it would run outside programs."""
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    Image.init()
+    names = "JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF", "AVIF", "HEIF", "JXL", "JPEG2000", "QOI", "PCX", "TGA"
+    return [name for name in names if name in Image.OPEN]
 
 
 def load_for_resizing(images: Images, index: int, size: Size | None) -> Image.Image:
@@ -71,6 +103,11 @@ def _takes_size(load: Callable[..., Image.Image]) -> bool:
     return "resized_to" in inspect.signature(load).parameters
 
 
+def scale_of(image: Image.Image) -> float:
+    """The factor for a box or landmarks, which count in the file's pixels. A huge JPEG is decoded at half its size."""
+    return image.info.get(_SCALE, 1)
+
+
 def as_png(image: Image.Image) -> bytes:
     file = io.BytesIO()
     image.save(file, "PNG")
@@ -82,10 +119,13 @@ def _naming_damage(name: str) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError:
-        raise DataError(f"{name} has more than {MAX_PIXELS:,} pixels") from None
+        limits = f"{MAX_PIXELS:,} pixels, or {4 * MAX_PIXELS:,} in a JPEG"
+        raise DataError(f"{name} has more than {limits}") from None
     except UnidentifiedImageError:
-        is_unread = name.lower().endswith(UNREAD_EXTENSIONS)
-        raise DataError(f"{name} {'must be converted to JPEG or PNG' if is_unread else 'is not an image'}") from None
+        cause = "must be converted to JPEG or PNG" if name.lower().endswith(_RARE) else "is not an image"
+        if name.lower().endswith(_HEIF) and "HEIF" not in _formats():
+            cause += ", or needs `pip install pillow-heif`"
+        raise DataError(f"{name} {cause}") from None
     except Exception as error:  # Pillow's decoders raise many kinds on damaged bytes
         raise DataError(f"{name} is damaged ({error})") from None
 
@@ -100,11 +140,13 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _as_it_looks(image: Image.Image, size: Size | None = None) -> Image.Image:
-    if image.width * image.height > MAX_PIXELS:
+    pixels, drafted = image.width * image.height, None
+    if pixels > MAX_PIXELS * (4 if isinstance(image, JpegImageFile) else 1):
         raise Image.DecompressionBombError
-    drafted = None
     if size and min(image.size) >= 2 * draft_side(size):
         drafted = image.draft(None, (draft_side(size), draft_side(size)))  # None, unless it is a JPEG
+    elif pixels > MAX_PIXELS and image.draft(None, (image.width // 2, image.height // 2)):
+        image.info[_SCALE] = 0.5
     image.load()
     orientation = _orientation(image)
     if size and drafted:
@@ -175,6 +217,9 @@ class EncodedImages:
     def name(self, index: int) -> str:
         return f"image {index} of {self.source}"
 
+    def checksums(self) -> np.ndarray:
+        return np.array([checksum(self.encoded[start:stop].tobytes()) for start, stop in pairwise(self.starts)])
+
     def load(self, index: int, resized_to: Size | None = None) -> Image.Image:
         return decode(self.encoded[self.starts[index] : self.starts[index + 1]].tobytes(), self.name(index), resized_to)
 
@@ -213,7 +258,7 @@ class GivenImages:
             raise DataError(f"{name} was closed before its pixels were read, as at the end of `with Image.open(...)`")
         if file and isinstance(item, JpegImageFile) and item.tile and not item.decoderconfig and item.tell() == 0:
             with _naming_damage(name):  # reopened, because a draft would shrink the caller's image
-                reopened = Image.open(file)
+                reopened = _open(file)
                 reopened.getexif()[ExifTags.Base.Orientation] = _orientation(item)
                 return _as_it_looks(reopened, resized_to)
         if item.mode == "I" and item.format is None:  # only in a file does mode I mean 16 bits

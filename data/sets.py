@@ -46,6 +46,7 @@ class Labelled:
     source: str = ""  # of the labels, for the plan
     across_cameras: bool = False  # in validation, a match must come from another camera
     set_names: Sequence[str] = ()  # if several sets were joined: what stands before a / in the class names
+    numbers_itself: bool = False  # as RecordIO does, so that its class 7 is nobody in another set
 
     @property
     def cameras(self) -> np.ndarray | None:

@@ -1,6 +1,5 @@
-"""Joining sets, leaving out classes and adding flipped ones. No image is copied."""
+"""Views of a set's images, leaving out classes and adding flipped ones. No image is copied."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +12,6 @@ from utils.errors import UserError
 from utils.messages import note
 
 from .boxes import CroppedImages
-from .columns import joined_columns
 from .images import as_png, load_for_resizing
 from .jpeg import Size
 from .sets import Images, Labelled, Names, QueryGallery, ValidationSet, image_checksums, image_keys
@@ -108,38 +106,16 @@ def encoded_image(images: Images, index: int) -> bytes:
     return images.read(index) if hasattr(images, "read") else as_png(images.load(index))
 
 
-def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
-    """One set out of several, whose identities and cameras stay apart. A class is then called SET/NAME."""
-    if len(sets) == 1:
-        return sets[0]
-    prefixes = distinct_names(paths)
-    labels, classes = [], 0
-    for each in sets:
-        labels.append(each.labels + classes)
-        classes += len(each.class_names)
-    inner_sets = [f"{prefix}/{name}" for prefix, each in zip(prefixes, sets, strict=True) for name in each.set_names]
-    return Labelled(
-        JoinedImages([each.images for each in sets]),
-        np.concatenate(labels),
-        Names.pack(
-            f"{prefix}/{name}" for prefix, each in zip(prefixes, sets, strict=True) for name in each.class_names
-        ),
-        joined_columns([each.columns for each in sets], list(map(len, labels)), prefixes),
-        "; ".join(f"{each.source} ({prefix})" for prefix, each in zip(prefixes, sets, strict=True)),
-        set_names=[*prefixes, *inner_sets],
-    )
+def with_images(data: Labelled, indices: np.ndarray) -> Labelled:
+    images = ChosenImages(data.images, indices)
+    return replace(data, images=images, labels=data.labels[indices], columns=data.columns.rows(indices))
 
 
 def with_classes(data: Labelled, wanted: np.ndarray) -> Labelled:
     """The set with only the classes in the mask `wanted` [C], in their order."""
-    indices = np.flatnonzero(wanted[data.labels])
-    return replace(
-        data,
-        images=ChosenImages(data.images, indices),
-        labels=(np.cumsum(wanted, dtype=np.int32) - 1)[data.labels[indices]],
-        class_names=Names.of(data.class_names).chosen(wanted),
-        columns=data.columns.rows(indices),
-    )
+    data = with_images(data, np.flatnonzero(wanted[data.labels]))
+    labels = (np.cumsum(wanted, dtype=np.int32) - 1)[data.labels]
+    return replace(data, labels=labels, class_names=Names.of(data.class_names).chosen(wanted))
 
 
 def without_labels(data: AnySet, labels: Sequence[str], source: Path) -> AnySet:
@@ -169,18 +145,6 @@ def without_small_classes(data: Labelled, min_images: int) -> Labelled:
         raise UserError(f"--min_images {min_images} leaves fewer than two classes, of at most {counts.max()}: lower it")
     note(f"--min_images {min_images} drops {small.sum():,} classes, with {counts[small].sum():,} images")
     return with_classes(data, ~small)
-
-
-def distinct_names(paths: Sequence[Path]) -> list[str]:
-    """Each path's last part, with as many folders before it as tell them all apart."""
-    resolved = [path.resolve() for path in paths]
-    for path in resolved:
-        if resolved.count(path) > 1:
-            raise UserError(f"--data_path names {path} twice: name it once")
-    parts, depth = [Path(os.path.abspath(path)).parts for path in paths], 1
-    while len({each[-depth:] for each in parts}) < len(parts):
-        depth += 1
-    return ["/".join(each[-depth:]) for each in parts]
 
 
 @dataclass

@@ -2,12 +2,16 @@
 
 import math
 import multiprocessing
+import os
 import signal
-import threading
+import sys
+import tempfile
+import traceback
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
+from multiprocessing.queues import Queue
 from typing import Any
 
 import numpy as np
@@ -18,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset, default_convert, get_worker_in
 from utils.errors import UserError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+_LONGEST_TMPDIR = 75  # bytes; a worker makes a socket in it, whose whole path may have only 107
 
 
 @dataclass(frozen=True)
@@ -29,24 +34,25 @@ class Workers:
     @contextmanager
     def map(self, dataset: Dataset, requests: Iterable[Any]) -> Iterator[Iterator[Any]]:
         """`dataset[request]` for each request, in order. No worker outlives the block."""
+        count = 0 if multiprocessing.current_process().daemon else self.count  # as a pool's worker, it may start none
         loader = DataLoader(
             dataset,
             batch_size=None,
             sampler=requests,
-            num_workers=self.count,
-            collate_fn=_in_shared_memory if self.count else None,
+            num_workers=count,
+            collate_fn=_in_shared_memory if count else None,
             pin_memory=self.pin_memory,
-            multiprocessing_context=self.start_method if self.count else None,
-            worker_init_fn=_leave_signals_to_the_parent,
+            multiprocessing_context=self.start_method if count else None,
+            worker_init_fn=_prepare_worker,
             generator=torch.Generator(),  # or starting a loader would move the global random state
         )
-        earlier = set(multiprocessing.active_children())
+        handler = signal.getsignal(signal.SIGCHLD)
         started = iter(loader)
-        processes = list(set(multiprocessing.active_children()) - earlier)
+        if signal.getsignal(signal.SIGCHLD) is not handler:  # PyTorch's raises anywhere, mid-update too
+            signal.signal(signal.SIGCHLD, handler or signal.SIG_DFL)
+        processes = list(getattr(started, "_workers", []))
         results = _explaining_failures(started, processes)
         del started  # PyTorch stops the workers when the last reference goes
-        if processes and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PyTorch's handler raises anywhere, mid-update too
         try:
             yield results
         finally:
@@ -65,14 +71,23 @@ def empty_pixels(*shape: int) -> torch.Tensor:
     return torch.from_numpy(np.empty(shape, np.uint8))  # NumPy asks for huge pages, which are quicker to fill
 
 
-def _leave_signals_to_the_parent(_: int) -> None:
-    """Ignores Ctrl-C and schedulers' signals in a worker, since the parent needs its workers until it has saved."""
-    for number in STOP_SIGNALS:
+def _prepare_worker(_: int) -> None:
+    for number in STOP_SIGNALS:  # the parent needs its workers until it has saved
         signal.signal(number, signal.SIG_IGN)
+    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TMPDIR:
+        tempfile.tempdir = "/tmp"
+    # Two threads hand the results over. They would only print an error, and the parent would wait forever.
+    Queue._on_queue_feeder_error = staticmethod(lambda error, _: _exit_with(error))  # type: ignore[attr-defined]
+    sys.excepthook = lambda _, error, __: _exit_with(error)
+
+
+def _exit_with(error: BaseException) -> None:
+    traceback.print_exception(error)
+    os._exit(1)
 
 
 def _in_shared_memory(result: Any) -> Any:
-    """Moves a result into shared memory. If the queue's thread failed at that, the parent would wait forever."""
+    """Moves a result into shared memory. The queue's thread would do so too, but could not say why it fails."""
     converted = default_convert(result)
     try:
         return tree_map_only(torch.Tensor, torch.Tensor.share_memory_, converted)

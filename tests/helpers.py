@@ -58,6 +58,24 @@ def write_specks(root):
     return root
 
 
+def write_muddled_specks(root):
+    """Sets with all that release 7f03c7e read otherwise. Its run in stored/format-3-muddled was trained on them."""
+    people = write_specks(root / "people")
+    for number, name in enumerate(["one/Ada", "one/ada", "one/#recycle", "one/N1", "two/N1", "two/bob"]):
+        shutil.copytree(people / f"person{number}", root / name)
+    (root / "one/eve").mkdir()
+    (root / "one/eve/0.avif").touch()
+    rows = []
+    for view, part in enumerate(["train", "train", "test", "test"]):
+        for number, species in ((6, "cat"), (7, "dog")):
+            (root / part).mkdir(exist_ok=True)
+            shutil.copy(people / f"person{number}/{view}.ppm", root / part / f"{number}{view}.ppm")
+            rows.append(f"{part}/{number}{view}.ppm,1,{species}")
+    (root / "animals.csv").write_text("\n".join(["path,label,species", *rows]))
+    (root / "lines.txt").write_text("".join(f"people/person8/{view}.ppm {view // 2}\n" for view in range(4)))
+    return [root / name for name in ("one", "two", "animals.csv", "lines.txt")]
+
+
 def speck(feature_dim, image_size):
     """The stored runs' backbone, small enough to commit."""
     body = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, feature_dim))

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from data import Labelled
+from data import Labelled, reading
 from models import Replicas
 from models.outputs import after_the_neck
 from tools.auditing import pass_list, report
@@ -17,11 +17,11 @@ from tools.auditing.features import TrainedRun, compute_features, read_run
 from tools.auditing.report import Findings
 from tools.auditing.scores import dominant_centers, find_mixed, find_pairs, score_images
 from tools.loading.model import embedding_parser, load_model
-from tools.outputs import write_output
+from tools.outputs import write_outputs
 from tools.page import PAGE
 from utils.devices import parse_devices, prepare_devices
 from utils.errors import UserError, is_out_of_memory, run_script
-from utils.messages import note
+from utils.messages import note, recorded_warnings
 from utils.options import COSINE, POSITIVE
 from utils.outputs import record_in, require_output_folder
 
@@ -37,6 +37,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--threshold", type=float, metavar="COSINE", help="also list the images with this cosine or more, to train on")
     add("--keep_unknown", action="store_true", help="let the images of classes that the run does not know pass")
     add("--class_depth", type=int, metavar="N", help="how many levels of folders name a class (default: the run's)")
+    parser.add_shared_names()
     args = parser.parse(argv)
     POSITIVE.require("batch_size", args.batch_size)
     POSITIVE.require("class_depth", args.class_depth)
@@ -51,14 +52,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     devices = parse_devices(args.gpus)
     prepare_devices(devices, "fp32")
     run = read_run(Path(args.checkpoint))
-    data = run.open_data(args.data_path, args.class_depth)
-    labels = run.labels_of(data)
+    with run.options.reading(), reading(shared_names=args.shared_names or run.options.shared_names):
+        data = run.open_data(args.data_path, args.class_depth)
+    labels, sources = run.labels_of(data), list(map(os.path.abspath, args.data_path or run.options.data_paths))
     try:
-        claim_folder(args, run)
-        found = audit(run, data, labels, devices, args)
+        claim_folder(args, run, sources)
+        with recorded_warnings() as warnings:
+            found = audit(run, data, labels, devices, args)
         summary = summarize(found, run)
-        report.write_tables(found, args.out)
-        report.write_page(found, summary, args.out)
+        record = json.dumps({"checkpoint": os.path.abspath(run.folder), "data_path": sources}).encode()
+        results = {RECORD: record, **report.results(found, summary + warnings)}
+        write_outputs({args.out / name: content for name, content in results.items()}, [run.folder, *sources])
         print(*summary, f"open {args.out / PAGE}; the tables are beside it", sep="\n")
         print(write_passed(found, run, args))
     except OSError as error:
@@ -71,9 +75,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"{cause}: free the GPUs, or name more --gpus") from None
 
 
-def claim_folder(args: argparse.Namespace, run: TrainedRun) -> None:
+def claim_folder(args: argparse.Namespace, run: TrainedRun, sources: list[str]) -> None:
     """Prepares --out. Earlier results may be replaced, but not a list of images, which a run may be training on."""
-    out, sources = args.out, list(map(os.path.abspath, args.data_path or run.options.data_paths))
+    out = args.out
     results = RECORD, report.IMAGES, report.CLASSES, report.NOT_AUDITED, PAGE, *PASS_LISTS, pass_list.SETS
     is_an_audit = record_in(out / RECORD).keys() == {"checkpoint", "data_path"}
     require_output_folder("--out", out, [run.folder, *sources], results, is_ours=is_an_audit)
@@ -82,7 +86,6 @@ def claim_folder(args: argparse.Namespace, run: TrainedRun) -> None:
             cause = f"{out / name} is from an earlier audit, and a run may be training on it"
             raise UserError(f"{cause}: name another folder by --out, or delete that list")
     out.mkdir(parents=True, exist_ok=True)
-    write_output(out / RECORD, json.dumps({"checkpoint": os.path.abspath(run.folder), "data_path": sources}).encode())
 
 
 def audit(

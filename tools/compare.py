@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from heads import MARGINS
-from tools.comparing.runs import Run, grouped, read_runs
-from tools.outputs import require_output_file, write_output
-from tools.spreadsheet import Row, as_text, write_csv
+from tools.comparing.runs import CONTENTS, Run, grouped, read_runs
+from tools.outputs import require_output_file, write_outputs
+from tools.spreadsheet import Row, as_text, csv_of
 from utils.errors import UserError, run_script
 from utils.messages import note
 from utils.options import Parser
@@ -41,7 +41,7 @@ def make_table(groups: list[list[Run]], wanted: Sequence[str] | None, ignored: C
 
 
 def _differences(runs: list[Run], ignored: Collection[str]) -> dict[str, list[Any]]:
-    """The code is shown only if nothing else tells two rows apart, and the validation paths if their sets differ."""
+    """CONTENTS are shown only if nothing else tells two rows apart, and the validation paths if their sets differ."""
     names = dict.fromkeys(name for run in runs for name in run.options if name not in ignored)
     columns = {name: [run.options.get(name) for run in runs] for name in names}
     columns = {name: values for name, values in columns.items() if any(value != values[0] for value in values)}
@@ -51,9 +51,11 @@ def _differences(runs: list[Run], ignored: Collection[str]) -> dict[str, list[An
             del columns[name]
     if all(run.scored_on == runs[0].scored_on for run in runs):
         columns.pop("val_path", None)
-    others = {name: values for name, values in columns.items() if name != "code"}
-    rows = {json.dumps(row) for row in zip(*others.values(), strict=True)}
-    return others if len(rows) == len(runs) else columns
+    for name in CONTENTS:
+        others = {title: values for title, values in columns.items() if title != name}
+        if len({json.dumps(row) for row in zip(*others.values(), strict=True)}) == len(runs):
+            columns = others
+    return columns
 
 
 def _score_names(runs: list[Run], wanted: Sequence[str] | None) -> list[str]:
@@ -158,13 +160,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if unknown := set(args.ignore) - {name for run in runs for name in run.options}:
         raise UserError(f"--ignore {min(unknown)}: no run is told apart by that; name it as the table's title does")
     table = make_table(grouped(runs, args.ignore), args.scores, args.ignore)
-    if "code" in table.options:
-        note("some runs differ only in their code; if that change does not matter, --ignore code averages them")
+    for name in (name for name in CONTENTS if name in table.options):
+        note(f"some runs differ only in their {name}; if that change does not matter, --ignore {name} averages them")
     print(*("  ".join(row).rstrip() for row in aligned(text_rows(table))), sep="\n")
-    if args.out and args.out.suffix.lower() == ".md":
-        write_output(args.out, markdown(table).encode())
-    elif args.out:
-        write_csv(args.out, csv_rows(table))
+    if args.out:
+        content = markdown(table).encode() if args.out.suffix.lower() == ".md" else csv_of(csv_rows(table))
+        write_outputs({args.out: content})
 
 
 if __name__ == "__main__":

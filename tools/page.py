@@ -4,10 +4,8 @@ import base64
 import html
 import io
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from data import DataError, Images
-from tools.outputs import write_output
 
 PAGE = "index.html"
 _SIDE = 80  # pixels
@@ -20,7 +18,7 @@ small { display: block; max-width: 32em; color: #555; overflow-wrap: anywhere; }
 """
 
 
-def write_page(folder: Path, title: str, summary: Iterable[str], sections: Mapping[str, str]) -> None:
+def page_of(title: str, summary: Iterable[str], sections: Mapping[str, str]) -> bytes:
     """`sections` has the HTML under each heading."""
     lines = [
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>',
@@ -29,7 +27,7 @@ def write_page(folder: Path, title: str, summary: Iterable[str], sections: Mappi
     if len(sections) > 1:
         lines.append(" · ".join(f'<a href="#part{number}">{heading}</a>' for number, heading in enumerate(sections)))
     lines += [f'<h2 id="part{number}">{heading}</h2>{sections[heading]}' for number, heading in enumerate(sections)]
-    write_output(folder / PAGE, "\n".join([*lines, "</html>\n"]).encode("utf-8", "backslashreplace"))
+    return "\n".join([*lines, "</html>\n"]).encode("utf-8", "backslashreplace")
 
 
 def table(titles: Iterable[str], rows: Iterable[Iterable[str]]) -> str:

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from data import Workers, describe_labels, join_sets, label_warnings
+from data import Workers, describe_labels, join_sets, label_warnings, reading
 from tools.packing.landmarks import Landmarks
 from tools.packing.output import require_empty, unfinished, write_set
 from tools.packing.pieces import PieceMaker, Tally, images_in
-from tools.packing.sources import Reading, Source, open_sources
+from tools.packing.sources import Settings, Source, open_sources
 from utils.devices import loader_workers
 from utils.errors import UserError, run_script
 from utils.messages import note, progress
@@ -38,6 +38,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--num_workers", type=int, default=sys.maxsize, metavar="N", help="processes (one a core)")
     add("--image_column", default="image", metavar="NAME", help="of Parquet files (image)")
     add("--label_column", default="label", metavar="NAME", help="of Parquet files (label)")
+    parser.add_shared_names()
     args = parser.parse(argv)
     POSITIVE.require("class_depth", args.class_depth)
     NOT_NEGATIVE.require("num_workers", args.num_workers)
@@ -50,11 +51,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     workers = loader_workers(args.num_workers, [torch.device("cpu")])
     try:
         require_empty(args.out, [*args.data_path, args.landmarks])
-        reading = Reading(args.class_depth, args.image_column, args.label_column, workers.count)
-        sources = open_sources(args.data_path, reading)
-        landmarks = Landmarks(args.landmarks) if args.landmarks else None
-        with unfinished(args.out) as work:
-            summary = pack(sources, landmarks, workers, args.max_damaged, work)
+        with reading(shared_names=args.shared_names):
+            settings = Settings(args.class_depth, args.image_column, args.label_column, workers.count)
+            sources = open_sources(args.data_path, settings)
+            landmarks = Landmarks(args.landmarks) if args.landmarks else None
+            with unfinished(args.out) as work:
+                summary = pack(sources, landmarks, workers, args.max_damaged, work)
     except OSError as error:
         cause = f"{error.filename or args.out} can't be used ({error.strerror})"
         raise UserError(f"{cause}, and nothing is packed: make room, or check --data_path and --out") from None

@@ -1,24 +1,26 @@
 """CSV files that every spreadsheet opens as they were meant."""
 
+import codecs
 import csv
-import io
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from typing import BinaryIO
 
-from tools.outputs import output_file
+from tools.outputs import Content
 from utils.messages import progress
 
 Row = Sequence[str | int | float]
 
 
-def write_csv(path: Path, rows: Iterable[Row]) -> None:
+def csv_of(rows: Iterable[Row]) -> Content:
     """The first row has the titles. Below it all text is quoted, because some spreadsheets split at semicolons too."""
-    with output_file(path) as file:
-        text, rows = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline=""), iter(rows)
-        csv.writer(text, lineterminator="\n").writerow(next(rows))
+
+    def write(file: BinaryIO) -> None:
+        text, rest = codecs.getwriter("utf-8")(file, "backslashreplace"), iter(rows)
+        csv.writer(text, lineterminator="\n").writerow(next(rest))
         table = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-        table.writerows(progress(rows, desc=f"writing {path.name}", unit=" rows"))
-        text.detach()
+        table.writerows(progress(rest, desc="writing a table", unit=" rows"))
+
+    return write
 
 
 def as_text(cell: str | int | float) -> str | int | float:

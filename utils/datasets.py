@@ -73,12 +73,16 @@ class Datasets:
 
 
 def open_datasets(options: Options) -> Datasets:
+    rules = {"shared_names": options.shared_names, "lenient": options.lenient_reading}
+    with data.reading(rebuild_index=options.rebuild_index, **rules):
+        return _opened(options)
+
+
+def _opened(options: Options) -> Datasets:
     paths = options.data_paths
     val_paths = list(options.val_path) or [path for path in paths if data.has_query_and_gallery(Path(path))]
-    with data.rebuilding_indices(options.rebuild_index):
-        validation = open_validation_sets(val_paths, options.class_depth)
-        sets = open_training_sets(paths, options.class_depth)
-    warnings = [text for each in sets for named in validation.items() for text in data.overlap_warnings(each, *named)]
+    validation = open_validation_sets(val_paths, options.class_depth)
+    sets = open_training_sets(paths, options.class_depth)
     if sets:
         unflipped = join_training_sets(sets, paths, options.min_images, options.resume)
         if not (options.resume or options.keep_centers) and len(unflipped.labels) == len(unflipped.class_names):
@@ -90,18 +94,15 @@ def open_datasets(options: Options) -> Datasets:
     data.image_checksums(unflipped.images)  # read now, and not at the first save
 
     earlier, split = _resumed(options, unflipped) if options.resume else _begun(options, unflipped, sets)
-    if earlier.trained and sets and not options.resume:
-        warnings += [text for named in validation.items() for text in data.seen_warnings(earlier.trained, *named)]
     if split:
         unflipped = split.train
     if split and options.hold_out and len(split.held_out.class_names) > 1:
         validation = {HELD_OUT: split.held_out} | validation
-    if sets:
-        warnings += data.label_warnings(unflipped)
+    warnings = list(data.label_warnings(unflipped)) if sets else []
     unflipped = replace(unflipped, columns=_with_lasting_indices(unflipped.columns, options))
     train = data.with_flipped_classes(unflipped) if options.flipped_classes else unflipped
     strengths = {each.name: getattr(options, each.name) for each in fields(data.Augmentation) if each.name in DEFAULTS}
-    return Datasets(
+    datasets = Datasets(
         train,
         validation,
         data.Augmentation(options.size, **strengths),
@@ -112,6 +113,10 @@ def open_datasets(options: Options) -> Datasets:
         unflipped,
         earlier,
     )
+    if val_paths:
+        trained = (datasets.history if sets else earlier).trained
+        data.require_unseen(validation, trained, options.allow_overlap, options.shared_names)
+    return datasets
 
 
 def _with_lasting_indices(columns: data.Columns, options: Options) -> data.Columns:
@@ -142,7 +147,7 @@ def _begun(options: Options, everything: data.Labelled, sets: list[data.Labelled
             note(f"--pretrained {source} {cause}; its run knows their names too")
     if not options.hold_out:
         return History(trained or []), None
-    split = data.hold_out(everything, options.hold_out, trained or [])
+    split = data.hold_out(everything, options.hold_out, trained or [], options.shared_names)
     return History(trained or [], data.Identities.of(split.held_out), split.set_aside), split
 
 

@@ -2,10 +2,13 @@
 
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
+
+_listeners: list[list[str]] = []
 
 
 def say(line: str) -> None:
@@ -21,6 +24,18 @@ def note(message: str) -> None:
 def warn(message: str) -> None:
     """For what is probably wrong, although the work can go on."""
     tqdm.write(f"warning: {message}", file=sys.stderr)
+    for lines in _listeners:
+        lines.append(f"warning: {message}")
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """The warnings of the block so far, for a page to repeat."""
+    _listeners.append([])
+    try:
+        yield _listeners[-1]
+    finally:
+        _listeners.pop()
 
 
 class _Bar(tqdm):

@@ -62,6 +62,8 @@ def flag(group: str, default: Any, help: str, limit: Limit | None = None, choice
 
 
 WORKERS_HELP = "loader processes (default: 8, or 4 for each GPU if that is more); never more than the cores"
+SHARED_NAMES_HELP = "whether equal names or numbers in different sets are one individual"
+OVERLAP_HELP = "score a validation set although its queries are images that the weights were trained on"
 BACKBONE_HELP = (
     "tiny, resnetN[_bnneck|_gem|_ibn], iresnetN, mobilefacenet, face_vit_[t|s|b|l], adaface_irN or timm:NAME"
 )
@@ -96,6 +98,8 @@ class Options:
     )
     val_path: list[str] = flag(DATA, [], "validation sets: any of those, a .bin or a list of pairs; may be repeated")
     hold_out: int = flag(DATA, 0, "take this many identities out of training, and validate on them", NOT_NEGATIVE)
+    shared_names: str | None = flag(DATA, None, SHARED_NAMES_HELP, choices=("same", "apart"))
+    allow_overlap: bool = flag(DATA, False, OVERLAP_HELP)
     min_images: int = flag(DATA, 0, "drop the classes that have fewer images", NOT_NEGATIVE)
     class_depth: int = flag(DATA, 1, "how many levels of folders name a class", POSITIVE)
     num_classes: int = flag(DATA, 0, "at least this many classes; the extra ones are only negatives", NOT_NEGATIVE)
@@ -212,6 +216,7 @@ class Options:
     cuda_graphs: bool = flag(DEVICES, True, "replay a compiled backbone as CUDA graphs; --no_cuda_graphs does without")
 
     recipe_values: dict[str, Any] | None = field(default=None)  # no flag: what the recipe held when it was last read
+    lenient_reading: bool = False  # no flag: see utils/checkpoint/upgrade.py
     flags: list[str] = field(default_factory=list)  # no flag: those that these options were parsed from
 
     def __post_init__(self) -> None:
@@ -342,6 +347,9 @@ class Parser(argparse.ArgumentParser):
     def parse(self, argv: Sequence[object] | None) -> argparse.Namespace:
         """A program may pass numbers and paths among its flags."""
         return self.parse_args(None if argv is None else [str(flag) for flag in argv])
+
+    def add_shared_names(self) -> None:
+        self.add_argument("--shared_names", choices=("same", "apart"), help=SHARED_NAMES_HELP)
 
     def error(self, message: str) -> NoReturn:
         if re.search(r"unrecognized.* --\w+-\w", message):

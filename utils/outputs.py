@@ -28,7 +28,7 @@ def require_output_folder(
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{flag} {folder} is a file: name a new or an empty folder")
     sources = sources_of(inputs)
-    require_harmless(flag, folder, sources, "folder")
+    require_harmless(f"{flag} {folder}", folder, sources, "folder")
     for source in sources:
         if not is_ours and source in folder.resolve().parents and any(map(is_image_name, map(str, folder.rglob("*")))):
             raise UserError(f"{flag} {folder} holds images of the set {source}: name a new or an empty folder")
@@ -50,17 +50,17 @@ def record_in(path: Path) -> dict[str, Any]:
     return record if isinstance(record, dict) else {}
 
 
-def require_harmless(flag: str, path: Path, sources: list[Path], kind: str) -> None:
+def require_harmless(what: str, path: Path, sources: list[Path], kind: str) -> None:
     for source in sources:
         if is_same(path, source):
-            raise UserError(f"{flag} {path} is also an input: name another {kind}")
+            raise UserError(f"{what} is also an input: name another {kind}")
     for place in (path.resolve(), Path(os.path.abspath(path))):  # the link `best` may lead out of its run
         for parent in place.parents:
             is_its_file = is_one_of(place.relative_to(parent).parts[0], RUN_FILES)
             if is_its_file and "format_version" in record_in(parent / "run.json"):
-                raise UserError(f"{flag} {path} belongs to the run {parent}: name another {kind}")
+                raise UserError(f"{what} belongs to the run {parent}: name another {kind}")
             if {"format_version", "files"} <= record_in(parent / "manifest.json").keys():
-                raise UserError(f"{flag} {path} lies inside the checkpoint {parent}: name a {kind} outside it")
+                raise UserError(f"{what} lies inside the checkpoint {parent}: name a {kind} outside it")
 
 
 def sources_of(inputs: Inputs) -> list[Path]:

@@ -23,6 +23,7 @@ _BOXES = (("x1", "y1", "x2", "y2"), ("x", "y", "w", "h"), ("xywh",), ("xyxy",), 
 _TYPES: dict[str, tuple[type, ...]] = {
     "path": (str,),
     "images": (str,),
+    "encoding": (str,),
     "label": (str, int),
     "camera": (str, int),
     "where": (dict,),
@@ -41,6 +42,7 @@ class Description:
 
     path: Path
     images: str | None = None  # a folder, or a template over the columns
+    encoding: str | None = None  # of a table
     label: str | int | None = None  # a column's title, or its number from 1
     camera: str | int | None = None
     where: Rows = field(default_factory=dict)
@@ -74,7 +76,7 @@ class Description:
         return [key for key in keys if key and key != FOLDER]
 
     def allow_only(self, kind: str, *keys: str) -> None:
-        for key in _TYPES.keys() - {"path", *keys}:
+        for key in _TYPES.keys() - {"path", "encoding", *keys}:
             if getattr(self, key):
                 raise UserError(f"{self.file}: {key} means nothing for {self.path}, which is {kind}: remove that line")
 

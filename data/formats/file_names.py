@@ -10,6 +10,8 @@ from pathlib import Path
 from utils.errors import UserError
 from utils.messages import listed
 
+from ..reading import READING
+
 MARKET = re.compile(r"(-1|\d{1,18})_c(\d{1,9})", re.IGNORECASE)  # 0002_c1s1_000451_03.jpg; VeRi and Duke too
 _MSMT17 = re.compile(r"(\d{1,18})_\d{3}_(\d\d)_\d{4}[a-z]", re.IGNORECASE)  # 0000_000_01_0303morning_0015_0.jpg
 
@@ -19,15 +21,17 @@ TEST = ("test", "testing", "eval", "evaluation")
 QUERY, GALLERY = ("query", "probe"), ("gallery", "database")
 PARTS = frozenset(TRAINING + VALIDATION + TEST + QUERY + GALLERY)
 _PART = re.compile(rf"(bounding_box_|images?_)?({'|'.join(PARTS)})([_ -]?(images?|imgs?|set|data)|20\d\d)?")
+_BINS = {"#recycle", "#snapshot", "@recycle", "@recently-snapshot", "$recycle.bin", "recycler", "recycle bin",
+         "network trash folder", "system volume information", "lost+found"}  # fmt: skip
 
 Named = tuple[str | None, str | None]  # identity, camera
 
 
 def is_hidden(path: str) -> bool:
-    """Whether any part of the path is a dot file, or a folder that macOS or a NAS adds."""
+    """Whether any part of the path is a dot file, a recycle bin, or a folder that a system or a NAS adds."""
     if "/" in path:
         return any(is_hidden(part) for part in path.split("/") if part not in (".", ".."))
-    return path.startswith((".", "__MACOSX", "@eaDir"))
+    return path.startswith((".", "__MACOSX", "@eaDir")) or (path.lower() in _BINS and not READING.get().lenient)
 
 
 def list_folder(folder: str | Path) -> Iterator[os.DirEntry[str]]:

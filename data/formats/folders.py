@@ -1,14 +1,16 @@
 """Image folders: one folder a class."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError
 from utils.messages import note, progress
 
-from ..images import ImageFiles, is_image_name
+from ..images import COMMON, ImageFiles, is_image_name
+from ..reading import READING
 from ..sets import Labelled, Names, camera_column, number_classes
 from .description import FOLDER, Description
 from .file_names import (
@@ -30,8 +32,8 @@ WHICH_FOLDERS = FOLDER, "if those are the identities; write 1 if the outer folde
 class FolderWalk:
     """Iterates over the images under `root`, as sorted relative paths. It follows links."""
 
-    def __init__(self, root: Path, is_wanted: Callable[[str], bool] = is_image_name) -> None:
-        self.root, self._is_wanted = root, is_wanted
+    def __init__(self, root: Path) -> None:
+        self.root = root
         self.watched: dict[str, None] = {}  # the paths whose change would change the result
         self.passed_over, self.example = 0, ""
 
@@ -54,6 +56,16 @@ class FolderWalk:
             self.pass_over(prefix)
             return
         self.watched[folder] = None
+        stems = set[str]()
+
+        def is_wanted(name: str) -> bool:
+            """A file in a rarer format, unless it is the original of a copy beside it, as 1.dng is of 1.jpg."""
+            if not is_image_name(name) or READING.get().lenient:
+                return False
+            if not stems:
+                stems.update(["", *(Path(each.name).stem for each in entries if each.name.lower().endswith(COMMON))])
+            return Path(name).stem not in stems
+
         for entry in entries:
             leads_nowhere = entry.is_symlink() and not os.path.exists(entry.path)
             if entry.is_symlink():  # its target can come and go without a change to this folder
@@ -63,17 +75,17 @@ class FolderWalk:
                 self.pass_over(prefix + entry.name)
             elif is_folder(entry):
                 yield from self._walk(entry.path, f"{prefix}{entry.name}/", ancestors | {identity})
-            elif entry.is_file() and self._is_wanted(entry.name):
+            elif entry.is_file() and (entry.name.lower().endswith(COMMON) or is_wanted(entry.name)):
                 yield prefix + entry.name
             else:
                 self.pass_over(prefix + entry.name)
 
 
-def find_images(root: Path, is_wanted: Callable[[str], bool] = is_image_name) -> ImageFiles:
+def find_images(root: Path) -> ImageFiles:
     """Every image under a folder, however it is arranged."""
     if not root.is_dir():
         raise UserError(f"{root} is not a folder: name a folder of images")
-    walk = FolderWalk(root, is_wanted)
+    walk = FolderWalk(root)
     paths = Names.pack(walk)
     if not len(paths):
         raise UserError(f"{root} holds no images: check the path")
@@ -140,7 +152,8 @@ def _scan(description: Description, class_depth: int) -> Index:
         notes.append(f"{root}: {cause}, and the folders are believed; {way_out}")
     source = "the file names" if by_name else "the folder names"
     watched, told = Names.pack(walk.watched), Names.pack(notes)
-    return Index(paths.starts, paths.text, labels, class_names, watched, told, camera_column(cameras), source=source)
+    index = Index(paths.starts, paths.text, labels, class_names, watched, told, camera_column(cameras), source=source)
+    return replace(index, numbers_itself=by_name and not pattern)  # as a part of Market-1501 does
 
 
 def _is_flat_and_named(root: Path) -> bool:

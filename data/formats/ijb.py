@@ -35,6 +35,9 @@ class AlignedFaces:
     def name(self, index: int) -> str:
         return self.loose.name(index)
 
+    def checksums(self) -> np.ndarray:
+        return self.loose.checksums()
+
     def load(self, index: int) -> Image.Image:
         try:
             return align(self.loose.load(index), self.landmarks[index])

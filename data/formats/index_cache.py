@@ -5,28 +5,27 @@ import json
 import os
 import time
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from utils.files import replacing
 from utils.messages import note
 
 from ..boxes import CroppedImages
 from ..columns import Columns
 from ..images import ImageFiles
+from ..reading import READING
 from ..sets import Labelled, Names
 
-VERSION = 5
+VERSION = 6
 WORTH_CACHING = 100_000  # images
 _ARRAYS = ("places", "text", "labels", "checksums", "boxes")
 _NAMES = ("class_names", "watched", "notes")
-_FACTS = ("root", "source", "num_queries", "has_camera_column")
-_REBUILDING = ContextVar("rebuilding", default=False)
+_FACTS = ("root", "source", "num_queries", "has_camera_column", "set_names", "numbers_itself")
 
 
 @dataclass
@@ -45,29 +44,23 @@ class Index:
     boxes: np.ndarray | None = None  # [N, 4]
     num_queries: int = 0  # the first images, if the rest are their gallery
     has_camera_column: bool = False
+    set_names: Sequence[str] = ()  # as in Labelled
+    numbers_itself: bool = False
 
     def files(self, root: str | None = None) -> ImageFiles | CroppedImages:
         files = ImageFiles(root or self.root, Names(self.text, self.places), self.checksum_cache)
         return files if self.boxes is None else CroppedImages(files, self.boxes)
 
     def labelled_files(self, root: str | None = None) -> Labelled:
-        return Labelled(self.files(root), self.labels, self.class_names, self.columns, self.source)
-
-
-@contextmanager
-def rebuilding_indices(rebuild: bool) -> Iterator[None]:
-    """Sets that are opened inside the block are scanned anew, whatever the cache holds."""
-    token = _REBUILDING.set(rebuild)
-    try:
-        yield
-    finally:
-        _REBUILDING.reset(token)
+        data = Labelled(self.files(root), self.labels, self.class_names, self.columns, self.source)
+        return replace(data, set_names=self.set_names, numbers_itself=self.numbers_itself)
 
 
 def cached_index(source: Path, settings: object, scan: Callable[[], Index]) -> Index:
-    key = hashlib.sha256(ascii((VERSION, str(source.resolve()), settings)).encode()).hexdigest()
+    shared_names, rebuild, lenient = READING.get()
+    key = hashlib.sha256(ascii((VERSION, str(source.resolve()), settings, shared_names, lenient)).encode()).hexdigest()
     file = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shardhead", f"{key[:32]}.npz")
-    index = None if _REBUILDING.get() else _load(file)
+    index = None if rebuild else _load(file)
     if index is None:
         started = time.time_ns()
         index = scan()
@@ -120,14 +113,11 @@ def _save(index: Index, file: Path, scan_started: int) -> None:
     arrays |= {f"column{i}": values for i, values in enumerate(index.columns.values())}
     for name in _NAMES:
         arrays |= {f"{name}.text": getattr(index, name).text, f"{name}.starts": getattr(index, name).starts}
-    partial = file.with_suffix(f".{os.getpid()}.npz")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(partial, **arrays)  # type: ignore[arg-type]
-        file.with_suffix(".int64").unlink(missing_ok=True)
-        partial.replace(file)
+        with replacing(file) as (partial,):
+            np.savez(partial, **arrays)  # type: ignore[arg-type]
+            file.with_suffix(".int64").unlink(missing_ok=True)
         index.checksum_cache = file.with_suffix(".int64")
     except OSError as error:
         note(f"the index can't be cached in {file.parent} ({error.strerror}); set XDG_CACHE_HOME to another folder")
-        if os.path.exists(partial):
-            partial.unlink()

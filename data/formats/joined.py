@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from utils.errors import UserError
 
@@ -12,9 +13,13 @@ def manifest_of(file: Path) -> Path:
 
 def joined_set_names(file: Path) -> list[str]:
     """The `Labelled.set_names` that are stored beside a table or a .rec, if any."""
+    return list(map(str, stored_facts(file).get("sets", [])))
+
+
+def stored_facts(file: Path) -> dict[str, Any]:
     try:
-        return list(map(str, json.loads(manifest_of(file).read_bytes()).get("sets", [])))
+        return dict(json.loads(manifest_of(file).read_bytes()))
     except FileNotFoundError:
-        return []
-    except (OSError, ValueError, AttributeError, TypeError) as error:
+        return {}
+    except (OSError, ValueError, TypeError) as error:
         raise UserError(f"{manifest_of(file)} can't be read ({error}): copy it again") from None

@@ -1,7 +1,6 @@
 """Recognises what `--data_path` and `--val_path` point at. A new format gets a line here."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from utils.errors import UserError
@@ -10,6 +9,7 @@ from ..boxes import CroppedImages
 from ..checks import queries_without_match
 from ..columns import Columns
 from ..images import ImageFiles, is_image_name
+from ..joining import with_one_spelling
 from ..sets import Labelled, QueryGallery, ValidationSet, camera_column
 from ..shaping import AnySet, parts_of, without_labels
 from .archives import kind_of, require_packed
@@ -40,16 +40,14 @@ def open_validation_set(path: Path, class_depth: int = 1) -> ValidationSet:
     return found
 
 
-def open_images(
-    path: Path, inside: str = "", is_wanted: Callable[[str], bool] = is_image_name
-) -> tuple[ImageFiles | CroppedImages, Columns]:
+def open_images(path: Path, inside: str = "") -> tuple[ImageFiles | CroppedImages, Columns]:
     """Images that need no labels: all under a folder or its subfolder `inside`, or all that a table lists."""
     description = describe(path)
     place = description.path
     images: ImageFiles | CroppedImages
     if place.is_dir():
         description.allow_only("a folder", *_KEYS_OF_FOLDERS)
-        images = find_images(place / inside, is_wanted)
+        images = find_images(place / inside)
         columns = camera_column(parse_name(name, description.name_pattern)[1] for name in images.paths)
     elif place.suffix.lower() in (".rec", ".bin") or is_image_name(place.name) or kind_of(place):
         raise UserError(f"{place} is neither a folder nor a table: name a folder of images, or a table that lists them")
@@ -60,9 +58,9 @@ def open_images(
 
 
 def finish_reading(found: AnySet, description: Description) -> AnySet:
-    """Applies `skip_labels`, and records the set's path for messages about its columns."""
+    """Applies `skip_labels`, joins names that are spelt in two ways, and records the set's path for messages."""
     path = description.file or description.path
-    found = without_labels(found, description.skip_labels, path)
+    found = with_one_spelling(without_labels(found, description.skip_labels, path), path)
     found.columns.source = os.path.abspath(path)
     return found
 

@@ -7,7 +7,7 @@ import json
 import os
 import struct
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,7 +24,7 @@ from ..images import MAX_BYTES, decode
 from ..jpeg import Size
 from ..sets import DataError, Labelled, Names, image_checksums
 from .index_cache import Index, cached_index
-from .joined import joined_set_names, manifest_of
+from .joined import joined_set_names, manifest_of, stored_facts
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
 _PART = struct.Struct("<4sI")  # the magic; 3 bits of kind and 29 of length
@@ -73,8 +73,9 @@ def read_recordio(path: Path) -> Labelled:
     index = cached_index(path, ("recordio", path.with_suffix(".idx").resolve()), lambda: _scan(path))
     assert index.checksums is not None
     images = Records(str(path), index.places, index.checksums)
-    return Labelled(
-        images, index.labels, index.class_names, index.columns, "the records", set_names=joined_set_names(path)
+    data = Labelled(images, index.labels, index.class_names, index.columns, "the records")
+    return replace(
+        data, set_names=joined_set_names(path), numbers_itself=stored_facts(path).get("numbers_itself", True)
     )
 
 
@@ -194,7 +195,8 @@ def write_side_files(rec: Path, data: Labelled, rec_bytes: int) -> None:
     manifest, classes, cameras, checksums = side_files(rec)
     facts = {"format": FORMAT, "bytes": rec_bytes, "classes": len(data.class_names), "cameras": data.num_cameras}
     names = {"camera_names": data.columns.names.get(CAMERAS, []), "sets": list(data.set_names)}
-    write_durably(manifest, [json.dumps({**facts, "checksums": True, **names}).encode() + b"\n"])
+    facts |= {"checksums": True, "numbers_itself": data.numbers_itself}
+    write_durably(manifest, [json.dumps(facts | names).encode() + b"\n"])
     write_durably(checksums, [image_checksums(data.images).astype("<i8").tobytes()])
     write_durably(classes, (json.dumps(name).encode() + b"\n" for name in data.class_names))
     if data.cameras is not None:

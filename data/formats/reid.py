@@ -71,7 +71,7 @@ def read_query_and_gallery(description: Description, query_part: str, gallery_pa
 def _labelled(root: Path, shots: list[Shot], source: str = "") -> Labelled:
     images = ImageFiles(str(root), Names.pack(shot.path for shot in shots))
     cameras = camera_column(shot.camera for shot in shots)
-    return Labelled(images, *number_classes(shot.identity for shot in shots), cameras, source)
+    return Labelled(images, *number_classes(shot.identity for shot in shots), cameras, source, numbers_itself=True)
 
 
 def _read_part(root: Path, part: str, description: Description) -> tuple[list[Shot], str]:

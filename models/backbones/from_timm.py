@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.torch_version import TorchVersion
 
 from utils.errors import UserError, first_sentence
 
@@ -26,6 +27,8 @@ def from_timm(
         import timm
     except ImportError:
         raise UserError(f"--backbone timm:{name} needs an optional package: pip install timm") from None
+    if TorchVersion(timm.__version__) < "1.0.7":
+        raise UserError(f"timm {timm.__version__} is too old, and 1.0.7 or later is needed: pip install --upgrade timm")
     _require_sound(settings, neck_bias=neck_bias, embed_before_neck=embed_before_neck)
     if patch_stride is not None:
         settings["embed_layer"] = partial(_strided_patches, patch_stride)

@@ -106,7 +106,7 @@ def test_mistyped_or_unreadable_exif_does_not_make_an_image_damaged():
 
 def test_huge_images_and_records_are_refused_unread(tmp_path):
     header = b"IHDR" + struct.pack(">IIBBBBB", 9000, 9000, 8, 2, 0, 0, 0)
-    with refused("x has more than 64,000,000 pixels"):
+    with refused("x has more than 67,108,864 pixels"):
         decode(encoded()[:12] + header + struct.pack(">I", zlib.crc32(header)) + encoded()[33:], "x")
     os.truncate(write(tmp_path / "set/a/1.png"), 2**30)
     with refused("1.png is larger than 64 MiB"):

@@ -20,6 +20,7 @@ from data import (
     open_images,
     open_training_set,
     open_validation_set,
+    reading,
     with_flipped_classes,
 )
 from data.images import load_for_resizing
@@ -74,6 +75,7 @@ def test_a_label_alone_does_not_settle_the_boxes(tmp_path):
 
 def test_every_script_respects_the_boxes(flags, smooth, tmp_path):
     path, run = offered(two_on_each_photo(tmp_path / "set"), "it has boxes"), tmp_path / "run"
+    flags += ["--allow_overlap"]
     scores = run_train(*flags, *smooth, "--data_path", path, "--val_path", path, "--batch_size", 4, "--max_steps", 1)
     assert scores["val/map"] == 1
 
@@ -182,7 +184,8 @@ def test_columns_stay_with_their_images(tmp_path):
     rows = [f"{p}_{s}.png;{p};{f'{10 * p + s},5' if p else 'NA'};shade {10 * p + s}" for p, s in GRID]
     lines = ['columns = ["Age", "name"]', 'skip_labels = ["1"]']
     paths = [described(make(tmp_path / name, rows, above=["path;label;Age;name"]), *lines) for name in "ab"]
-    joined = join_sets(list(map(open_training_set, paths)), paths)
+    with reading(shared_names="same"):
+        joined = join_sets(list(map(open_training_set, paths)), paths)
     for found in (open_validation_set(paths[0]), joined, with_flipped_classes(joined)):
         shades = [shade for _, shade in contents(found)]
         assert found.columns["Age"].dtype == np.float32

@@ -15,6 +15,7 @@ from data import (
     join_sets,
     open_training_set,
     open_validation_set,
+    reading,
     without_small_classes,
 )
 
@@ -152,23 +153,19 @@ name_pattern = '(?P<identity>\d)(?P<camera>\d)'""",
 def test_joining_dropping_and_holding_out_keep_each_image_with_its_class(tmp_path):
     paths = [make(tmp_path / name, "{p}_{s}.png {p} {s}", above=["path pid cam"]) for name in "ab"]
     write(paths[1], paths[1].read_bytes().rpartition(b"\n")[0])
-    joined = join_sets([open_training_set(path) for path in paths], paths)
-    expected = [(f"{name}/train.txt/{label}", shade) for name in "ab" for label, shade in RIGHT][:-1]
+    with reading(shared_names="apart"):  # b repeats a's images, which overrules that
+        joined = join_sets([open_training_set(path) for path in paths], paths)
+    expected = [(f"a/train.txt/{label}", shade) for label, shade in RIGHT * 2][:-1]
     assert contents(joined) == expected
     assert joined.num_cameras == 6
-    large = without_small_classes(joined, 3)
-    assert contents(large) == expected[:-2]
-    split = hold_out(large, 2)
+    assert contents(without_small_classes(joined, 6)) == [entry for entry in expected if entry[0] != expected[-1][0]]
+    split = hold_out(joined, 2)
     rest, held = split.train, split.held_out
-    twins = [entry for entry in expected[:-2] if entry[1] in {shade for _, shade in contents(held)}]  # b repeats a
-    assert contents(rest) == [entry for entry in expected[:-2] if entry not in twins]
-    assert sorted({name for name, _ in twins}) == sorted([*held.class_names, *split.set_aside])
-    assert set(contents(held)) < set(twins)
-    assert len(held.images) == 6
-    assert not set(rest.class_names) & set(held.class_names)
+    assert contents(rest) == [entry for entry in expected if entry[0] not in set(held.class_names)]
+    assert contents(held) == [entry for entry in expected[:12] if entry[0] in set(held.class_names)]
     assert held.labels.tolist() == [0, 0, 0, 1, 1, 1]
-    with refused("--hold_out 6: .* choose from 2 to 5"):
-        hold_out(large, 6)
+    with refused("--hold_out 3: .* choose from 2 to 2"):
+        hold_out(joined, 3)
 
 
 def test_several_sets_with_a_hold_out_resume_exactly_and_are_scored_again(flags, smooth, market, tmp_path, capsys):
@@ -213,22 +210,22 @@ def test_the_plan_warns_of_misreadings(flags, faces, tmp_path, capsys):
     assert "'new_whale' holds 40% of the images" in warnings("--data_path", make(tmp_path, rows))
     shutil.copytree(faces / "train/person03", tmp_path / "val/person03")
     write(tmp_path / "val/other/0.png", encoded(5))
-    said = warnings("--val_path", tmp_path / "val")
-    assert "8 images of the validation set val are also trained on" in said
-    assert "names of 1 identities" in said
+    said = warnings("--val_path", tmp_path / "val", "--allow_overlap")
+    assert "warning: 8 of the 9 queries of the validation set val are training images" in said
 
 
 def test_adding_a_set_holds_out_no_identity_that_was_trained_on(faces, tmp_path):
     write_identities(tmp_path, range(12, 24), 2)
     paths = [faces / "train", tmp_path]
     sets = (join_sets(list(map(open_training_set, each)), each) for each in (paths[:1], paths))
-    alone, joined = (hold_out(each, 6).held_out for each in sets)
+    with reading(shared_names="apart"):
+        alone, joined = (hold_out(each, 6, shared_names="apart").held_out for each in sets)
     again = {name.removeprefix("train/") for name in joined.class_names if name.startswith("train/")}
     assert again
     assert again <= set(alone.class_names)
 
 
-def test_an_export_is_scored_on_its_run_s_hold_out_and_trained_identities_are_warned_of(
+def test_an_export_is_scored_on_its_run_s_hold_out_and_trained_images_are_refused(
     flags, smooth, faces, tmp_path, capsys
 ):
     expected = run_train(*flags, *smooth, "--hold_out", 4, "--max_steps", 2)["val/map"]
@@ -236,5 +233,5 @@ def test_an_export_is_scored_on_its_run_s_hold_out_and_trained_identities_are_wa
     more = ["--num_workers", 0, "--json", tmp_path / "scores.json"]
     call(evaluate, "--checkpoint", tmp_path / "model.pt", "--val_path", tmp_path / "run", *more)
     assert json.loads((tmp_path / "scores.json").read_text())["map"] == pytest.approx(expected, abs=1e-4)
-    call(evaluate, "--checkpoint", tmp_path / "run/checkpoints/best", "--val_path", faces / "train", *more)
-    assert "share the names of 8 identities" in capsys.readouterr().err
+    with refused("64 of the 96 queries"):
+        call(evaluate, "--checkpoint", tmp_path / "run/checkpoints/best", "--val_path", faces / "train", *more)

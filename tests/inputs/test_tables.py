@@ -93,7 +93,7 @@ def test_a_camera_column_without_a_title_is_offered(tmp_path):
         ("id,path,individual_id", "{row},{p}/{s}.png,{p}", "'individual_id' or column 'id'"),
         ("path,label,weather", "{p}/{s}.png,{p},{s}", "'label' or column 'weather'"),
         ("path,camera", "{p}/{s}.png,{s}", "no column is the label"),
-        ("path,species", "{p}/{s}.png,{half}", "no column is the label"),
+        ("path,species", "{p}/{s}.png,kind{half}", "no column is the label"),
         ("path,whale", "{p}/{s}.png,{p}", "column 'whale' could be the label"),
         ("mask,image,label", "masks/{s}.png,{p}/{s}.png,{p}", "2 columns name images"),
     ],
@@ -330,13 +330,15 @@ def test_a_bad_line_of_a_long_table_is_named(tmp_path):
             open_training_set(make(tmp_path, rows, above=["index\tpath\tlabel"]))
 
 
-@pytest.mark.parametrize("encoding", ["gbk", "utf-16", "utf-16-le", "shift_jis"])
+@pytest.mark.parametrize("encoding", ["windows-1252", "gbk", "utf-16", "utf-16-le", "shift_jis"])
 @pytest.mark.parametrize("rows_before", [0, 5000])
-def test_other_encodings_are_refused_with_the_way_to_convert_them(tmp_path, encoding, rows_before):
-    path = make(tmp_path, [])
-    path.write_bytes(("0_0.png a\n" * rows_before + "0_1.png 李\n0_2.png 李\n").encode(encoding))
-    with refused("is not text in UTF-8: .*iconv -f ENCODING -t UTF-8 train.txt"):
-        open_training_set(path)
+def test_another_encoding_is_refused_with_a_description_that_names_it(tmp_path, encoding, rows_before):
+    path, name = make(tmp_path, []), "Zoë’s" if "1252" in encoding else "李"  # noqa: RUF001
+    path.write_bytes(("0_0.png a\n" * rows_before + f"0_1.png {name}\n0_2.png {name}\n").encode(encoding))
+    description = offered(path, "is not text in UTF-8", fill=('"windows-1252"', f'"{encoding}"'))
+    assert contents(open_training_set(description))[-2:] == [(name, 1), (name, 2)]
+    with refused("is not text in ansi"):
+        open_training_set(described(path, 'encoding = "ansi"'))
 
 
 def test_a_locale_that_lacks_a_label_s_letters_is_named_in_one_line(flags, tmp_path):
@@ -386,7 +388,7 @@ def test_pairs(tmp_path, form, separator):
 
 def test_two_sorted_classes_are_not_taken_for_pairs_nor_pairs_for_classes(tmp_path):
     path = make(tmp_path, "{p}_{s}.png {half}")
-    assert len(open_training_set(path).class_names) == 2
+    assert len(open_training_set(offered(path, "pairs of two lines each")).class_names) == 2
     assert len(open_validation_set(offered(path, "pairs of two lines each", open_validation_set)).class_names) == 2
     assert open_validation_set(path.rename(tmp_path / "pairs.txt")).same.tolist() == [False] * 3 + [True] * 3
 

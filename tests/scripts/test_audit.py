@@ -103,7 +103,7 @@ def test_classes_are_matched_by_name_and_nothing_is_passed_over_in_silence(run, 
 def test_a_run_with_every_flag_that_changes_its_centers(flags, faces, tmp_path):
     shaping = ["--data_path", faces / "train", faces / "val", "--min_images", 5, "--hold_out", 2, "--flipped_classes"]
     head = ["--sub_centers", 3, "--center_dtype", "bf16", "--num_classes", 60, "--ema", 0.9, "--flip", 0]
-    run_train(*flags, *shaping, *head, "--max_steps", 4)
+    run_train(*flags, "--shared_names", "apart", *shaping, *head, "--max_steps", 4)
     rows = run_audit(tmp_path / "run", tmp_path / "out")
     names = sorted({row["label"] for row in rows})
     assert len(names) == 10
@@ -179,7 +179,7 @@ def test_what_passes_trains_from_another_folder(kind, result, flags, faces, tmp_
     shutil.copytree(faces / "val", "folder")
     call(prepare, "--data_path", faces / "train", "--out", "records", "--num_workers", 0)
     sources = ["folder", "records"] if kind == "both" else [kind]
-    run_train(*flags, "--data_path", *sources, "--max_steps", 1)
+    run_train(*flags, "--data_path", *sources, "--max_steps", 1, "--shared_names", "apart")
     threshold = run_audit("run", Path("out"))[5]["cosine"]
     rows = run_audit("run", Path("out"), "--data_path", *sources, "--threshold", threshold)
     kept = {row["path"] for row in rows if float(row["cosine"]) >= float(threshold)}

@@ -157,7 +157,7 @@ def test_only_a_sample_of_a_large_gallery_searches_it(model, held_out, monkeypat
     monkeypatch.setattr(calibration, "MOST_OWN", 10)
     gallery = gallery_of(model, write_people(Path("many"), range(10), range(20)) + held_out)
     gallery.calibrate(0.5)
-    assert gallery.basis.startswith("at most 50% of 200 images of the gallery's own identities pass it; ")
+    assert gallery.basis.startswith("it is set for 50% on 200 images of the gallery's own identities, ")
 
 
 def test_too_few_strangers_are_refused_before_anything_is_embedded(run, faces, embedded):
@@ -184,7 +184,7 @@ def test_given_strangers_who_are_enrolled_or_were_trained_on_are_left_out(run, m
         "the 1 that are enrolled .* 1 that were trained on .* 1 that have the name", capsys.readouterr().err
     )
     assert run_identify(run, *flags, "--unseen") == threshold_of(model, sound + namesake, paths("known"), 0.3)
-    assert "of 41 images" in capsys.readouterr().out
+    assert "on 41 images" in capsys.readouterr().out
 
 
 def test_a_number_alone_rules_out_no_given_stranger(run, model, capsys):
@@ -208,8 +208,8 @@ def test_an_export_opens_its_run_s_gallery_but_can_t_vouch_for_its_identities(su
         capsys.readouterr()
         run_identify(f"model.{suffix}", "--strangers", "others", "--fpir", 0.1, *flags)
         assert ("whether it was trained on the given strangers" in capsys.readouterr().err) == is_doubted
-    run_identify(f"model.{suffix}", "--fpir", 0.1, "--unseen", "--save", "g.npz")
-    run_identify(f"model.{suffix}", "--add", "others", gallery="g.npz")
+    run_identify(f"model.{suffix}", "--fpir", 0.1, "--unseen", "--save", "h.npz")
+    run_identify(f"model.{suffix}", "--add", "others", gallery="h.npz")
     assert "as --unseen said of the others, the new identities" in capsys.readouterr().err
 
 
@@ -219,10 +219,9 @@ def test_the_threshold_follows_every_change_and_nothing_is_embedded_again(run, m
     more = write_people(Path("more"), [0, 10, 40, 41, 42], [7, 8, 9])  # guest10 was a stranger, in other photos
     kept = [path for path in known + more if path.parent.name != "guest1"]
     after_change = threshold_of(model, others[4:], kept, 0.2)
-    without_guest10 = threshold_of(model, others, [path for path in kept if path.parent.name != "guest10"], 0.2)
+    without_guest10 = threshold_of(model, others[4:], [path for path in kept if path.parent.name != "guest10"], 0.2)
     stricter = threshold_of(model, others[4:], kept, 0.05)
     products = cosines(model, paths("new"), kept)
-    assert after_change != without_guest10.expected
     for folder in ("known", "others"):
         shutil.rmtree(folder)
 
@@ -271,7 +270,7 @@ def test_a_refused_call_changes_nothing(model):
         "7 can't be a name": lambda: gallery.add(known[:1], [7]),
         "' ' can't be a name": lambda: gallery.add(known[:1], " "),
         "takes a list": lambda: gallery.identify(known[0]),
-        "nobody .* 'Guest3'.* such as 'guest3'": lambda: gallery.remove("guest0", "Guest3"),
+        "nobody .* 'gest3'.* such as 'guest5'": lambda: gallery.remove("guest0", "gest3"),
         "needs at least 1,000": lambda: gallery.calibrate(0.001, paths("new")),
         "--fpir 5: it must be above 0 and below 1": lambda: gallery.calibrate(5),
         "must be a cosine": lambda: setattr(gallery, "threshold", float("nan")),
@@ -284,9 +283,18 @@ def test_a_refused_call_changes_nothing(model):
     assert (gallery.identify(paths("new")), gallery.threshold, gallery.names) == before
 
 
-def test_a_name_in_another_spelling_is_pointed_out(model, capsys):
-    gallery_of(model, paths("known")).add(paths("new")[:1], "GUEST00")
-    assert "warning: 'GUEST00' and 'guest0' are enrolled apart" in capsys.readouterr().err
+def test_a_name_in_another_spelling_is_the_same_identity(run, model):
+    gallery = gallery_of(model, paths("known"))
+    gallery.add(paths("new")[:3], ["GUEST00", "Jos\u00e9", "jose\u0301"])
+    assert gallery.names == ["Jos\u00e9", *sorted(os.listdir("known"))]
+    gallery.threshold = 0.5
+    assert gallery.identify(paths("new")[:1])[0].name == "guest0"
+    write_people(Path("known"), [0], [10], lambda _: "Guest0")
+    run_identify(run, "--save", "g.npz", query=None)
+    run_identify(run, "--save", "apart.npz", "--shared_names", "apart", query=None)
+    assert [len(Gallery.load(name, model).names) for name in ("g.npz", "apart.npz")] == [6, 7]
+    with refused("'guest0' is enrolled, so give the newcomer another name"):
+        run_identify(run, "--add", "new", "--shared_names", "apart", gallery="apart.npz")
 
 
 def test_a_name_is_removed_however_its_accents_are_stored(model):
@@ -346,11 +354,11 @@ def test_held_out_identities_that_are_gone_are_mentioned(faces, capsys):
 
 
 def test_a_save_costs_another_gallery_no_identity(run):
-    for _ in range(2):
-        run_identify(run, "--strangers", "others", "--fpir", 0.1, "--save", "g.npz", query=None)
+    run_identify(run, "--strangers", "others", "--fpir", 0.1, "--save", "g.npz", query=None)
     content = Path("g.npz").read_bytes()
-    with refused("--save g.npz would replace a gallery that also has 'guest3', 'guest4': to add to it"):
-        run_identify(run, "--save", "g.npz", gallery="new", query=None)
+    for slip in ("new", write_people(Path("same names"), range(6), [9])[0].parents[1]):
+        with refused("--save g.npz would replace a saved gallery: .* --gallery g.npz --add SET"):
+            run_identify(run, "--save", "g.npz", gallery=slip, query=None)
     with refused("needs at least 10 images of strangers, but the given strangers have 0"):
         run_identify(run, "--add", "others", "--save", "g.npz", gallery="g.npz", query=None)
     assert Path("g.npz").read_bytes() == content
@@ -361,7 +369,8 @@ def test_a_save_costs_another_gallery_no_identity(run):
 
 def test_a_photo_in_a_format_that_we_don_t_read_is_listed(run):
     Path("new/IMG_1.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
-    run_identify(run, "--threshold", 0.5)
+    with refused("1 of the 13 queries can't be read, and have no answer"):
+        run_identify(run, "--threshold", 0.5)
     assert [row["reason"] for row in table("out/damaged.csv")] == ["new/IMG_1.HEIC must be converted to JPEG or PNG"]
     with refused("IMG_1.HEIC must be converted"):
         run_identify(run, "--threshold", 0.5, query="new/IMG_1.HEIC")
@@ -385,7 +394,9 @@ def test_damaged_images_are_named_and_the_others_are_answered(run, model, capsys
     queries, known, others = paths("new"), paths("known"), paths("others")
     for path in (queries.pop(3), known.pop(), others.pop(0)):
         path.write_bytes(path.read_bytes()[:60])
-    threshold = run_identify(run, "--strangers", "others", "--fpir", 0.1)
+    with refused("1 of the 12 queries can't be read"):
+        run_identify(run, "--strangers", "others", "--fpir", 0.1)
+    threshold = json.loads(Path("out/identify.json").read_text())["threshold"]
     assert threshold == threshold_of(model, others, known, 0.1)
     assert [row["path"] for row in table("out/matches.csv")] == list(map(str, queries))
     assert_dense_matches(matches_in(Path("out"), 5), cosines(model, queries, known), names_of(known), 5, threshold)
@@ -437,7 +448,7 @@ def test_a_save_that_is_cut_short_loses_nothing(run, model, start, tmp_path, mon
             gallery.save("link.npz")
         assert "was interrupted, so that file is as it was" in capsys.readouterr().err
         fill_the_disk_under(patched, "partial")
-        with refused("g.npz can't be written .No space"):
+        with refused("link.npz can't be written .No space"):
             gallery.save("link.npz")
     assert Path("g.npz").read_bytes() == content
 

@@ -76,7 +76,7 @@ def test_going_back_to_a_set_brings_its_best_back(flags, faces, tmp_path):
     trainer, run = scoring([0, 0.7, 0.9, 0.6, 0.8]), tmp_path / "run"
     run_train(*flags, "--max_steps", 1, trainer=trainer)
     for step, name in [(2, "train"), (3, "val")]:
-        run_train("--resume", run, "--max_steps", step, "--val_path", faces / name, trainer=trainer)
+        run_train("--resume", run, "--max_steps", step, "--val_path", faces / name, "--allow_overlap", trainer=trainer)
     assert best_of(run) == (1, 0.7)
     run_train("--resume", run, "--max_steps", 4, trainer=trainer)
     names = sorted(path.name for path in (run / "checkpoints").iterdir())
@@ -92,7 +92,7 @@ def test_best_follows_the_present_set_although_only_an_unvalidated_step_is_saved
             os.kill(os.getpid(), signal.SIGTERM)
 
     run_train(*flags, "--max_steps", 1, trainer=trainer)
-    run_train("--resume", run, "--max_steps", 2, "--val_path", faces / "train", trainer=trainer)
+    run_train("--resume", run, "--max_steps", 2, "--val_path", faces / "train", "--allow_overlap", trainer=trainer)
     stopping = modified(compute_metrics=trainer.compute_metrics, train_step=train_step)
     with pytest.raises(SystemExit):
         run_train("--resume", run, "--val_path", faces / "val", "--eval_every", 4, trainer=stopping)

@@ -61,7 +61,7 @@ def test_every_tab_has_its_content(flags, faces, tmp_path):
 
 @pytest.mark.parametrize("sets", [["val"], ["val", "train"]])
 def test_the_first_group_says_whether_it_learns(flags, faces, tmp_path, sets):
-    run_train(*flags, "--val_path", *(faces / name for name in sets), "--max_steps", 2)
+    run_train(*flags, "--val_path", *(faces / name for name in sets), "--max_steps", 2, "--allow_overlap")
     events = EventAccumulator(str(tmp_path / "run")).Reload()
     tags = [tag for kind in ("scalars", "images", "histograms") for tag in events.Tags()[kind]]
     first = min(tag.split("/")[0] for tag in tags)

@@ -258,7 +258,7 @@ def test_centres_are_compared_with_features_after_the_neck(flags, faces, tmp_pat
         call(audit, "--checkpoint", run, "--out", tmp_path / f"audit {before}", "--gpus", "cpu", "--num_workers", 0)
         rows = list(csv.DictReader((tmp_path / f"audit {before}/images.csv").read_text().splitlines()))
         grown = ["--pretrained", run, "--keep_centers", "--data_path", faces / "train", faces / "val", "--max_steps", 0]
-        run_train(*flags, *more, *grown, "--out_dir", tmp_path / f"grown {before}")
+        run_train(*flags, *more, *grown, "--shared_names", "apart", "--out_dir", tmp_path / f"grown {before}")
         load_model(tmp_path / f"grown {before}", gpus="cpu")  # which checks that it embeds as it did
         results.append((rows, saved(tmp_path / f"grown {before}")["head/weight"].tolist()))
     assert results[0] == results[1]

@@ -51,6 +51,8 @@ def test_new_classes_start_from_their_images_on_any_nodes(flags, faces, tmp_path
         "--pretrained",
         tmp_path / "run",
         "--keep_centers",
+        "--shared_names",
+        "apart",
         "--max_steps",
         0,
     ]

@@ -2,6 +2,8 @@
 
 import random
 import shutil
+from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -119,6 +121,9 @@ def test_an_identity_is_known_by_its_images_or_its_name(new, kind):
     assert set(held_out.class_names) == set(map(name.format, range(8, 12)))
     with refused("leaves 4 to validate on"):
         run_train(*new, "--hold_out", 5)
+    apart = [*new, "--hold_out", 5, "--shared_names", "apart"]
+    with refused("leaves 4 to validate on") if kind == "renamed" else nullcontext():  # an image is never overruled
+        run_train(*apart, trainer=Untrained)
 
 
 def test_nodes_agree_on_who_is_held_out(first, new, nodes, tmp_path):
@@ -166,7 +171,7 @@ def test_a_resume_never_trains_on_a_held_out_identity(first):
 def test_two_sets_with_the_same_files(new, name):
     write_people("a", range(12))
     write_people("b", range(12), name)
-    trained, held = split_of(*new, "--data_path", "a", "b", "--hold_out", 4)
+    trained, held = split_of(*new, "--data_path", "a", "b", "--hold_out", 4, "--shared_names", "apart")
     assert len(held) == 4
     assert trained == set(range(12)) - held
 
@@ -174,8 +179,11 @@ def test_two_sets_with_the_same_files(new, name):
 @pytest.mark.parametrize("form", ["joined", "packed", "packed twice", "audited", "packed and joined"])
 def test_two_sets_with_other_photos_under_the_same_names(new, form):
     sets = [write_people("a", range(12), "é{}", [0, 1]), write_people("b", range(12), "E\u0301{:02}", [2, 3])]
+    with refused("a and .*b both have the name .*12 names.* --shared_names same .* --shared_names apart"):
+        pack("once", *sets) if "packed" in form else run_train(*new, "--data_path", *sets)
+    new += ["--shared_names", "same"]
     if "packed" in form:
-        sets = [pack("once", *sets)]
+        sets = [pack("once", *sets, flags=new[-2:])]
     if form == "packed twice":
         sets = [pack("twice", "once")]
     if form == "packed and joined":
@@ -184,6 +192,7 @@ def test_two_sets_with_other_photos_under_the_same_names(new, form):
         run_train(*new, "--data_path", *sets, "--out_dir", "run")
         sets = [run_audit("run", "audit")]
     trained, held = split_of(*new, "--data_path", *sets, "--hold_out", 5)
+    assert len(run_train(*new, "--data_path", *sets, trainer=Untrained).datasets.train.class_names) == 12
     assert len(held) == 5
     assert trained == set(range(12)) - held
 
@@ -198,12 +207,18 @@ def test_data_that_has_moved(first):
     assert split_of("--resume", "run", "--data_path", "elsewhere") == first
 
 
-def test_a_validation_set_that_the_weights_have_seen_is_warned_of(first, new, capsys):
+def test_a_validation_set_that_the_weights_have_seen_is_refused(first, new, capsys):
     renamed, other = write_people("renamed", range(16), "n{}"), write_people("other", range(20, 26))
-    scores_of("run", "--val_path", renamed)
-    assert "trained on images of 12 identities of the validation set renamed" in capsys.readouterr().err
-    run_train(*new, "--data_path", other, "--val_path", renamed, "--pretrained", "run", trainer=Untrained)
-    assert "trained on images of 12 identities of the validation set renamed" in "".join(capsys.readouterr())
+    call(export, "--checkpoint", "run", "--out", "model.pt")
+    for attempt in (
+        lambda *more: scores_of("run", "--val_path", renamed, *more),
+        lambda *more: scores_of("model.pt", "--val_path", renamed, *more),
+        lambda *more: run_train(*new, "--data_path", other, "--val_path", renamed, "--pretrained", "run", *more),
+    ):
+        with refused("48 of the 64 queries of the validation set renamed are training images.* --allow_overlap"):
+            attempt()
+        attempt("--allow_overlap")
+        assert "warning: 48 of the 64 queries" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["same folder name", "audited", "packed", "renumbered", "strangers"])
@@ -214,11 +229,11 @@ def test_centres_follow_their_identities(new, kind, capsys):
     sets = {
         "same folder name": lambda: ["old/train", extra],
         "audited": lambda: [run_audit("run", "audit"), extra],
-        "packed": lambda: [pack("packed", extra, "old/train")],
+        "packed": lambda: [pack("packed", extra, "old/train", flags=["--shared_names", "apart"])],
         "renumbered": lambda: [write_people("data", [20, 7, 6, 5, 4, 3, 2, 1, 0], "{place}")],
         "strangers": lambda: [extra],
     }[kind]()
-    new += ["--data_path", *sets, "--pretrained", "run", "--keep_centers", "--max_steps", 0]
+    new += ["--data_path", *sets, "--pretrained", "run", "--keep_centers", "--max_steps", 0, "--shared_names", "apart"]
     data = run_train(*new, trainer=Untrained).datasets.train
     assert f"centres:    {0 if kind == 'strangers' else 8} kept" in capsys.readouterr().out
     run_train(*new)
@@ -247,6 +262,8 @@ class Walk:
     def __init__(self, seed, faces):
         self.draw, self.count, self.people = random.Random(seed), 0, 0
         self.flags = [*small_run(faces, "unused"), "--max_steps", 1, "--gpus", "cpu", "--batch_size", 4]
+        self.flags += ["--shared_names", "apart"]  # its sets number their people anew, so only the images tell
+        self.scored = Counter()
         self.sets, self.seen, self.data_of, self.checked = [], {}, {}, 0
         self.collect()
 
@@ -269,7 +286,7 @@ class Walk:
         self.people += 3
 
     def pack(self):
-        self.sets.append(pack(self.name(), *self.some_sets()))
+        self.sets.append(pack(self.name(), *self.some_sets(), flags=["--shared_names", "apart"]))
 
     def audit(self):
         run = self.draw.choice(list(self.seen))
@@ -295,8 +312,19 @@ class Walk:
             self.data_of[run] = sets
         except UserError as error:
             assert "--hold_out" in str(error)
-            names = {str(name) for each in sets for name in open_training_set(each).class_names}
-            assert len(unseen) < 6 or any("x" in name for name in names)  # n0x may be the same name for another
+            assert len(unseen) < 6
+
+    def score(self):
+        """With a run or its export, on any set and on the newest. All of a person's images go together here."""
+        run = self.draw.choice(list(self.seen))
+        model = self.draw.choice([run, run / "model.pt"])
+        if model != run:
+            call(export, "--checkpoint", run, "--out", model)
+        for data in (self.draw.choice(self.sets), self.sets[-1]):
+            is_seen = bool(people_in(open_training_set(data)) & self.seen[run])
+            with refused("are training images") if is_seen else nullcontext():
+                assert scores_of(model, "--val_path", data)["queries"]
+            self.scored[is_seen] += 1
 
     def resume(self):
         run = self.draw.choice(list(self.seen))
@@ -319,11 +347,14 @@ class Walk:
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_random_walk_never_holds_out_an_identity_that_was_seen(seed, faces):
+def test_a_random_walk_never_holds_out_or_scores_an_identity_that_was_seen(seed, faces):
     walk = Walk(seed, faces)
     walk.train()
     moves = [walk.collect, walk.grow, walk.pack, walk.audit, walk.move, walk.resume] * 2
     for move in walk.draw.sample(moves, len(moves)):
         move()
         walk.train()
+        walk.score()
     assert walk.checked >= 5
+    assert walk.scored[True]
+    assert walk.scored[False]

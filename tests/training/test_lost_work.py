@@ -213,7 +213,18 @@ def test_names_that_are_not_utf_8(flags, faces, tmp_path, capfd, in_full):
         run_train(*flags, "--out_dir", tmp_path / odd)
     (root / "person00/0.png").rename(root / f"person00/{odd}.png")
     (root / "person00").rename(root / odd)
-    run_train(*flags, "--data_path", root, "--val_path", root, "--val_path", faces / "val", "--max_steps", 1)
+    run_train(
+        *flags,
+        "--allow_overlap",
+        "--data_path",
+        root,
+        "--val_path",
+        root,
+        "--val_path",
+        faces / "val",
+        "--max_steps",
+        1,
+    )
     run_train("--resume", run, "--max_steps", 2)
     call(embed, "--checkpoint", run, "--data_path", root, "--out", tmp_path / "out.npz", "--num_workers", 0)
     assert series(run, "step") == [0, 1, 2]

@@ -50,7 +50,7 @@ def registered(monkeypatch):
 
 @pytest.fixture
 def flags(flags, animals):
-    return [*flags, *conditioned_flags(animals)]
+    return [*flags, *conditioned_flags(animals), "--allow_overlap"]  # some of these tests swap the two sets
 
 
 @pytest.fixture(scope="module")

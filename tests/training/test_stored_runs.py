@@ -17,6 +17,7 @@ from helpers import (
     series,
     speck,
     write_identities,
+    write_muddled_specks,
     write_specks,
 )
 from torch.nn import BatchNorm1d
@@ -124,6 +125,29 @@ def test_one_whose_tables_are_now_refused_resumes_with_descriptions(run, people,
     assert series(run) == pytest.approx([line["train/loss"] for line in stored], rel=1e-3)
 
 
+@pytest.mark.parametrize("name", ["format-3-muddled"])
+def test_one_on_sets_that_are_now_read_otherwise_keeps_its_classes_and_its_validation(run, tmp_path, capsys):
+    sets, stored, classes = write_muddled_specks(tmp_path / "sets"), metrics(run), (run / "classes.jsonl").read_text()
+    assert all(name in classes for name in ("one/N1", "two/N1", "animals.csv/1", "lines.txt/1"))
+    (run / "run.json").write_text((run / "run.json").read_text().replace("/tmp/sets", str(tmp_path / "sets")))
+    shutil.rmtree(checkpoint_path(run, 4))
+    for step in (3, 4):
+        run_train("--resume", run, "--max_steps", step)
+    assert (run / "classes.jsonl").read_text() == classes
+    assert held_out("--resume", run) == ["one/#recycle", "one/ada"]
+    assert series(run) == pytest.approx([line["train/loss"] for line in stored], rel=1e-3)
+    for tag in ("val/hold_out/map", "val/one/map"):
+        assert series(run, tag)[-1] == pytest.approx(stored[-1][tag], abs=2e-3)
+    assert "are training images" in capsys.readouterr().err
+    assert scores_of(run, "--allow_overlap")["one"]["map"] == pytest.approx(stored[-1]["val/one/map"], abs=2e-3)
+    for step, has_pictures in ((2, True), (4, False)):
+        stored = torch.load(checkpoint_path(run, step) / "identities.pt")
+        assert any(each["thumbnails"] for each in (*stored["trained"], stored["held_out"])) == has_pictures
+    for attempt in (lambda: scores_of(run), lambda: run_train("--resume", run, "--val_path", sets[1])):
+        with refused("are training images"):
+            attempt()
+
+
 @pytest.mark.parametrize("name", ["format-1", "format-2"])
 def test_one_without_a_hold_out_gets_none_of_its_own_classes(run, faces, tmp_path):
     new = ["--pretrained", run, "--backbone", "speck", "--image_size", 8, "--feature_dim", 4, "--gpus", "cpu"]
@@ -143,7 +167,7 @@ def test_what_an_older_run_can_no_longer_know_is_said(run, people, tmp_path, cap
     new = ["--pretrained", run, "--backbone", "speck", "--image_size", 8, "--feature_dim", 4, "--gpus", "cpu"]
     assert held_out(*new, "--data_path", people, "--hold_out", 3, "--batch_size", 8) == HELD_OUT
     said = capsys.readouterr().err
-    assert "gone no longer has them, so --hold_out can't avoid them under other names" in said
+    assert "gone no longer has them, so they can't be recognised under other names" in said
     assert f"parent, from which {run} started, is not there" in said
 
 

@@ -176,7 +176,7 @@ def test_nodes_that_disagree_are_told_before_step_1(flags, nodes, faces, tmp_pat
         (["--lr", 0.5], "--lr is 0.0001 on node 0, but 0.5 on node 1"),
         (["--data_path", faces / "val"], "the number of images is 96 on node 0, but 20 on node 1"),
     ]:
-        nodes(flags, flags + other, status=1)
+        nodes([*flags, "--allow_overlap"], [*flags, "--allow_overlap", *other], status=1)
         assert (tmp_path / "log").read_text().count(f"error: the nodes disagree: {message}") == 2
     assert not (tmp_path / "run").exists()
 

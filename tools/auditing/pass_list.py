@@ -5,19 +5,19 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import redirect_stderr
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from data import Labelled, open_training_set
+from data import Labelled, open_training_set, reading
 from data.columns import CAMERAS
 from data.formats.joined import manifest_of
 from data.formats.recordio import Records, side_files
 from data.images import ImageFiles
-from data.shaping import ChosenImages, encoded_image, innermost, parts_of, with_classes
+from data.shaping import encoded_image, innermost, parts_of, with_classes, with_images
+from tools.outputs import write_outputs
 from tools.packing.output import unfinished, write_set
-from tools.spreadsheet import Row, write_csv
+from tools.spreadsheet import Row, csv_of
 from utils.errors import UserError
 from utils.files import write_durably
 from utils.messages import note
@@ -28,8 +28,7 @@ SETS = manifest_of(Path(TABLE)).name
 
 def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], out: Path) -> Path:
     """Writes the images at the ascending `indices` as a set, and gives the path to train on."""
-    images = ChosenImages(data.images, indices)
-    passed = replace(data, images=images, labels=data.labels[indices], columns=data.columns.rows(indices))
+    passed = with_images(data, indices)
     if others := [title for title in data.columns if title != CAMERAS]:
         note(f"the list of images that pass leaves out the columns {', '.join(others)}")
     passed = with_classes(passed, np.bincount(passed.labels, minlength=len(data.class_names)) > 0)
@@ -37,13 +36,13 @@ def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], 
     parts = parts_of(data.images)
     if all(isinstance(part, ImageFiles) for part in parts):
         (out / SETS).unlink(missing_ok=True)  # of a list that has been deleted
-        write_csv(out / TABLE, _rows(passed))
+        sets = {out / SETS: json.dumps({"format": 1, "sets": passed.set_names}).encode()} if passed.set_names else {}
+        write_outputs({**sets, out / TABLE: csv_of(_rows(passed))})
         if _reads_back(out / TABLE, passed):
-            if passed.set_names:
-                write_durably(out / SETS, [json.dumps({"format": 1, "sets": passed.set_names}).encode()])
             return out / TABLE
-        (out / TABLE).unlink()
-        note("a table would change some of these names, as it does 'NA', so the images that pass are packed instead")
+        for path in (out / TABLE, *sets):
+            path.unlink()
+        note("a table would not read back as it is, as with the name 'NA', so the images that pass are packed instead")
     elif len(parts) == 1 and isinstance(parts[0], Records):
         offsets = [innermost(data.images, int(index))[1] for index in indices]
         _select_records(Path(parts[0].path), parts[0].offsets[offsets], out / FOLDER)
@@ -64,7 +63,7 @@ def _rows(passed: Labelled) -> Iterator[Row]:
 def _reads_back(table: Path, passed: Labelled) -> bool:
     """Whether the table reads back unchanged. The reader drops labels such as NA, joins 7 with 7.0, and more."""
     try:
-        with redirect_stderr(io.StringIO()):
+        with redirect_stderr(io.StringIO()), reading(shared_names="apart"):
             read = open_training_set(table)
     except UserError:
         return False

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from data import Labelled
 from data.shaping import box_of, has_boxes
 from tools import page
-from tools.spreadsheet import Row, as_text, write_csv
+from tools.outputs import Content
+from tools.spreadsheet import Row, as_text, csv_of
 
 from .features import Features
 from .scores import ImageScores, Mixed, Pair
@@ -48,9 +48,11 @@ class Findings:
         return rows[np.argsort(-self.scores.cosine[rows], kind="stable")]
 
 
-def write_tables(findings: Findings, out: Path) -> None:
-    for name, rows in ((IMAGES, _image_rows), (CLASSES, _class_rows), (NOT_AUDITED, _not_audited)):
-        write_csv(out / name, ([as_text(cell) for cell in row] for row in rows(findings)))
+def results(found: Findings, summary: list[str]) -> dict[str, Content]:
+    """The files' contents by their names."""
+    tables = {IMAGES: _image_rows(found), CLASSES: _class_rows(found), NOT_AUDITED: _not_audited(found)}
+    files = {name: csv_of([as_text(cell) for cell in row] for row in rows) for name, rows in tables.items()}
+    return files | {page.PAGE: _page(found, summary)}
 
 
 def _image_rows(found: Findings) -> Iterator[Row]:
@@ -85,7 +87,7 @@ def _not_audited(found: Findings) -> Iterator[Row]:
     yield from (row(int(index), "the run does not know its class") for index in found.unknown)
 
 
-def write_page(found: Findings, summary: list[str], out: Path) -> None:
+def _page(found: Findings, summary: list[str]) -> bytes:
     order = found.scores.worst_first()
     # Ranks that grow by a constant factor, because mistakes usually end within the first few percent.
     later = np.unique(np.geomspace(WORST_IMAGES, max(WORST_IMAGES, len(order) // 2), SAMPLES).astype(int))
@@ -104,7 +106,7 @@ def write_page(found: Findings, summary: list[str], out: Path) -> None:
         "Classes that are probably one identity": page.table(("Cosine", "One class", "The other"), pairs),
         "Classes that probably hold several": page.table(("Cosine", "Class", "Larger group", "Smaller group"), mixed),
     }
-    page.write_page(out, "Label audit", summary, sections)
+    return page.page_of("Label audit", summary, sections)
 
 
 def _images(found: Findings, order: np.ndarray, ranks: Iterable[int]) -> Iterator[list[str]]:

@@ -1,7 +1,7 @@
 """What a run has scored, and which runs differ only in their seed."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from utils.messages import note, warn
 _BOOKKEEPING = {
     "seed", "out_dir", "resume", "recipe", "recipe_values", "format_version", "log_every", "save_every",
     "keep_checkpoints", "profile", "rebuild_index", "num_workers", "worker_start", "gpus", "max_steps",
+    "shared_names", "allow_overlap", "lenient_reading",
 }  # fmt: skip
+CONTENTS = ("code", "data", "weights")  # checksums of what may change under one name
 Scores = dict[str, float | None]  # by their tags without val/
 
 
@@ -64,6 +66,9 @@ def _read_run(folder: Path) -> Run | None:
     options = {name: value for name, value in options.items() if name not in _BOOKKEEPING}
     starts = record["starts"]
     facts = {"devices": nodes * devices, "step": last["step"], "earlier": _earlier(starts), "code": _code(starts)}
+    stored = last["files"].get("identities.pt")  # it stands for the data, where a run's starts don't record that
+    facts["data"] = _in_turn(start.get("data") for start in starts) or (stored and f"{stored:08x}")
+    facts["weights"] = _in_turn(start.get("weights") for start in starts)
     # A trainer's own flag may have one of these names.
     options = {f"own_{name}" if name in (*facts, "runs") else name: value for name, value in options.items()} | facts
     logged = {line["step"]: line for line in read_metrics(folder) if any(tag.startswith("val/") for tag in line)}
@@ -96,7 +101,11 @@ def _code(starts: list[dict[str, Any]]) -> str | None:
     for start in starts:
         parts = [part for each in start["checkouts"] for part in ((each["commit"] or "")[:7], each["changes"])]
         versions.append(" ".join(filter(None, [*parts, *start.get("copies", {}).values()])))
-    return ", then ".join(dict.fromkeys(versions)) or None
+    return _in_turn(versions)
+
+
+def _in_turn(versions: Iterable[str | None]) -> str | None:
+    return ", then ".join(dict.fromkeys(filter(None, versions))) or None
 
 
 def grouped(runs: Sequence[Run], ignored: Collection[str]) -> list[list[Run]]:

@@ -1,14 +1,16 @@
 """Embed every image of a folder or a table with a trained run, an ONNX file or a file of weights."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from data import open_images
 from data.boxes import CroppedImages
 from tools.loading.model import model_from_flags, model_parser
-from tools.outputs import output_file, require_no_other_kind, require_output_file
+from tools.outputs import require_no_other_kind, require_output_file, write_outputs
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -26,9 +28,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     embeddings, _ = model.embedder.whole_set(images, columns)  # [N, D]
     files = images.photos if isinstance(images, CroppedImages) else images
     paths = np.fromiter(files.paths, f"U{max(map(len, files.paths))}", len(files))
-    with output_file(args.out) as file:
-        if isinstance(images, CroppedImages):
-            np.savez(file, paths=paths, embeddings=embeddings.numpy(), boxes=images.boxes)
-        else:
-            np.savez(file, paths=paths, embeddings=embeddings.numpy())
+    arrays: dict[str, Any] = {"paths": paths, "embeddings": embeddings.numpy()}
+    if isinstance(images, CroppedImages):
+        arrays["boxes"] = images.boxes
+    write_outputs({args.out: partial(np.savez, **arrays)})
     print(f"wrote {len(images):,} embeddings of {embeddings.shape[1]} features to {args.out}")

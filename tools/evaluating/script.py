@@ -4,22 +4,23 @@ import argparse
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import data
+from data.formats.recognize import is_recordio
 from tools.evaluating.reranking import MOST_NEIGHBOURS, Reranking
 from tools.loading.model import model_from_flags, model_parser
 from tools.loading.run import held_out_set
-from tools.outputs import output_file, require_no_other_kind, require_output_file, write_output
-from utils.checkpoint.history import stored_history
-from utils.checkpoint.run_folder import read_class_names, read_options
+from tools.outputs import Content, require_no_other_kind, require_output_file, write_outputs
+from utils.checkpoint.run_folder import read_options
 from utils.checkpoint.trained import RunOptions
 from utils.datasets import HELD_OUT, open_validation_sets
 from utils.errors import UserError
 from utils.evaluation.pictures import draw_curves
 from utils.evaluation.validation import Result, validate
-from utils.messages import warn
-from utils.options import SHARE, Limit
+from utils.options import OVERLAP_HELP, SHARE, Limit
 
 PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".pdf": "PDF"}
 
@@ -44,25 +45,19 @@ def open_sets(args: argparse.Namespace, run: RunOptions | None) -> tuple[dict[st
             if not os.path.exists(path):
                 raise UserError(f"{path}, which {source} validates on, is not there: name its place with {flag}")
     sets: dict[str, data.ValidationSet] = {HELD_OUT: held_out_set(Path(source), run, data_paths)} if data_paths else {}
-    sets |= open_validation_sets(val_paths, class_depth)
+    with nullcontext() if paths else run.reading():
+        sets |= open_validation_sets(val_paths, class_depth)
     return sets or {"builtin": data.builtin_validation_set()}, [*data_paths, *val_paths]
 
 
 def moved(path: str, then: list[str], now: list[str]) -> str:
-    """A validation set that lay inside the data has moved with it."""
+    """A validation set that lay inside the data has moved with it, but packing leaves it behind."""
     for old, new in zip(then, now, strict=False):
         if Path(path).is_relative_to(old):
-            return str(new / Path(path).relative_to(old))
+            place = new / Path(path).relative_to(old)
+            is_left_behind = is_recordio(Path(new)) and (is_recordio(place) or not place.exists())
+            return path if is_left_behind else str(place)
     return path
-
-
-def warn_of_trained_identities(path: Path, sets: dict[str, data.ValidationSet]) -> None:
-    checkpoint, history = stored_history(path)
-    names = read_class_names(checkpoint.run) if (checkpoint.run / "classes.jsonl").exists() else []
-    trained = history.trained if history else []
-    for named in sets.items():
-        for warning in [*data.identity_warnings(names, *named), *data.seen_warnings(trained, *named)]:
-            warn(warning)
 
 
 def require_outputs(args: argparse.Namespace, paths: list[str], sets: Iterable[data.ValidationSet] = ()) -> None:
@@ -124,6 +119,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the scores here; several sets go by name")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ROC and CMC curves: .png, .jpg or .pdf")
     parser.add_argument("--rebuild_index", action="store_true", help="scan the sets anew, and not from the cache")
+    parser.add_argument("--allow_overlap", action="store_true", help=OVERLAP_HELP)
+    parser.add_shared_names()
     args = parser.parse(argv)
     rerank = reranking_of(args)
     require_outputs(args, args.val_path or [])
@@ -131,11 +128,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--plot {args.plot}: end the name in .png, .jpg or .pdf")
 
     model = model_from_flags(args)
-    with data.rebuilding_indices(args.rebuild_index):
+    with data.reading(rebuild_index=args.rebuild_index, shared_names=args.shared_names):
         sets, paths = open_sets(args, model.run)
     require_outputs(args, paths, sets.values())  # again, now that the run's own sets are known
-    if model.run and args.val_path:
-        warn_of_trained_identities(Path(args.checkpoint), sets)
+    if paths:
+        data.require_unseen(sets, model.trained, args.allow_overlap, args.shared_names)
     if rerank and not any(isinstance(each, data.Labelled | data.QueryGallery) for each in sets.values()):
         raise UserError("--rerank reorders a gallery, and lists of pairs have none: drop it")
     for each in sets.values():
@@ -144,10 +141,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     for result in results:
         print(result, *thresholds(result), sep="\n    ")
 
+    files: dict[Path, Content] = {}
     if args.json:
         by_name = {result.name: {"protocol": result.protocol, **result.scores} for result in results}
         scores = by_name if len(results) > 1 else by_name[results[0].name]
-        write_output(args.json, json.dumps(scores, indent=2).encode() + b"\n")
+        files[args.json] = json.dumps(scores, indent=2).encode() + b"\n"
     if args.plot:
-        with output_file(args.plot) as file:
-            draw_curves(results).save(file, PICTURES[args.plot.suffix.lower()])
+        files[args.plot] = partial(draw_curves(results).save, format=PICTURES[args.plot.suffix.lower()])
+    write_outputs(files)

@@ -2,6 +2,7 @@
 
 import io
 from argparse import Namespace
+from base64 import b64encode
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -23,15 +24,16 @@ from tools.exporting.onnx_export import (
     unreachable,
 )
 from tools.loading.run import load_backbone
-from tools.outputs import require_output_file, write_output
-from utils.checkpoint.history import History, stored_history
+from tools.outputs import require_output_file, write_outputs
+from utils.checkpoint.history import stored_history, trained_identities
 from utils.checkpoint.trained import RunOptions
 from utils.errors import UserError
 from utils.messages import note
 from utils.options import Parser
+from utils.outputs import record_in
 from utils.user_code import add_code_flag, import_code
 
-EXPORTED_IMAGES = 4  # of each identity, whose checksums a state dict holds
+MOST_IN_ONNX = 2**16  # checksums of training images
 TOLERANCE = 1e-4  # of each feature vector's difference, relative to its length
 Network = Callable[[Tensor, dict[str, Tensor]], Tensor]  # from normalised images and further inputs to features
 Exported = tuple[bytes, Network]  # the file, and the model that those bytes load as
@@ -57,13 +59,16 @@ def preprocessing(backbone: Backbone, options: RunOptions) -> dict[str, object]:
     }
 
 
-def as_onnx(backbone: Backbone, options: RunOptions, opset: int) -> Exported:
+def as_onnx(backbone: Backbone, options: RunOptions, trained_on: np.ndarray, opset: int) -> Exported:
     try:
         import onnxruntime
         import onnxscript  # noqa: F401  (torch.onnx needs it)
     except ImportError:
         raise UserError("ONNX needs optional packages: pip install onnx onnxscript onnxruntime") from None
-    content = onnx_file(backbone, options.size, opset, preprocessing(backbone, options))
+    about, sample = preprocessing(backbone, options), trained_on[:MOST_IN_ONNX].astype("<i8")  # the lowest are random
+    if len(sample):
+        about["trained_on"] = {"checksums": b64encode(sample.data).decode(), "share": len(sample) / len(trained_on)}
+    content = onnx_file(backbone, options.size, opset, about)
     try:
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no other base
@@ -77,15 +82,15 @@ def as_onnx(backbone: Backbone, options: RunOptions, opset: int) -> Exported:
     return content, run
 
 
-def as_state_dict(backbone: Backbone, options: RunOptions, history: History | None) -> Exported:
+def as_state_dict(backbone: Backbone, options: RunOptions, trained_on: np.ndarray) -> Exported:
     state = OrderedDict(backbone.state_dict())
     # For evaluate.py. `load_state_dict` looks only for its own layers' names there, so it stays a plain state dict.
     about = {name: getattr(options, name) for name in ("backbone", "backbone_args", "feature_dim")}
     about |= preprocessing(backbone, options)
     probe = Probe.of(backbone, options.size)
     about["probe"] = asdict(probe)
-    if history:
-        about["trained_on"] = some_checksums(history)  # for the --hold_out of a run that starts from this file
+    if len(trained_on):
+        about["trained_on"] = torch.from_numpy(trained_on)
     state._metadata = {"shardhead": about}  # type: ignore[attr-defined]
     file = io.BytesIO()
     torch.save(state, file)
@@ -95,14 +100,18 @@ def as_state_dict(backbone: Backbone, options: RunOptions, history: History | No
     return file.getvalue(), partial(features_of, loaded)
 
 
-def some_checksums(history: History) -> Tensor:
-    """A few checksums of each identity's images. A model that is shipped names nobody."""
-    chosen = []
-    for each in history.trained:
-        order = np.argsort(each.labels, kind="stable")
-        labels = each.labels[order]
-        chosen.append(each.checksums[order[np.arange(len(labels)) - labels.searchsorted(labels) < EXPORTED_IMAGES]])
-    return torch.from_numpy(np.concatenate(chosen)).unique()
+def trained_images(source: str) -> np.ndarray:
+    """The checksums, ascending, by which a score or a --hold_out avoids them. A model that is shipped names nobody."""
+    return np.unique(
+        np.concatenate([np.zeros(0, np.int64), *(each.checksums for each in trained_identities(source) or [])])
+    )
+
+
+def first_weights(source: Path) -> list[Path]:
+    """Where the run's --pretrained may be: from this folder, and from the one that the run began in."""
+    checkpoint = stored_history(source)[0]
+    folders = ["", *(start["working_folder"] for start in record_in(checkpoint.run / "run.json").get("starts", []))]
+    return [Path(folder, checkpoint.manifest["options"]["pretrained"] or "none") for folder in folders]
 
 
 @torch.no_grad()
@@ -142,7 +151,8 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
-    require_output_file("--out", args.out, [args.checkpoint, *(args.code or [])])
+    inputs = [args.checkpoint, *(args.code or []), *first_weights(Path(args.checkpoint))]
+    require_output_file("--out", args.out, inputs)
     import_code(args.code)
 
     backbone, options = load_backbone(args.checkpoint, name=args.backbone)
@@ -156,14 +166,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--for insightface: {cause}; leave --for out")
     shipped = for_insightface(backbone) if args.package else backbone
     if args.out.suffix == ".onnx":
-        content, exported = as_onnx(shipped, options, args.opset or DEFAULT_OPSET)
+        content, exported = as_onnx(shipped, options, trained_images(args.checkpoint), args.opset or DEFAULT_OPSET)
     else:
-        content, exported = as_state_dict(shipped, options, stored_history(Path(args.checkpoint))[1])
+        content, exported = as_state_dict(shipped, options, trained_images(args.checkpoint))
     difference = largest_difference(backbone, exported, shipped.normalize, options.size)
     if not difference <= TOLERANCE:
         way_out = "try another --opset" if args.opset else "export a .pt instead"
         raise UserError(f"{args.out} was not written: it differs from PyTorch by {difference:.1e}; {way_out}")
-    write_output(args.out, content)
+    write_outputs({args.out: content}, inputs)
     print(f"wrote {args.out}; it matches PyTorch to {difference:.1e}")
     if args.package and options.mirror:
         note("this run's scores add each mirror image's features, and the insightface package does not")

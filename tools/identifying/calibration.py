@@ -2,21 +2,19 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from data import Comparison, DamagedImages, Identities, Labelled
-from data.holding_out import seen_classes
-from data.identities import linked_classes, own_names
+from data import DamagedImages, Identities, Labelled
+from data.identities import compare, groups_of, loosely, own_names
+from data.reading import READING
 from data.sets import Names
 from tools.loading.model import Model
 from tools.loading.run import held_out_set
 from tools.search import ClassSearch
-from utils.checkpoint.history import trained_identities
 from utils.errors import UserError
 from utils.evaluation.open_set import strangers_needed, threshold_at
 from utils.messages import note, warn
@@ -26,8 +24,9 @@ from .rows import Rows
 GIVEN, HELD_OUT, OWN = "the given strangers", "the run's held-out identities", "the gallery's own identities"
 MOST_OWN = 50_000  # images, or 100 times those that the rate needs if that is more; each searches the whole gallery
 FEW = 10  # images above the threshold, or identities; with fewer, chance has a large part in it
-_ENROLLED, _TRAINED = "are enrolled", "were trained on"
-_NAMESAKES, _TWINS = "have the name of one that was trained on", "share an image with another"
+RESAMPLES = 4000
+_ENROLLED, _REMOVED, _TRAINED = "are enrolled", "were removed", "were trained on"
+_NAMESAKES, _TWINS = "have the name or number of one that was trained on", "are one identity with another"
 _NONE_HELD_OUT = "the model has no held-out identities"
 _UNKNOWN = f"the model does not say whether it was trained on {OWN}"
 
@@ -35,13 +34,14 @@ _UNKNOWN = f"the model does not say whether it was trained on {OWN}"
 class Threshold(NamedTuple):
     cosine: float
     basis: str  # where it comes from, in words
+    fpir_range: list[float] | None = None  # the least and the most that the real rate is likely to be
 
 
 class _Choice(NamedTuple):
     source: str
     data: Labelled
     left_out: dict[str, np.ndarray]  # by the reason, [C] which identities
-    doubtful: np.ndarray | None = None  # [C] which have only the number of an enrolled or a trained one
+    doubtful: np.ndarray | None = None  # [C] which have only the number of an enrolled one
     why_not_held_out: str = ""  # if the gallery's own identities serve instead
 
     def usable(self) -> np.ndarray:
@@ -67,14 +67,21 @@ class Calibration:
     unseen: bool = False  # the user says that training never saw these identities, whatever their names suggest
     are_given: bool = False  # otherwise the strangers are the held-out identities
     strangers: Labelled | Rows | None = field(default=None, repr=False)  # Rows once they are embedded
+    removed: list[Identities] = field(default_factory=list, repr=False)  # they must not come back as strangers
+
+    def forget(self, removed: Identities) -> None:
+        self.removed.append(removed)
+        if isinstance(self.strangers, Rows):
+            data = self.strangers.labelled()
+            self.strangers = self.strangers.chosen(~np.any(compare(data, [removed]), axis=0)[data.labels])
 
     def threshold(self, gallery: Labelled, rows: Rows, search: ClassSearch) -> Threshold:
         """The cosine that at most `fpir` of the strangers pass. `gallery` labels `rows` by the search's classes."""
         assert self.fpir is not None
         choice = self.choose(gallery)
         self._print_caveats(choice)
-        if choice.source != OWN and isinstance(self.strangers, Labelled):
-            self.strangers = self._embedded(choice)
+        if isinstance(self.strangers, Labelled):  # even too few are stored, so that the removed are never read again
+            self.strangers = self._embedded(gallery)
             choice = self.choose(gallery)  # without the damaged images
         indices, needed = choice.usable(), strangers_needed(self.fpir)
         if choice.source == OWN:
@@ -90,8 +97,8 @@ class Calibration:
         if len(indices) < FEW * needed or identities < FEW:
             few = sample if identities >= FEW else f"{identities} identities"
             warn(
-                f"the threshold rests on only {few}, so the real share of strangers who get a name may be twice "
-                f"--fpir or more; give {FEW * needed:,} images of many identities as --strangers"
+                f"the threshold rests on only {few}, so the real share of strangers who get a name may be far "
+                f"from --fpir; give {FEW * needed:,} images of many identities as --strangers"
             )
         threshold, first = threshold_at(cosines[:, 0], self.fpir), int(cosines.argmax())
         nearest = (
@@ -101,7 +108,13 @@ class Calibration:
         if doubt := _why_too_high(threshold, rows.vectors, gallery.labels):
             cause = "either the model is weak here, or some strangers are enrolled under other names"
             warn(f"{doubt}, so {cause}; {nearest}; if that is one identity, pass --strangers without it")
-        return Threshold(threshold, f"at most {100 * self.fpir:g}% of {sample} pass it; {nearest}")
+        passes = (cosines[:, 0] > threshold).numpy()
+        low, high = likely_range(passes, choice.data.labels[indices])
+        estimate = (
+            f"it is set for {100 * self.fpir:g}% on {sample}, which show {identities:,} identities, so the real share "
+            f"of strangers who get a name is likely from {100 * low:.2g}% to {100 * high:.3g}%"
+        )
+        return Threshold(threshold, f"{estimate}; {nearest}", [low, high])
 
     def choose(self, gallery: Labelled) -> _Choice:
         """The first source with enough strangers. It embeds nothing, so a refusal comes before that long work."""
@@ -141,12 +154,16 @@ class Calibration:
             held_out.class_names = Names.pack(own_names(held_out.class_names, held_out.set_names))
             self.strangers = held_out
         data = self.strangers.labelled() if isinstance(self.strangers, Rows) else self.strangers
-        enrolled, like_enrolled = seen_classes(data, [Identities.of(gallery)])
+        shared_names = READING.get().shared_names if source == GIVEN else "same"  # other sets share numbers by chance
+        by_image, by_name, doubtful = compare(data, [Identities.of(gallery)], shared_names)
+        enrolled = by_image | by_name
+        left_out = {_ENROLLED: enrolled, _REMOVED: np.any(compare(data, self.removed), axis=0) & ~enrolled}
         if source == HELD_OUT:
-            return _Choice(source, data, {_ENROLLED: enrolled | like_enrolled})
-        trained, namesakes, like_trained = self._trained_on(data)
-        left_out = {_ENROLLED: enrolled & ~(trained | namesakes), _TRAINED: trained, _NAMESAKES: namesakes}
-        return _Choice(source, data, left_out, (like_enrolled | like_trained) & ~(enrolled | trained | namesakes))
+            return _Choice(source, data, left_out)
+        trained = self._trained_on(data)
+        is_trained = trained[_TRAINED] | trained[_NAMESAKES]
+        left_out = {reason: which & ~is_trained for reason, which in left_out.items()} | trained
+        return _Choice(source, data, left_out, doubtful & ~is_trained)
 
     def _own(self, gallery: Labelled) -> _Choice | str:
         """The gallery's own identities as strangers to each other; or a phrase for why they can't serve."""
@@ -154,24 +171,16 @@ class Calibration:
             return "the gallery has only one identity"
         if not self._knows_trained_identities():
             return _UNKNOWN
-        trained, namesakes, like_trained = self._trained_on(gallery)
-        groups = linked_classes(gallery)
-        twins = (np.bincount(groups)[groups] > 1) & ~(trained | namesakes | like_trained)
-        return _Choice(OWN, gallery, {_TRAINED: trained, _NAMESAKES: namesakes | like_trained, _TWINS: twins})
+        trained, groups = self._trained_on(gallery), groups_of(gallery, loosely(gallery.class_names))
+        twins = (np.bincount(groups)[groups] > 1) & ~(trained[_TRAINED] | trained[_NAMESAKES])
+        return _Choice(OWN, gallery, trained | {_TWINS: twins})
 
-    def _trained_on(self, data: Labelled) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Three masks [C]: the classes with a trained image, with only a trained name, and with only such a number."""
-        images, names, numbers = np.zeros((3, len(data.class_names)), bool)
-        for known in self._trained:
-            comparison = Comparison(data, known)
-            images |= comparison.sharing
-            if not self.unseen:
-                maybe, same_number = comparison.doubts()
-                names, numbers = names | maybe, numbers | same_number
-        return images, names & ~images, numbers & ~(images | names)
+    def _trained_on(self, data: Labelled) -> dict[str, np.ndarray]:
+        by_image, by_name, in_doubt = compare(data, self.model.trained, "apart" if self.unseen else None)
+        return {_TRAINED: by_image, _NAMESAKES: by_name | in_doubt}
 
     def _knows_trained_identities(self) -> bool:
-        return self.unseen or any(len(each.names.text) for each in self._trained)
+        return self.unseen or any(len(each.names.text) for each in self.model.trained)
 
     def _print_caveats(self, choice: _Choice) -> None:
         if choice.source == OWN and self.strangers is None and choice.why_not_held_out != _NONE_HELD_OUT:
@@ -182,20 +191,31 @@ class Calibration:
             cause = f"the model does not say whether it was trained on {GIVEN}, which would make the threshold too low"
             warn(f"{cause}: if it was, give other --strangers, and if it was not, pass --unseen")
         if choice.doubtful is not None and choice.doubtful.any():
-            cause = f"{choice.doubtful.sum():,} of {GIVEN} have the number of an enrolled or a trained identity"
-            warn(f"{cause}, but none of its images, so they are taken for others; if they are not, take them out")
+            cause = f"{choice.doubtful.sum():,} of {GIVEN} have the number of an enrolled identity"
+            warn(f"{cause}, but none of its images, so they are taken for others; if not, pass --shared_names same")
 
-    @cached_property
-    def _trained(self) -> list[Identities]:
-        path = self.model.checkpoint
-        return [] if path.lower().endswith(".onnx") else trained_identities(path) or []
-
-    def _embedded(self, choice: _Choice) -> Rows:
-        """Embeds the usable strangers, and also the enrolled ones, who become strangers if they are removed."""
-        data = choice.data
-        wanted = np.union1d(choice.usable(), np.flatnonzero(choice.left_out[_ENROLLED][data.labels]))
-        vectors, indices = self.model.embed_set(data.images, data.columns, DamagedImages("used as strangers"), wanted)
+    def _embedded(self, gallery: Labelled) -> Rows:
+        """The usable ones of the given or held-out strangers."""
+        choice = self._others(GIVEN if self.are_given else HELD_OUT, gallery)
+        assert isinstance(choice, _Choice)
+        data, damaged = choice.data, DamagedImages("used as strangers")
+        vectors, indices = self.model.embed_set(data.images, data.columns, damaged, choice.usable())
         return Rows.of(vectors, data, indices)
+
+
+def likely_range(passes: np.ndarray, identities: np.ndarray) -> tuple[float, float]:
+    """The range, at nine chances in ten, of the share of all strangers' images that pass, if `passes` [N] of these do.
+
+    One identity's images pass together, so whole identities are resampled, with random weights. One more stands for
+    those that the sample has missed: at the low end none of its images passes, and at the high end all do.
+    """
+    sizes, passing = np.bincount(identities), np.bincount(identities, passes)
+    (sizes, passing), counts = np.unique(np.stack([sizes, passing])[:, sizes > 0], axis=1, return_counts=True)
+    draw = np.random.default_rng(0)
+    weights = draw.gamma(counts, size=(RESAMPLES, len(counts)))  # the sum for all the identities that are alike
+    missed = draw.exponential(len(passes) / counts.sum(), RESAMPLES)
+    named, total = weights @ passing, weights @ sizes + missed
+    return float(np.quantile(named / total, 0.05)), float(np.quantile((named + missed) / total, 0.95))
 
 
 def _why_too_high(threshold: float, vectors: np.ndarray, labels: np.ndarray) -> str:

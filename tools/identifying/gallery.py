@@ -1,18 +1,21 @@
 """Known identities, and who a new image is."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
-from unicodedata import normalize
 
 import numpy as np
 import torch
 
-from data import DamagedImages, Labelled, image_checksums
+from data import DamagedImages, Identities, Labelled, image_checksums
+from data.checksums import WINDOW
 from data.identities import loosely
+from data.joining import with_one_spelling
+from data.reading import READING
 from data.sets import number_classes
 from tools.identifying.sets import partly_named
 from tools.loading.model import ImageList, Model
@@ -23,7 +26,7 @@ from utils.options import COSINE, Limit
 
 from .calibration import Calibration, Threshold
 from .gallery_file import Saved, read_gallery, require_gallery_file, write_gallery
-from .rows import Rows, in_search_order
+from .rows import Rows, are_one_image, in_search_order
 
 RATE = Limit("above 0 and below 1, such as 0.01 for 1% of strangers", lambda value: 0 < value < 1)
 
@@ -35,24 +38,33 @@ class Match(NamedTuple):
 
 
 class Gallery:
-    """Known identities to search. A refused call changes nothing. Further keywords are the model's inputs."""
+    """Known identities to search. A refused call changes nothing. Further keywords are the model's inputs.
+
+    Threads may share one. They embed side by side, and take turns at the rest.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model, self.calibration = model, Calibration(model)
         self._threshold: Threshold | None = None
+        self._versions: dict[Path, list[int]] = {}  # of the files that it was loaded from or saved as
+        self._lock = threading.RLock()
         self._keep(Rows.none(model.feature_dim))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Model) -> "Gallery":
         """Reads a saved gallery, and refuses a model that embeds otherwise than the one which made it."""
-        gallery, saved = cls(model), read_gallery(Path(path), model)
+        gallery = cls(model)
+        saved, gallery._versions[Path(path).resolve()] = read_gallery(Path(path), model)
         gallery._keep(saved.rows)
         gallery.calibration, gallery._threshold = saved.calibration, saved.threshold
         return gallery
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        require_gallery_file(Path(path), self.model.checkpoint)
-        write_gallery(Path(path), Saved(self.rows, self.calibration, self._threshold))
+        """It replaces only the gallery that this one was loaded from or saved as, if nobody has changed that since."""
+        with self._lock:
+            require_gallery_file(Path(path), [self.model.checkpoint], self._versions)
+            saved = Saved(self.rows, self.calibration, self._threshold)
+            self._versions[Path(path).resolve()] = write_gallery(Path(path), saved, self._versions)
 
     @property
     def names(self) -> list[str]:
@@ -67,31 +79,39 @@ class Gallery:
         for name in names:
             if not isinstance(name, str) or not name.strip():
                 raise UserError(f"{name!r} can't be a name: give text that is not empty, such as str(number)")
-        self.add_set(Labelled(given, *number_classes(names), columns))
+        self.add_set(with_one_spelling(Labelled(given, *number_classes(names), columns), "the list"))
 
     def add_set(self, data: Labelled, damaged: DamagedImages | None = None) -> None:
         """Enrols a set. An image that can't be read goes into `damaged`, or is an error if that is None."""
-        new = self._new_images(data)
-        vectors, indices = self.model.embed_set(data.images, data.columns, damaged, new)
-        if not len(indices):
-            return
+        with self._lock:
+            data = replace(data, class_names=self.as_enrolled(list(map(str, data.class_names))))
+            unsure = self._not_surely_enrolled(data)
+        vectors, indices = self.model.embed_set(data.images, data.columns, damaged, unsure)
         rows = Rows.of(vectors, data, indices)
-        new_names = sorted(set(rows.names) - self._numbers.keys())
-        self._warn_of_respelt(new_names)
-        if new_names and self.calibration.unseen and not self.calibration.are_given:
-            note("as --unseen said of the others, the new identities are taken for ones that training never saw")
-        self._keep(self.rows.joined(rows))
-        self._warn_of_twins(rows.content)
+        with self._lock:
+            if any(repeats := [self._has(rows, row) for row in range(len(rows))]):
+                rows = rows.chosen(~np.array(repeats))
+            if known := len(data.labels) - len(unsure) + len(indices) - len(rows):
+                note(f"{known:,} of {len(data.labels):,} images are enrolled under their names already")
+            if not len(rows):
+                return
+            if set(rows.names) - self._numbers.keys() and self.calibration.unseen and not self.calibration.are_given:
+                note("as --unseen said of the others, the new identities are taken for ones that training never saw")
+            self._keep(self.rows.joined(rows))
+            self._warn_of_twins(rows.content)
 
     def remove(self, *names: str) -> None:
-        """Takes identities out. A name's accents may be in either Unicode form, as macOS decomposes them."""
-        composed = {normalize("NFC", name): name for name in self._names}
-        gone = {name if name in self._numbers else composed.get(normalize("NFC", name), name) for name in names}
-        if absent := gone - self._numbers.keys():
-            name = min(absent)
-            example = f", such as {self._spelt_alike([name]).get(name, self._names[0])!r}" if self._names else ""
-            raise UserError(f"nobody in the gallery is called {name!r}: spell the name as it was enrolled{example}")
-        self._keep(self.rows.chosen(np.array([name not in gone for name in self.rows.names], bool)))
+        """Takes identities out, also from among the strangers."""
+        with self._lock:
+            gone = set(self.as_enrolled(list(names)))
+            if absent := gone - self._numbers.keys():
+                example = f", such as {self._names[0]!r}" if self._names else ""
+                cause = f"nobody in the gallery is called {min(absent)!r}"
+                raise UserError(f"{cause}: spell the name as it was enrolled{example}")
+            is_gone = np.array([name in gone for name in self.rows.names], bool)
+            theirs = replace(self.rows, content=self.rows.checksums()).chosen(is_gone)
+            self.calibration.forget(Identities.of(theirs.labelled()))
+            self._keep(self.rows.chosen(~is_gone))
 
     def calibrate(self, fpir: float, strangers: ImageList | None = None, unseen: bool = False, **inputs: Any) -> None:
         """Sets the threshold that this share of strangers pass, now and after every change to the gallery."""
@@ -103,7 +123,8 @@ class Gallery:
             ]
             are_identities = len(set(folders)) > 1
             data = partly_named(given, (os.path.basename(each) if are_identities else "" for each in folders), columns)
-        self.calibrate_with(self.recalibrated(fpir, data, unseen))
+        with self._lock:
+            self.calibrate_with(self.recalibrated(fpir, data, unseen))
 
     def recalibrated(self, fpir: float, strangers: Labelled | None, unseen: bool) -> Calibration:
         """A copy of the calibration with these settings. Without `strangers`, the earlier ones serve."""
@@ -115,24 +136,29 @@ class Gallery:
         with self._searching() as search:
             labels = np.arange(len(self._names)).repeat(np.diff(self._starts))
             self._threshold = calibration.threshold(Labelled(self.rows, labels, self._names), self.rows, search)
-        self.calibration = calibration
+            self.calibration = calibration
 
     @property
     def threshold(self) -> float | None:
         """A query gets a name if its cosine is above this. It is None until it has been calibrated, or set by hand."""
-        if self._threshold is None and self.calibration.fpir is not None:
-            self.calibrate_with(self.calibration)
-        return self._threshold.cosine if self._threshold else None
+        return threshold.cosine if (threshold := self.current_threshold()) else None
 
     @threshold.setter
     def threshold(self, cosine: float) -> None:
         COSINE.require("threshold", float(cosine))
-        self._threshold, self.calibration.fpir = Threshold(float(cosine), "it was set by hand"), None
+        with self._lock:
+            self._threshold, self.calibration.fpir = Threshold(float(cosine), "it was set by hand"), None
 
     @property
     def basis(self) -> str:
         """Where the threshold comes from, in words."""
-        return self._threshold.basis if self.threshold is not None and self._threshold else "none has been set"
+        return threshold.basis if (threshold := self.current_threshold()) else "none has been set"
+
+    def current_threshold(self) -> Threshold | None:
+        with self._lock:
+            if self._threshold is None and self.calibration.fpir is not None:
+                self.calibrate_with(self.calibration)
+            return self._threshold
 
     def identify(self, images: ImageList, k: int = 5, **inputs: Any) -> list[Match]:
         """A `Match` for each image, in their order."""
@@ -144,20 +170,18 @@ class Gallery:
             if (threshold := self.threshold) is None:
                 raise UserError("the gallery has no threshold for strangers: call calibrate, or set its threshold")
             cosines, classes = search.nearest(torch.from_numpy(vectors), min(k, len(self._names)))
+            names = self._names
         matches = []
         for row_cosines, row_classes in zip(cosines.clamp(-1, 1).tolist(), classes.tolist(), strict=True):
-            candidates = [
-                (self._names[number], cosine) for number, cosine in zip(row_classes, row_cosines, strict=True)
-            ]
+            candidates = [(names[number], cosine) for number, cosine in zip(row_classes, row_cosines, strict=True)]
             name, cosine = candidates[0]
             matches.append(Match(name if cosine > threshold else None, cosine, candidates))
         return matches
 
     def nearest_row(self, name: str, vector: np.ndarray) -> int:
         """The row of the named identity's image that is nearest to the vector."""
-        number = self._numbers[name]
-        first, end = self._starts[number : number + 2]
-        return int(first + (self.rows.vectors[first:end] @ vector).argmax())
+        own = self._rows_of(name)
+        return int(own.start + (self.rows.vectors[own] @ vector).argmax())
 
     def _keep(self, rows: Rows) -> None:
         self.rows, self._names, self._starts = in_search_order(rows)
@@ -169,45 +193,55 @@ class Gallery:
     @contextmanager
     def _searching(self) -> Iterator[ClassSearch]:
         """The search over the gallery, whose vectors go to the GPUs at its first use after a change."""
-        if not self._names:
-            raise UserError("the gallery is empty, so nobody can be named: add identities to it")
         try:
-            if self._search is None:
-                self._search = ClassSearch(torch.from_numpy(self.rows.vectors), self.model.devices, self._starts)
-            yield self._search
+            with self._lock:
+                if not self._names:
+                    raise UserError("the gallery is empty, so nobody can be named: add identities to it")
+                if self._search is None:
+                    self._search = ClassSearch(torch.from_numpy(self.rows.vectors), self.model.devices, self._starts)
+                yield self._search
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             cause = f"the gallery's {len(self.rows):,} vectors don't fit into the GPUs' free memory"
             raise UserError(f"{cause}: free the GPUs, or name more --gpus") from None
 
-    def _new_images(self, data: Labelled) -> np.ndarray:
-        """The indices of the images not yet enrolled under their names, so that a grown folder can be added again."""
-        checksums, is_new = image_checksums(data.images), np.ones(len(data.labels), bool)
-        shared = np.isin(self.rows.content, checksums) & (self.rows.content != 0)
-        enrolled = set(zip(self.rows.content[shared].tolist(), self.rows.names[shared], strict=True))
-        for index in np.flatnonzero(np.isin(checksums, self.rows.content[shared])).tolist():
-            is_new[index] = (int(checksums[index]), str(data.class_names[data.labels[index]])) not in enrolled
-        if not is_new.all():
-            note(f"{np.count_nonzero(~is_new):,} of {len(is_new):,} images are enrolled under their names already")
-        return np.flatnonzero(is_new)
+    def as_enrolled(self, names: list[str]) -> list[str]:
+        """Each name, or the enrolled one that differs from it only in letter case, Unicode form or leading zeros."""
+        if READING.get().shared_names == "apart" or all(name in self._numbers for name in names):
+            return names
+        enrolled = dict(zip(loosely(self._names), self._names, strict=True))
+        spelt = zip(names, loosely(names), strict=True)
+        return [name if name in self._numbers else enrolled.get(plain, name) for name, plain in spelt]
+
+    def _rows_of(self, name: str) -> slice:
+        return slice(*self._starts[self._numbers[name] :][:2]) if name in self._numbers else slice(0, 0)
+
+    def _not_surely_enrolled(self, data: Labelled) -> np.ndarray:
+        """The indices of the images to embed. Only of a small file is the checksum proof that it is enrolled."""
+        checksums, is_unsure = image_checksums(data.images), np.ones(len(data.labels), bool)
+        for index in np.flatnonzero(np.isin(checksums, self.rows.content) & (checksums != 0)).tolist():
+            if checksums[index] in self.rows.content[self._rows_of(str(data.class_names[data.labels[index]]))]:
+                path = data.images.name(index)
+                is_unsure[index] = not os.path.isfile(path) or os.path.getsize(path) > WINDOW
+        return np.flatnonzero(is_unsure)
+
+    def _has(self, rows: Rows, row: int) -> bool:
+        """Whether that image is enrolled under its name, so that a grown folder can be added again."""
+        if rows.names[row] not in self._numbers:
+            return False
+        own = self._rows_of(rows.names[row])
+        alike = self.rows.vectors[own][self.rows.content[own] == rows.content[row]]
+        return bool(are_one_image(alike, rows.vectors[row]).any())
 
     def _warn_of_twins(self, checksums: np.ndarray) -> None:
         """Warns if an image with one of these checksums is enrolled under two names."""
-        content, counts = np.unique(self.rows.content, return_counts=True)
-        repeated = np.isin(self.rows.content, np.intersect1d(content[(counts > 1) & (content != 0)], checksums))
+        content = self.rows.checksums()
+        values, counts = np.unique(content, return_counts=True)
+        repeated = np.isin(content, np.intersect1d(values[(counts > 1) & (values != 0)], checksums))
         first_name, twins = dict[int, str](), dict[str, None]()
-        for checksum, name in zip(self.rows.content[repeated].tolist(), self.rows.names[repeated], strict=True):
+        for checksum, name in zip(content[repeated].tolist(), self.rows.names[repeated], strict=True):
             if first_name.setdefault(checksum, name) != name:
                 twins[f"{first_name[checksum]!r} and {name!r}"] = None
         if twins:
             warn(f"{listed(list(twins), 3)} share an image, so a query may get either name: remove the wrong one")
-
-    def _spelt_alike(self, names: list[str]) -> dict[str, str]:
-        """For each of those names that has one, an enrolled name which differs only in case, zeros or Unicode form."""
-        known = dict(zip(loosely(self._names), self._names, strict=True)) if names else {}
-        return {name: known[plain] for name, plain in zip(names, loosely(names), strict=True) if plain in known}
-
-    def _warn_of_respelt(self, new: list[str]) -> None:
-        if alike := [f"{name!r} and {known!r}" for name, known in self._spelt_alike(new).items()]:
-            warn(f"{listed(alike, 3)} are enrolled apart; if they are one identity, remove one and spell them alike")

@@ -3,18 +3,18 @@
 import json
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
 
-from data.sets import Names
 from models import Probe
 from tools.loading.model import Model
-from tools.outputs import output_file, require_output_file
+from tools.outputs import Versions, is_a_gallery, require_output_file, version_of, write_outputs
 from utils.errors import UserError, first_sentence
-from utils.files import partial_file, sync_folder
+from utils.files import partial_file
 from utils.messages import note
+from utils.outputs import Inputs
 
 from .calibration import Calibration, Threshold
 from .rows import Rows
@@ -29,27 +29,17 @@ class Saved(NamedTuple):
     threshold: Threshold | None  # None if it must be worked out anew
 
 
-def require_gallery_file(path: Path, model: str, inputs: tuple[str | Path | None, ...] = ()) -> None:
-    """Refuses a path whose file is an input or no gallery, such as embed.py's arrays."""
+def require_gallery_file(path: Path, inputs: Inputs, versions: Versions) -> None:
+    """Refuses a path whose file is an input, no gallery, or a gallery that is not among `versions`."""
     if path.suffix.lower() != SUFFIX:
         raise UserError(f"--save {path}: end the name in {SUFFIX}")
-    require_output_file("--save", path, [model, *inputs])
-    if path.is_file() and path.stat().st_size:
-        with open(path, "rb") as file:
-            if b"gallery.npy" not in file.read(64):  # a zip starts with the name of its first member
-                raise UserError(f"--save {path} would replace a file that is no gallery: name another")
+    require_output_file("--save", path, inputs, galleries=versions)
+    if path.is_file() and path.stat().st_size and not is_a_gallery(path):
+        raise UserError(f"--save {path} would replace a file that is no gallery: name another")
 
 
-def saved_names(path: Path) -> set[str]:
-    """The names in a saved gallery, whichever model made it. A missing or damaged file has none."""
-    try:
-        with np.load(path, allow_pickle=False) as arrays:
-            return set(Names(arrays["names"], arrays["names_starts"]))
-    except Exception:  # as in read_gallery
-        return set()
-
-
-def write_gallery(path: Path, saved: Saved) -> None:
+def write_gallery(path: Path, saved: Saved, versions: Versions) -> list[int]:
+    """Gives the new file's version."""
     rows, calibration, threshold = saved
     model = calibration.model
     facts = {
@@ -57,7 +47,8 @@ def write_gallery(path: Path, saved: Saved) -> None:
         "model": model.checkpoint,
         "preprocessing": str(model.preprocessing),
         "device": model.devices[0].type,
-        "threshold": threshold and threshold._asdict(),
+        "threshold": threshold and {"cosine": threshold.cosine, "basis": threshold.basis},
+        "fpir_range": threshold and threshold.fpir_range,
         "fpir": calibration.fpir,
         "unseen": calibration.unseen,
         "strangers_are_given": calibration.are_given,
@@ -65,17 +56,23 @@ def write_gallery(path: Path, saved: Saved) -> None:
     arrays = {"gallery": np.array(json.dumps(facts)), "probe": model.made_up_features().numpy(), **rows.arrays("")}
     if isinstance(calibration.strangers, Rows):
         arrays |= calibration.strangers.arrays("stranger_")
-    target = path.resolve()  # through a link, the file would be written in place
+    version: list[int] = []
+
+    def write(file: BinaryIO) -> None:
+        np.savez(file, **arrays)  # type: ignore[arg-type]
+        file.flush()
+        version.extend(version_of(Path(file.name)))  # now, while no other program can save
+
     try:
-        with output_file(target) as file:
-            np.savez(file, **arrays)  # type: ignore[arg-type]
+        write_outputs({path: write}, galleries=versions)
     except KeyboardInterrupt:
         note(f"saving {path} was interrupted, so that file is as it was")
         raise
-    sync_folder(target.parent)
+    return version
 
 
-def read_gallery(path: Path, model: Model) -> Saved:
+def read_gallery(path: Path, model: Model) -> tuple[Saved, list[int]]:
+    """With the file's version."""
     was_cut_short = os.path.exists(partial_file(path.resolve()))
     if not os.path.exists(path):
         cause = "its first save was cut short, so make it again" if was_cut_short else "check the path"
@@ -93,6 +90,7 @@ def read_gallery(path: Path, model: Model) -> Saved:
             features, rows = torch.from_numpy(arrays["probe"]), Rows.from_arrays(arrays, "")
             has_strangers = facts["strangers_are_given"] or "stranger_vectors" in arrays
             strangers = Rows.from_arrays(arrays, "stranger_") if has_strangers else None
+            version = version_of(file)
     except UserError:
         raise
     except Exception as error:  # the readers of zip and of NumPy raise many kinds on damaged bytes
@@ -105,4 +103,8 @@ def read_gallery(path: Path, model: Model) -> Saved:
             f"{facts['preprocessing']}; use that model, or make the gallery again from its images"
         )
     calibration = Calibration(model, facts["fpir"], facts["unseen"], facts["strangers_are_given"], strangers)
-    return Saved(rows, calibration, facts["threshold"] and Threshold(**facts["threshold"]))
+    threshold = facts["threshold"] and Threshold(**facts["threshold"], fpir_range=facts.get("fpir_range"))
+    if threshold and facts["fpir"] and not threshold.fpir_range:
+        basis = f"{threshold.basis.removeprefix('at most ')}; pass --fpir once more for the real rate's range"
+        threshold = threshold._replace(basis=basis)
+    return Saved(rows, calibration, threshold), version

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from data import Images
 from data.shaping import box_of, has_boxes
 from tools import page
-from tools.spreadsheet import Row, as_text, write_csv
+from tools.outputs import Content
+from tools.spreadsheet import Row, as_text, csv_of
 from utils.messages import progress
 
 from .gallery import Gallery, Match
@@ -30,10 +30,11 @@ class Answers:
     damaged: Damaged
 
 
-def write_tables(answers: Answers, out: Path) -> None:
-    """Writes both tables. A damaged query has no row in matches.csv, where it would look like a stranger."""
-    for name, rows in ((MATCHES, _match_rows(answers)), (DAMAGED, [("path", "set", "reason"), *answers.damaged])):
-        write_csv(out / name, ([as_text(cell) for cell in row] for row in rows))
+def results(answers: Answers, summary: list[str], page_rows: int) -> dict[str, Content]:
+    """The files' contents by their names. A damaged query has no row in matches.csv, where it would be a stranger."""
+    tables = {MATCHES: _match_rows(answers), DAMAGED: iter([("path", "set", "reason"), *answers.damaged])}
+    files = {name: csv_of([as_text(cell) for cell in row] for row in rows) for name, rows in tables.items()}
+    return files | {page.PAGE: _page(answers, summary, page_rows)}
 
 
 def _match_rows(answers: Answers) -> Iterator[Row]:
@@ -48,8 +49,8 @@ def _match_rows(answers: Answers) -> Iterator[Row]:
         yield row + [str(box_of(images, index) or "") for _ in box_title]
 
 
-def write_page(answers: Answers, summary: list[str], out: Path, most: int) -> None:
-    """Writes the page, with the `most` queries whose cosines are nearest to the threshold."""
+def _page(answers: Answers, summary: list[str], most: int) -> bytes:
+    """With the `most` queries whose cosines are nearest to the threshold."""
     gallery, threshold = answers.gallery, answers.threshold
     closest = np.argsort([abs(match.cosine - threshold) for match in answers.matches], kind="stable")
 
@@ -75,4 +76,4 @@ def write_page(answers: Answers, summary: list[str], out: Path, most: int) -> No
     if answers.damaged:
         rows = (map(page.text, row) for row in answers.damaged[:most])
         sections["Images that can't be read"] = page.table(("Path", "Set", "Reason"), rows)
-    page.write_page(out, "Who is this?", summary, sections)
+    return page.page_of("Who is this?", summary, sections)

@@ -81,7 +81,13 @@ class Rows:
         return self._source(index).name(0) if self.files[index] else "an image that had no file"
 
     def checksums(self) -> np.ndarray:
-        return self.content
+        """Large files may share a checksum and yet differ, as their vectors show. Those count for nobody."""
+        order = np.flatnonzero(self.content)
+        order = order[np.argsort(self.content[order])]
+        repeats = np.flatnonzero(np.diff(self.content[order]) == 0)
+        one, other = order[repeats], order[repeats + 1]
+        differing = self.content[one[~are_one_image(self.vectors[one], self.vectors[other])]]
+        return np.where(np.isin(self.content, differing), 0, self.content)
 
     def load(self, index: int) -> Image.Image:
         if not self.files[index]:
@@ -93,6 +99,10 @@ class Rows:
         if self.offsets[index] >= 0:
             return Records(self.files[index], self.offsets[[index]], self.content[[index]])
         return CroppedImages(ImageFiles("", Names.pack([self.files[index]])), self.boxes[[index]])
+
+
+def are_one_image(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(vectors - others, axis=-1) < 1e-3  # another batch or device moves them a little
 
 
 def in_search_order(rows: Rows) -> tuple[Rows, Sequence[str], np.ndarray]:

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from data import Columns, DamagedImages, Images, Labelled
+from data import Columns, DamagedImages, Images, Labelled, reading
+from data.reading import READING
 from tools.identifying import report
 from tools.identifying.gallery import RATE, Gallery
-from tools.identifying.gallery_file import SUFFIX, require_gallery_file, saved_names
-from tools.identifying.sets import open_gallery, open_queries, open_strangers
+from tools.identifying.gallery_file import SUFFIX, require_gallery_file
+from tools.identifying.sets import open_gallery, open_queries, open_strangers, without_distractors
 from tools.loading.model import model_from_flags, model_parser
-from tools.outputs import write_output
+from tools.outputs import write_outputs
 from tools.page import PAGE
 from utils.errors import UserError
-from utils.messages import listed, note, warn
+from utils.messages import listed, note, recorded_warnings, warn
 from utils.options import COSINE, POSITIVE, Limit
 from utils.outputs import record_in, require_output_folder
 
@@ -43,6 +44,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add_several("--remove", metavar="NAME", help="take these identities out, before --add")
     add("--save", type=Path, metavar="FILE.npz", help="save the gallery, with its threshold and its strangers")
     add("--class_depth", type=int, default=1, metavar="N", help="levels of folders to a name (default: 1)")
+    parser.add_shared_names()
     args = parser.parse(argv)
     RATE.require("fpir", args.fpir)
     COSINE.require("threshold", args.threshold)
@@ -60,13 +62,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    require_outputs(args)
+    with reading(shared_names=args.shared_names), recorded_warnings() as warnings:
+        identify(args, warnings)
+
+
+def identify(args: argparse.Namespace, warnings: list[str]) -> None:
     is_saved = args.gallery.suffix.lower() == SUFFIX and not args.gallery.is_dir()
+    require_outputs(args, is_saved)
     sets = [open_gallery(path, args.class_depth) for path in (args.add if is_saved else [args.gallery, *args.add])]
+    sets = sets if "0" in args.remove and not is_saved else list(map(without_distractors, sets))
     strangers = open_strangers(args.strangers, args.class_depth) if args.strangers else None
     queries = open_queries(args.query) if args.query else None
-    if args.save and not (is_saved and args.save.resolve() == args.gallery.resolve()):
-        require_nobody_lost(args, sets, saved_names(args.gallery) if is_saved else set())
     model = model_from_flags(args)
     for columns in [each.columns for each in (*sets, strangers) if each] + ([queries[1]] if queries else []):
         columns.check_inputs(model.inputs)
@@ -77,11 +83,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     calibration = None
     has_none = gallery.calibration.fpir is None and gallery.threshold is None
     if args.fpir or strangers or args.unseen or (queries and has_none):
-        calibration = gallery.recalibrated(
-            args.fpir or gallery.calibration.fpir or DEFAULT_FPIR, strangers, args.unseen
-        )
+        calibration = args.fpir or gallery.calibration.fpir or DEFAULT_FPIR, strangers, args.unseen
         if not (is_saved or args.add):
-            calibration.choose(sets[0])  # too few strangers are refused before the gallery is embedded
+            gallery.recalibrated(*calibration).choose(
+                sets[0]
+            )  # too few strangers are refused before the gallery is embedded
 
     damaged = [] if is_saved else enrol(gallery, sets.pop(0))
     if args.remove:
@@ -91,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not gallery.rows and (queries or calibration or not is_saved):
         raise UserError(f"--gallery {args.gallery} is empty, so nobody can be named: enrol identities with --add")
     if calibration:
-        gallery.calibrate_with(calibration)
+        gallery.calibrate_with(gallery.recalibrated(*calibration))
     summary = [f"gallery: {len(gallery.names):,} identities in {len(gallery.rows):,} images"]
     if gallery.rows and gallery.threshold is not None:
         summary.append(f"threshold: a cosine above {gallery.threshold:.6f} gets a name; {gallery.basis}")
@@ -103,39 +109,35 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif is_saved and (args.add or args.remove):
         note(f"{args.gallery} is as it was; to keep these changes, add --save {args.gallery}")
     if queries:
-        answer(gallery, *queries, damaged, summary, args)
+        answer(gallery, *queries, damaged, summary, warnings, args)
 
 
-def require_outputs(args: argparse.Namespace) -> None:
-    inputs = (*(args.code or []), *args.query, *args.add, args.strangers)
+def inputs_of(args: argparse.Namespace) -> list[str | Path | None]:
+    """All but the gallery, which --save may replace."""
+    return [args.checkpoint, *(args.code or []), *args.query, *args.add, args.strangers]
+
+
+def require_outputs(args: argparse.Namespace, is_saved: bool) -> None:
     if args.out:
         results, is_ours = (RECORD, report.MATCHES, report.DAMAGED, PAGE), "threshold" in record_in(args.out / RECORD)
-        require_output_folder("--out", args.out, [args.checkpoint, args.gallery, *inputs], results, is_ours)
+        require_output_folder("--out", args.out, [args.gallery, *inputs_of(args)], results, is_ours)
         try:
             args.out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"--out {args.out} can't be made ({error.strerror}): name another folder") from None
     if args.save:
-        require_gallery_file(args.save, args.checkpoint, inputs)
-
-
-def require_nobody_lost(args: argparse.Namespace, sets: list[Labelled], enrolled: set[str]) -> None:
-    """A gallery may be made anew, but a slip of --gallery for --add must not cost it its identities."""
-    if lost := sorted(
-        saved_names(args.save).difference(enrolled, args.remove, *(map(str, s.class_names) for s in sets))
-    ):
-        raise UserError(
-            f"--save {args.save} would replace a gallery that also has {listed(list(map(repr, lost)), 3)}: "
-            f"to add to it, pass --gallery {args.save} --add SET; otherwise delete it first"
-        )
+        loaded = {args.gallery.resolve(): None} if is_saved else {}
+        require_gallery_file(args.save, inputs_of(args), loaded)
 
 
 def enrol(gallery: Gallery, data: Labelled) -> report.Damaged:
     """It passes over damaged images, and names whoever has no other."""
+    if READING.get().shared_names == "apart" and (taken := set(gallery.names) & set(map(str, data.class_names))):
+        raise UserError(f"--shared_names apart: {min(taken)!r} is enrolled, so give the newcomer another name")
     damaged = DamagedImages("enrolled")
     gallery.add_set(data, damaged)
     names = {str(data.class_names[data.labels[index]]) for index in damaged.complaints}
-    if lost := sorted(names.difference(gallery.rows.names)):
+    if lost := sorted(set(gallery.as_enrolled(list(names))).difference(gallery.names)):
         warn(f"no image of {listed(list(map(repr, lost)), 5)} can be read, so they will be taken for strangers")
     return [(data.images.name(index), "gallery", complaint) for index, complaint in damaged.complaints.items()]
 
@@ -146,16 +148,17 @@ def answer(
     columns: Columns,
     damaged: report.Damaged,
     summary: list[str],
+    warnings: list[str],
     args: argparse.Namespace,
 ) -> None:
-    unread, threshold = DamagedImages("identified"), gallery.threshold
+    unread, threshold = DamagedImages("identified"), gallery.current_threshold()
     assert threshold is not None
     vectors, indices = gallery.model.embed_set(images, columns, unread)
     if not len(indices):
         raise UserError(f"{unread.complaints[0]}, and --query has no image that can be read: mend or replace it")
     matches = gallery.match(vectors, args.k)
     damaged = damaged + [(images.name(index), "query", complaint) for index, complaint in unread.complaints.items()]
-    answers = report.Answers(gallery, threshold, images, indices, vectors, matches, damaged)
+    answers = report.Answers(gallery, threshold.cosine, images, indices, vectors, matches, damaged)
 
     named = sum(match.name is not None for match in matches)
     outcome = [
@@ -163,8 +166,12 @@ def answer(
     ]
     if damaged:
         outcome.append(f"images that can't be read, and are not counted: {len(damaged):,}; {report.DAMAGED} names them")
-    record = {"checkpoint": gallery.model.checkpoint, "gallery": os.path.abspath(args.gallery), "threshold": threshold}
-    write_output(args.out / RECORD, json.dumps(record | {"fpir": gallery.calibration.fpir}, indent=2).encode() + b"\n")
-    report.write_tables(answers, args.out)
-    report.write_page(answers, summary + outcome, args.out, args.page_rows)
+    record = {"checkpoint": gallery.model.checkpoint, "gallery": os.path.abspath(args.gallery)}
+    rate = {"threshold": threshold.cosine, "fpir": gallery.calibration.fpir, "fpir_range": threshold.fpir_range}
+    results = {RECORD: json.dumps(record | rate, indent=2).encode() + b"\n"}
+    files = {**results, **report.results(answers, summary + outcome + warnings, args.page_rows)}
+    write_outputs({args.out / name: content for name, content in files.items()}, [args.gallery, *inputs_of(args)])
     print(*outcome, f"open {args.out / PAGE}; {report.MATCHES} is beside it", sep="\n")
+    if unread.complaints:
+        cause = f"{len(unread):,} of the {len(images):,} queries can't be read, and have no answer"
+        raise UserError(f"{cause}: mend or remove those that {args.out / report.DAMAGED} lists")

@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from data import Columns, DamagedImages, Images, Workers
+from data import Columns, DamagedImages, Identities, Images, Workers
 from data.images import GivenImages
 from data.jpeg import Size
 from models import Backbone, Loaded, Replicas, build_backbone, load_weights, read_tensors
@@ -23,6 +23,7 @@ from models.pretrained import file_of
 from models.probe import made_up_images
 from tools.devices import borrowed
 from tools.loading.run import load_backbone
+from utils.checkpoint.history import trained_identities
 from utils.checkpoint.trained import RunOptions, another_network, exported_facts, stored_backbone
 from utils.devices import loader_workers, parse_devices, prepare_devices, require_usable
 from utils.errors import UserError, explained
@@ -91,6 +92,12 @@ class Model:
     @property
     def devices(self) -> list[torch.device]:
         return self.embedder.network.devices
+
+    @cached_property
+    def trained(self) -> list[Identities]:
+        """Whom it was trained on, as far as it says."""
+        network = self.embedder.network
+        return network.trained() if isinstance(network, OnnxModel) else trained_identities(self.checkpoint) or []
 
     def embed(self, images: ImageList, **inputs: Any) -> np.ndarray:
         """Paths and PIL images, and a list for each of the model's inputs -> float32 [N, D] of unit length."""

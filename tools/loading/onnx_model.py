@@ -1,6 +1,7 @@
 """An ONNX file, ours or anyone's, as a model that embeds pixels."""
 
 import json
+from base64 import b64decode
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data import Identities
 from utils.errors import UserError
 from utils.messages import note, warn
 
@@ -62,6 +64,14 @@ class OnnxModel:
         is_ours = stored.keys() >= {"format_version", "divide_by", "add_mirror", "mean", "std", "channels"}
         wanted = stored.keys() & {"mean", "std", "add_mirror", "inputs"}
         return {key: json.loads(stored[key]) for key in wanted} if is_ours else {}
+
+    def trained(self) -> list[Identities]:
+        """The sample of its training images that export.py has stored, if any."""
+        stored = self._session.get_modelmeta().custom_metadata_map
+        if not (self.preprocessing() and "trained_on" in stored):
+            return []
+        sample = json.loads(stored["trained_on"])
+        return [Identities.nameless(np.frombuffer(b64decode(sample["checksums"]), "<i8"), sample["share"])]
 
     def set_pixel_statistics(self, mean: Sequence[float], std: Sequence[float]) -> None:
         self._mean, self._std = np.array(mean, np.float32), np.array(std, np.float32)

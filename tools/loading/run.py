@@ -55,9 +55,10 @@ def load_backbone(
 
 def held_out_set(source: Path, run: RunOptions, paths: Sequence[str]) -> data.Labelled:
     """The identities that a run, or one of its checkpoints, holds out. Its data now lies at `paths`."""
-    sets = open_training_sets(paths, run.class_depth)
-    everything = join_training_sets(sets, paths, run.min_images, stored_history(source)[0].run)
-    held_out = history_of(source, everything).split(everything, source, to_train=False).held_out
+    with run.reading():
+        sets = open_training_sets(paths, run.class_depth)
+        everything = join_training_sets(sets, paths, run.min_images, stored_history(source)[0].run)
+        held_out = history_of(source, everything).split(everything, source, to_train=False).held_out
     if len(held_out.class_names) < 2:
         cause = f"fewer than two of the identities that {source} holds out are in {' and '.join(paths)} and unseen"
         raise UserError(f"{cause}: name another set with --val_path, or their place with --data_path if they moved")

@@ -15,7 +15,9 @@ from typing import Any
 
 from data.formats.file_names import is_hidden, names_a_part, parse_name, recurring_folders
 from data.formats.tables.cells import JUNK
+from data.identities import loosely
 from data.images import MAX_BYTES, is_image_name
+from data.reading import are_the_same
 from utils.errors import UserError
 from utils.messages import note
 
@@ -117,21 +119,16 @@ def _members(path: Path) -> Iterator[tuple[str, bytes | None]]:
         raise unreadable(path, error) from None
 
 
-def read_zips(paths: Sequence[Path], class_depth: int) -> Iterator[Entry]:
-    """Zips of identity folders. They give the classes and the order that the unpacked folders would."""
+def read_zips(paths: Sequence[Path], class_depth: int, set_names: Sequence[str]) -> Iterator[Entry]:
+    """Zips of identity folders, in the order of the unpacked folders. With `set_names`, their classes stay apart."""
     first_in: dict[str, Path] = {}
-    shared: dict[str, Path] = {}
-    for path in paths:
+    for number, path in enumerate(paths):
         for entry in _read_zip(path, class_depth):
-            if isinstance(entry, Sample) and first_in.setdefault(entry.label, path) != path:
-                shared[entry.label] = path
+            if isinstance(entry, Sample) and set_names:
+                entry.label = f"{set_names[number]}/{entry.label}"
+            elif isinstance(entry, Sample) and (first := first_in.setdefault(loosely([entry.label])[0], path)) != path:
+                are_the_same(f"{first} and {path} both have the folder {entry.label!r}")
             yield entry
-    if shared:
-        label, path = next(iter(shared.items()))
-        note(
-            f"{len(shared):,} folders are in several zips, such as {label} in {first_in[label]} and {path}, and each "
-            "is one class; if the zips are different sets, put each in a folder of its own, and name those folders"
-        )
 
 
 def _read_zip(path: Path, class_depth: int) -> Iterator[Entry]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from data.alignment import misfit
-from data.formats.description import Description
+from data.formats.description import describe
 from data.formats.tables.cells import JUNK, is_number, to_number
 from data.formats.tables.table import Table
 from data.formats.tables.titles import IMAGES, is_listed, plain_title
@@ -42,7 +42,7 @@ _OTHER_ORDERS = {  # of a line's numbers
 class Landmarks:
     def __init__(self, path: Path) -> None:
         self.path = path
-        table = Table(Description(path), _is_title, are_paths=lambda starts: not is_number(starts[0].split()[0]))
+        table = Table(describe(path), _is_title, are_paths=lambda starts: not is_number(starts[0].split()[0]))
         name, numbers = _columns(table)
         self.example = table.top[0][name]
         self._require_point_order([[to_number(row[i], table.separator) for i in numbers] for row in table.top[:200]])

@@ -5,7 +5,7 @@ import zlib
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -20,6 +20,7 @@ from data.checksums import checksum
 from data.columns import CAMERAS
 from data.formats.recordio import MAX_IMAGE_BYTES, Records
 from data.images import ImageFiles, as_png, decode
+from data.joining import with_one_spelling
 from data.sets import Column, Names
 from data.shaping import encoded_image, innermost
 from utils.errors import UserError
@@ -30,6 +31,7 @@ from .landmarks import Landmarks
 from .sources import Job, Source
 
 _MOST_NAMED = 20  # on the terminal
+_OPENCV_READS = (b"\xff\xd8", b"\x89PNG", b"BM", b"P", b"II", b"MM", b"RIFF")  # as MXNet has it: no GIF, AVIF or HEIC
 _HOPELESS = 1000  # packing gives up if this many images fail before one is good
 
 
@@ -99,7 +101,7 @@ class PieceMaker(Dataset):
         image, encoded = decode(sample.encoded, sample.name), sample.encoded
         if self.landmarks:
             image = _aligned(image, sample, self.landmarks, piece)
-        if self.landmarks or encoded.startswith(b"GIF"):  # MXNet's OpenCV reads no GIF
+        if self.landmarks or not encoded.startswith(_OPENCV_READS):
             encoded = as_png(image)
         if len(encoded) > MAX_IMAGE_BYTES:
             raise DataError(f"{sample.name} is too large for a record")
@@ -180,5 +182,6 @@ class Tally:
                 note(f"{path}: {len(absent):,} classes have no image and are dropped, such as {known[absent[0]]!r}")
             names = Names.pack(str(known[index]) for index in present)
         images = Records("", np.zeros(0, np.int64), np.frombuffer(self._checksums, np.int64))
-        set_names = self._source.data.set_names if self._source.data else ()
-        return Labelled(images, labels, names, self._cameras.titled(CAMERAS), str(path), set_names=set_names)
+        data = Labelled(images, labels, names, self._cameras.titled(CAMERAS), str(path))
+        data = replace(data, set_names=self._source.set_names, numbers_itself=self._source.numbers_itself)
+        return with_one_spelling(data, path)

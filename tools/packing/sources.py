@@ -10,6 +10,8 @@ from data import Labelled, has_query_and_gallery, open_training_set
 from data.columns import CAMERAS
 from data.formats.archives import PARQUET, ZIP, ending_of, find_archives, kind_of
 from data.formats.file_names import QUERY, TEST, VALIDATION
+from data.joining import distinct_names
+from data.reading import READING, are_the_same
 from data.sets import Names
 from utils.errors import UserError
 from utils.messages import note
@@ -28,17 +30,19 @@ class Source:
     total: int | None = None  # images, where that is known beforehand
     class_names: Sequence[str] | Sequence[int] | Names | None = None  # if the labels are indices into these
     data: Labelled | None = None
+    set_names: Sequence[str] = ()  # these two are as in Labelled
+    numbers_itself: bool = False
 
 
 @dataclass
-class Reading:
+class Settings:
     class_depth: int
     image_column: str
     label_column: str
     workers: int
 
 
-def open_sources(paths: Sequence[Path], reading: Reading) -> list[Source]:
+def open_sources(paths: Sequence[Path], settings: Settings) -> list[Source]:
     """A source for each path. Archives of one kind from one folder, as in shards/*.tar, are one source."""
     groups: dict[object, list[Path]] = {}
     seen: set[Path] = set()
@@ -50,29 +54,35 @@ def open_sources(paths: Sequence[Path], reading: Reading) -> list[Source]:
         seen.add(path.resolve())
         is_archive = path.is_file() and kind_of(path)
         groups.setdefault((path.parent.resolve(), kind_of(path)) if is_archive else path, []).append(path)
-    sources = [_open(group, reading) for group in groups.values()]
-    if len(sources) > 1:
-        note(f"the identities of these sets stay apart: {', '.join(str(source.path) for source in sources)}")
-    return sources
+    return [source for group in groups.values() for source in _open(group, settings)]
 
 
-def _open(paths: list[Path], reading: Reading) -> Source:
+def _open(paths: list[Path], settings: Settings) -> list[Source]:
     path = paths[0] if len(paths) == 1 else paths[0].parent
     archives, others = find_archives(path) if len(paths) == 1 else (paths, [])
     if not archives:
-        return _open_trainable(path, reading.class_depth)
+        return [_open_trainable(path, settings.class_depth)]
     if others:
         note(f"{path}: passed over {len(others):,} files that are not archives, such as {others[0]}")
     _require_one_set(path, archives, were_named=archives == paths)
 
     if kind_of(archives[0]) == ZIP:
-        return Source(path, _in_jobs(read_zips(archives, reading.class_depth)))
+        set_names = distinct_names(archives) if len(archives) > 1 and READING.get().shared_names == "apart" else []
+        return [Source(path, _in_jobs(read_zips(archives, settings.class_depth, set_names)), set_names=set_names)]
+    folders = sorted({file.parent for file in archives})
+    if len(folders) > 1 and not are_the_same(f"{folders[0]} and {folders[1]} may be sets with the same labels"):
+        return [_in_order(each, [file for file in archives if file.parent == each], settings) for each in folders]
+    return [_in_order(path, archives, settings)]
+
+
+def _in_order(path: Path, archives: list[Path], settings: Settings) -> Source:
+    """Parquet files or WebDataset shards."""
     if kind_of(archives[0]) == PARQUET:
-        table = ParquetSet(archives, reading.image_column, reading.label_column)
+        table = ParquetSet(archives, settings.image_column, settings.label_column)
         return Source(path, _in_jobs(table), table.rows, table.class_names)
-    if len(archives) >= reading.workers:  # unpacking a shard costs as much as checking its images
-        return Source(path, archives)
-    return Source(path, _in_jobs(chain.from_iterable(map(read_shard, archives))))
+    if len(archives) >= settings.workers:  # unpacking a shard costs as much as checking its images
+        return Source(path, archives, numbers_itself=True)
+    return Source(path, _in_jobs(chain.from_iterable(map(read_shard, archives))), numbers_itself=True)
 
 
 def _open_trainable(path: Path, class_depth: int) -> Source:
@@ -83,7 +93,7 @@ def _open_trainable(path: Path, class_depth: int) -> Source:
         note(f"{path}: a packed set has no place for the columns {', '.join(others)}, which are left out")
     indices = range(len(data.images))
     jobs = (indices[start : start + JOB_IMAGES] for start in indices[::JOB_IMAGES])
-    return Source(path, jobs, len(indices), data.class_names, data)
+    return Source(path, jobs, len(indices), data.class_names, data, data.set_names, data.numbers_itself)
 
 
 def _require_one_set(path: Path, archives: list[Path], were_named: bool) -> None:
@@ -101,10 +111,6 @@ def _require_one_set(path: Path, archives: list[Path], were_named: bool) -> None
             split = max(splits, key=lambda split: ("train" in split.lower(), split))
             raise UserError(f"{found}: name the files of one, such as --data_path {pattern(splits[split], split)}")
         note(f"{found}, and all the files that you named are packed")
-    folders = sorted({file.parent for file in archives})
-    if len(folders) > 1:
-        way_out = f"if they are different sets, name them apart: --data_path {folders[0]} {folders[1]} ..."
-        note(f"{path}: the archives of its {len(folders):,} folders are one set, in which equal labels meet; {way_out}")
     counts = {int(count) for file in archives for count in re.findall(r"\d-of-(\d+)", file.name)[:1]}
     if len(counts) == 1 and len(archives) < max(counts):
         note(f"{path}: by their names there are {max(counts):,} shards, and only {len(archives):,} are packed")

@@ -1,6 +1,5 @@
 """identities.pt: whom a checkpoint's weights were trained on, in this run and in all before it, and who is held out."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from data import Comparison, Identities, Labelled, Split
+from data import Identities, Labelled, Split
+from data.identities import compare, match
 from data.sets import Names
 from data.shaping import with_classes
 from models.pretrained import file_of
@@ -42,33 +42,26 @@ class History:
     def split(self, data: Labelled, run: str | Path, to_train: bool) -> Split:
         """Finds the held-out identities in today's data. Any that have gone, or have been trained on, are named."""
         assert self.held_out is not None
-        found, names = Comparison(data, self.held_out), data.class_names
-        held, out = found.same >= 0, np.zeros(len(names), bool)
-        if self.set_aside:
-            aside = set(self.set_aside)
-            out = np.array([name in aside for name in map(str, names)])
-        candidates, seen = with_classes(data, held), np.zeros(len(names), bool)
+        names, own = list(map(str, data.class_names)), set(self.trained[-1].names)
+        same = match(data, self.held_out, "same")  # it is the run's own data, so its numbers are no accident
+        sharing, aside = compare(data, [self.held_out], "apart").by_image, set(self.set_aside)
+        found = (same >= 0) & (sharing | [name not in own for name in names])
+        candidates, held = with_classes(data, found), found.copy()
         if to_train:
-            sharing = found.sharing | Comparison(data, Identities.of(candidates)).sharing  # they may have new images
-            self._require_untrained([str(names[label]) for label in np.flatnonzero(sharing | held).tolist()], run)
-        for each in self.trained:
-            seen[held] |= Comparison(candidates, each).sharing
-        held, out = held & ~seen, out | held
-        lost = np.setdiff1d(np.arange(len(self.held_out.names)), found.same[held])
+            sharing |= compare(data, [Identities.of(candidates)], "apart").by_image  # they may have new images
+            known = aside.union(self.held_out.names)
+            if trained := own.intersection(names[label] for label in np.flatnonzero(sharing).tolist()) - known:
+                cause = f"the class {min(trained)!r} now shares images with an identity that {run} holds out"
+                raise UserError(f"{cause}, so a resume would train on them: delete the copies that were added")
+        held[found] = ~compare(candidates, self.trained, "apart").by_image
+        lost = np.setdiff1d(np.arange(len(self.held_out.names)), same[held])
         if len(lost):
             warn(
                 f"{len(lost):,} of the {len(self.held_out.names):,} identities that {run} holds out, such as "
                 f"{self.held_out.names[lost[0]]!r}, are gone from the data or now have images that were trained on; "
                 "scores on the rest don't compare with the run's earlier ones"
             )
-        return Split.of(data, held, out)
-
-    def _require_untrained(self, names: list[str], run: str | Path) -> None:
-        assert self.held_out is not None
-        strangers = set(names) - {*self.held_out.names, *self.set_aside}
-        if strangers and (trained := strangers.intersection(self.trained[-1].names)):
-            cause = f"the class {min(trained)!r} now shares images with an identity that {run} holds out"
-            raise UserError(f"{cause}, so a resume would train on them: delete the copies that were added to either")
+        return Split.of(data, held, found | [name in aside for name in names])
 
 
 def stored_history(path: Path) -> tuple[Checkpoint, History | None]:
@@ -105,10 +98,7 @@ def trained_identities(source: str, children: tuple[Path, ...] = ()) -> list[Ide
             history = _worked_out(checkpoint, None, children)
         return history.trained if history else None
     about = exported_facts(path) if path.exists() else {}  # loading the weights says what is wrong
-    if "trained_on" not in about:
-        return None
-    checksums = about["trained_on"].numpy()
-    return [Identities(Names.pack([""]), (), checksums, np.zeros(len(checksums), np.int32))]
+    return [Identities.nameless(about["trained_on"].numpy())] if "trained_on" in about else None
 
 
 def _worked_out(checkpoint: Checkpoint, data: Labelled | None, children: tuple[Path, ...]) -> History:
@@ -125,15 +115,10 @@ def _state(identities: Identities) -> dict[str, Any]:
         "checksums": identities.checksums,
         "labels": identities.labels,
     }
-    thumbnails = _tensors(identities.thumbnails)
-    return {**_tensors(arrays), "set_names": list(identities.set_names), "thumbnails": thumbnails}
-
-
-def _tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(np.require(array, requirements=["C", "W"])) for name, array in arrays.items()}
+    tensors = {name: torch.from_numpy(np.require(array, requirements=["C", "W"])) for name, array in arrays.items()}
+    return {**tensors, "set_names": list(identities.set_names), "thumbnails": {}}  # format 3 has that key
 
 
 def _identities(saved: dict[str, Any]) -> Identities:
     text, starts, checksums, labels = (saved[name].numpy() for name in ("text", "starts", "checksums", "labels"))
-    thumbnails = {name: tensor.numpy() for name, tensor in saved["thumbnails"].items()}
-    return Identities(Names(text, starts), saved["set_names"], checksums, labels, thumbnails)
+    return Identities(Names(text, starts), saved["set_names"], checksums, labels)

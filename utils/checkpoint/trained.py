@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+import data
 from models import Backbone, Probe, build_backbone, read_file
 from utils.errors import UserError
 from utils.messages import warn
@@ -39,11 +40,17 @@ class RunOptions:
     min_images: int
     hold_out: int
     flipped_classes: bool
+    shared_names: str | None
+    lenient_reading: bool
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> "RunOptions":
         """Options that came after the record was written keep their defaults."""
-        return cls(**{option.name: record.get(option.name, DEFAULTS[option.name]) for option in fields(cls)})
+        return cls(**{option.name: record.get(option.name, DEFAULTS.get(option.name)) for option in fields(cls)})
+
+    def reading(self) -> AbstractContextManager[None]:
+        """Inside it, sets are read as the run read its own."""
+        return data.reading(shared_names=self.shared_names, lenient=self.lenient_reading)
 
     def build(self, size: tuple[int, int]) -> Backbone:
         return build_backbone(self.backbone, self.feature_dim, size, parse_backbone_args(self.backbone_args))
@@ -172,7 +179,6 @@ class SavedCenters:
     feature_dim: int
     pieces: Callable[[], Iterator[tuple[int, Tensor]]]  # each piece's first row, and its rows [n, D] on the host
     margin_state: dict[str, Any] | None = None  # the loss's name as "loss", and its running values as "state"
-    set_name: str | None = None  # of its training set, if it had just one
     is_insightface: bool = False
 
 
@@ -221,8 +227,7 @@ def centers_of(checkpoint: Checkpoint) -> SavedCenters:
 
     training = checkpoint.training_state()
     margin = {"loss": options["loss"], "state": training["head"]["module"]}
-    set_name = Path(options["data_path"]).name if isinstance(options["data_path"], str) else None
-    return SavedCenters(names, k, options["feature_dim"], pieces, margin, set_name)
+    return SavedCenters(names, k, options["feature_dim"], pieces, margin)
 
 
 def _of_insightface(folder: Path) -> SavedCenters:

@@ -1,4 +1,4 @@
-"""Turns what checkpoint formats 1 and 2 stored into today's form as it is read. No other module knows of them."""
+"""Turns what earlier releases stored into today's form as it is read. No other module knows of them."""
 
 import sys
 from collections import defaultdict
@@ -11,27 +11,33 @@ from typing import Any
 import numpy as np
 
 from data import (
-    Comparison,
     Identities,
     Labelled,
     Split,
     builtin_training_set,
     join_sets,
     open_training_set,
+    reading,
     without_small_classes,
 )
-from data.holding_out import by_name_hash, seen_classes
+from data.holding_out import by_name_hash
+from data.identities import compare
+from data.joining import distinct_names
 from data.sets import Names
-from data.shaping import distinct_names, with_classes
+from data.shaping import with_classes
 from heads import MARGINS
 from utils.errors import UserError
 from utils.messages import note, warn
 from utils.options import DEFAULTS, list_of_paths
 
+# A run that began without these options keeps its classes and its validation sets. So its sets are read leniently:
+# with recycle bins, without rare formats, with no classes merged, and with no question about pairs, parts or species.
+_AS_IT_BEGAN = {"lenient_reading": True, "shared_names": "apart", "allow_overlap": True}
+
 
 def manifest(saved: dict[str, Any]) -> dict[str, Any]:
     """Options that came later get their defaults. A "caveat" is a warning for whoever takes the moving average."""
-    options = DEFAULTS | {"trainer": None} | saved["options"]
+    options = DEFAULTS | _AS_IT_BEGAN | {"trainer": None} | saved["options"]
     steps_per_epoch = options["num_images"] // options["batch_size"]
     today = {"scores": {}, "baseline": {}, "steps_per_epoch": steps_per_epoch} | saved | {"options": options}
     if "checksums" not in saved:  # it knows the first validation set's at most, and the others' paths
@@ -79,7 +85,7 @@ def training_state(saved: dict[str, Any], manifest: dict[str, Any]) -> dict[str,
 def run_record(saved: dict[str, Any]) -> dict[str, Any]:
     """Of run.json. Neither format says whether the run has saved, and format 1 lacks its recipe's lines."""
     is_a_file = str(saved.get("recipe")).lower().endswith(".toml")  # whose lines all count as edited, unlike ours
-    return {"recipe_values": {} if is_a_file else None, "starts": [], "has_saved": None} | saved
+    return {"recipe_values": {} if is_a_file else None, "starts": [], "has_saved": None} | _AS_IT_BEGAN | saved
 
 
 def history(
@@ -96,7 +102,7 @@ def history(
     if data is None and not paths:
         data = builtin_training_set(len(names))
     if data is None:
-        with suppress(UserError):  # then the names are all that is left
+        with suppress(UserError), reading(lenient=True, shared_names="apart"):  # or the names are all that is left
             sets = [open_training_set(path, options["class_depth"]) for path in paths]
             data = without_small_classes(join_sets(sets, paths), options["min_images"])
 
@@ -110,7 +116,7 @@ def history(
             )
         place = " and ".join(map(str, paths)) or "its data"
         cause = f"{run} stored only its classes' names, and {place} no longer has them"
-        warn(f"{cause}, so --hold_out can't avoid them under other names: put the data back, if you can")
+        warn(f"{cause}, so they can't be recognised under other names: put the data back, if you can")
         return [*earlier, by_name], None, []
     present = Identities.of(with_classes(data, labels >= 0))
     own = replace(present, names=by_name.names, labels=labels[labels >= 0][present.labels])
@@ -126,7 +132,8 @@ def history(
         )
     out = np.isin(np.arange(len(labels)), untrained[:hold_out])
     candidates, held = with_classes(data, out), out.copy()
-    held[out] = ~(seen_classes(candidates, earlier)[0] | Comparison(candidates, own).sharing)
+    known = compare(candidates, earlier)
+    held[out] = ~(known.by_image | known.by_name | compare(candidates, [own]).by_image)
     split = Split.of(data, held, out)
     if split.set_aside:
         warn(
@@ -147,5 +154,5 @@ def inherited(
         if place.exists() and not any(place.resolve().is_relative_to(child) for child in children):
             with suppress(UserError):
                 return trained_identities(str(place), children) or []
-    note(f"{source}, from which {children[-1]} started, is not there, so --hold_out can't avoid whom it had seen")
+    note(f"{source}, from which {children[-1]} started, is not there, so whom it had seen is unknown")
     return []

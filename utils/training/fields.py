@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_ty
 from utils.errors import UserError
 from utils.options import OWN, Options
 
-_NO_FLAGS = ("recipe_values", "flags")
+_NO_FLAGS = ("recipe_values", "lenient_reading", "flags")
 _OTHER_FLAGS = ("help", "code", "am", "fp16")
 _IN_RUN_JSON = ("format_version", "num_images", "trainer", "has_saved", "starts")
 

@@ -26,6 +26,7 @@ from utils.user_code import add_code_flag, import_code
 from .fields import Flag, flags_of, require_choices
 
 _FOR_ONE_START = ("profile", "rebuild_index")  # a resumed run does not repeat them
+_NOT_FLAGS = ("recipe_values", "lenient_reading")  # but a resumed run keeps them
 _OF_THE_LOSS = ("margin", "margin_by_size", "scale", "loss_args")
 _SHORTHANDS = {"loss": "am", "precision": "fp16"}
 _METAVARS = {
@@ -46,11 +47,13 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
         flags["data_path"] = flags["data_path"][0]
     run = _run_to_continue(flags)
     record = read_options(run) if run else {}
-    saved = {name: value for name, value in record.items() if name in known or name == "recipe_values"}
+    saved = {name: value for name, value in record.items() if name in known or name in _NOT_FLAGS}
     if run and (saved["max_steps"] or 0) <= checkpoint_steps(run)[-1]:
         saved["max_steps"] = None  # that stop has been reached
     for name in _FOR_ONE_START:
         saved.pop(name, None)
+    if set(map(os.path.abspath, flags.get("val_path", []))) - set(saved.get("val_path", [])):
+        saved.pop("allow_overlap", None)  # that was said of other sets
 
     recipe = read_recipe(flags["recipe"], known) if "recipe" in flags else {}
     own = {name: each.default for name, each in known.items() if each.is_own}

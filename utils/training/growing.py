@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import data
+from data.identities import match
 from heads import ShardedHead
 from heads.links import move
 from models import Replicas
@@ -36,8 +37,9 @@ def keep_centers(
 
     if not len(kept):
         sides = f"its first class is {saved.names[0]!r}, and the data's {str(train.class_names[0])!r}"
-        cause = "none shares an image with it, or a name that has no digit"
-        warn(f"--keep_centers knows no class of {source} ({sides}): {cause}; keep some of its images in the data")
+        cause = "none shares an image with it, or a name that is more than a number"
+        way_out = "keep some of its images in the data, or pass --shared_names same"
+        warn(f"--keep_centers knows no class of {source} ({sides}): {cause}; {way_out}")
 
     k, kept = head.sub_centers, kept[np.argsort(old_class[kept])]
     new_rows, old_rows = ((classes[:, None] * k + np.arange(k)).ravel() for classes in (kept, old_class[kept]))
@@ -64,36 +66,28 @@ def keep_centers(
 
 def _match(saved: SavedCenters, datasets: Datasets, options: Options) -> np.ndarray:
     """[C] each class's number in the earlier run, or -1."""
-    known = None if saved.is_insightface else datasets.earlier.trained[-1]
-    comparison = known and data.Comparison(datasets.unflipped, known)
-    if not (known and comparison and comparison.has_content):
-        return _match_names(saved, list(map(str, datasets.train.class_names)), options)
-    same = comparison.same
+    if saved.is_insightface:
+        return _match_numbers(saved, list(map(str, datasets.train.class_names)), options)
+    known = datasets.earlier.trained[-1]
+    same = match(datasets.unflipped, known, options.shared_names)
     copies = np.arange(len(datasets.train.class_names) // len(same))[:, None]  # four with --flipped_classes
     old_class = same + copies * len(known.names)
     return np.where((same >= 0) & (old_class < len(saved.names)), old_class, -1).ravel()
 
 
-def _match_names(saved: SavedCenters, names: list[str], options: Options) -> np.ndarray:
-    """Where the images are unknown. A class of one set is called NAME, and among several SET/NAME."""
-    number, sets = {name: i for i, name in enumerate(saved.names)}, [Path(path).name for path in options.data_paths]
-    if saved.is_insightface:  # its classes are the numbers of the first set
-        prefix = names[0].rpartition("/")[0] + "/" if len(sets) > 1 else ""
-        labels = (name.removeprefix(prefix) if name.startswith(prefix) else "" for name in names)
-        old_class = np.array([int(label) if label.isdecimal() and len(label) < 12 else -1 for label in labels])
-        if not 0 <= old_class.max() < len(saved.names):
-            found = f"labels up to {old_class.max():,}" if old_class.max() >= 0 else "no numbers as labels"
-            raise UserError(
-                f"--keep_centers: {options.pretrained} has {len(saved.names):,} centres, "
-                f"but {options.data_paths[0]} has {found}, so the head is short of rows or of another set: "
-                "name the set that it was trained on first, and new identities as a second set"
-            )
-        return old_class
-    if len(sets) > 1 and saved.set_name:
-        number = {f"{saved.set_name}/{name}": i for name, i in number.items()}
-    elif len(sets) == 1 and not saved.set_name:
-        number |= {name.removeprefix(f"{sets[0]}/"): i for name, i in number.items()}
-    return np.array([number.get(name, -1) for name in names])
+def _match_numbers(saved: SavedCenters, names: list[str], options: Options) -> np.ndarray:
+    """InsightFace's classes are the numbers of the first set."""
+    prefix = names[0].rpartition("/")[0] + "/" if len(options.data_paths) > 1 else ""
+    labels = (name.removeprefix(prefix) if name.startswith(prefix) else "" for name in names)
+    old_class = np.array([int(label) if label.isdecimal() and len(label) < 12 else -1 for label in labels])
+    if not 0 <= old_class.max() < len(saved.names):
+        found = f"labels up to {old_class.max():,}" if old_class.max() >= 0 else "no numbers as labels"
+        raise UserError(
+            f"--keep_centers: {options.pretrained} has {len(saved.names):,} centres, "
+            f"but {options.data_paths[0]} has {found}, so the head is short of rows or of another set: "
+            "name the set that it was trained on first, and new identities as a second set"
+        )
+    return old_class
 
 
 def _set_rows(head: ShardedHead, indices: np.ndarray, rows: Tensor) -> None:

@@ -6,16 +6,20 @@ import subprocess
 import sys
 import time
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from data import Labelled, image_checksums
 from heads import MARGINS
 from models import BACKBONES
+from models.pretrained import file_of
+from utils.checkpoint.trained import insightface_backbone, latest_checkpoint
 from utils.options import Options
 from utils.user_code import imported_files
 
@@ -55,6 +59,22 @@ def describe_start(trainer: type, options: Options, step: int) -> tuple[dict[str
         if changes:
             files[name] = changes
     return start | {"checkouts": checkouts, "copies": copies}, files
+
+
+def checksums_of_inputs(train: Labelled, options: Options) -> dict[str, str | None]:
+    """More of that entry, since a set or a file of weights may change under the same path."""
+    arrays = [image_checksums(train.images), train.labels, *train.columns.values()]
+    source, weights = options.pretrained or "none", None
+    if not options.resume and source not in ("none", "imagenet") and (path := file_of(source)).exists():
+        if path.is_dir():
+            path = insightface_backbone(path) or latest_checkpoint(path).folder / "backbone.pt"
+        with open(path, "rb") as file:
+            weights = _checksum(iter(partial(file.read, 2**24), b""))
+    return {"data": _checksum(array.tobytes() for array in arrays), "weights": weights}
+
+
+def _checksum(chunks: Iterable[bytes]) -> str:
+    return f"{reduce(lambda crc, chunk: zlib.crc32(chunk, crc), chunks, 0):08x}"
 
 
 def _checkout_of(folder: Path) -> str:

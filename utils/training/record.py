@@ -17,7 +17,7 @@ from utils.files import write_durably
 from utils.messages import note, warn
 from utils.options import Options
 
-from .origin import class_name, describe_start
+from .origin import checksums_of_inputs, class_name, describe_start
 from .schedule import Schedule
 
 _FIXED_FOR_A_RUN = "backbone", "backbone_args", "mean", "std", "feature_dim", "num_classes", "sub_centers", "optimizer"
@@ -69,7 +69,7 @@ class RunRecord:
             if steps or not self._options.resume:
                 start, patches = describe_start(self._trainer, self._options, steps.start - 1)
                 start["changed"] = {name: was for name, was in self._earlier.items() if record.get(name, was) != was}
-                self._starts.append(start)
+                self._starts.append(start | checksums_of_inputs(data.unflipped, self._options))
                 self.write(steps.start - 1 if self._options.resume else None)  # first: it marks the folder as a run's
                 for name, patch in patches.items():
                     write_durably(run / name, [patch])

@@ -45,9 +45,6 @@ def numbers_in(cell: str) -> list[str]:
 def classes_of(labels: Column, source: object, notes: list[str]) -> tuple[np.ndarray, Names]:
     respelt = _respelt(labels.distinct(), source, notes)
     names = list(dict.fromkeys(respelt.values())) if respelt else labels.distinct()
-    if twice := _spelt_twice(names, [name.casefold().lstrip("0") for name in names]):
-        way_out = "if they are one identity, spell them alike"
-        notes.append(f"{source}: labels such as {twice} differ only in case or zeros, and stay apart; {way_out}")
     if rounded := next(filter(_ROUNDED.fullmatch, names), None):
         notes.append(f"{source}: a spreadsheet has rounded labels such as {rounded}, which may merge identities")
     del names  # a million of them are megabytes

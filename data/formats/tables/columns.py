@@ -8,12 +8,13 @@ from typing import Literal
 from utils.errors import UserError
 
 from ...images import is_image_name
+from ...sets import Names
 from ..description import FOLDER, OWN_TABLE, Description, Lines
-from ..file_names import GALLERY, PARTS, QUERY, TEST, TRAINING, VALIDATION, pattern_for
+from ..file_names import GALLERY, PARTS, QUERY, TEST, TRAINING, VALIDATION, names_a_part, pattern_for
 from .cells import JUNK, is_number, numbers_in, to_flag, to_number
 from .locate import folders_holding, image_folder
 from .table import Table
-from .titles import BOXES, CAMERAS, FLAGS, GALLERY_LABELS, HARMLESS, IMAGES, LABELS, MARKS, SPLITS, is_listed
+from .titles import BOXES, CAMERAS, FLAGS, GALLERY_LABELS, HARMLESS, IMAGES, LABELS, MARKS, SCOPES, SPLITS, is_listed
 
 Purpose = Literal["training", "validation", "embedding", "the gallery", "the queries", "the strangers"]
 NAMED = ("training", "validation", "the gallery")  # the purposes for which every image needs a label
@@ -33,6 +34,7 @@ class Roles:
     label: int | None  # or the flag of a pair; None if the paths give the identity
     camera: int | None
     parts: list[Where]  # the rows that count; or the queries, and then the gallery
+    scopes: list[int]  # such as the species, within which the labels may be numbered
 
 
 def image_columns(table: Table) -> list[int]:
@@ -90,7 +92,7 @@ def find_columns(table: Table, images: list[int], purpose: Purpose) -> Roles:
     if doubts:
         lines = {key: line for each in reversed(doubts.values()) for key, line in each.items()}
         raise description.incomplete(", and ".join(doubts), lines)
-    return Roles(images, label, cameras[0] if len(cameras) == 1 else None, parts)
+    return Roles(images, label, cameras[0] if len(cameras) == 1 else None, parts, _titled(table, free, SCOPES))
 
 
 def closed_set_lines(description: Description) -> Lines:
@@ -101,6 +103,27 @@ def closed_set_lines(description: Description) -> Lines:
         if (queries := _first_of(values, VALIDATION, TEST)) and (gallery := _first_of(values, TRAINING)):
             return {"query": ({key: queries}, "the rows that search"), "gallery": ({key: gallery}, "those searched")}
     return {}
+
+
+def require_one_part(table: Table, roles: Roles, paths: Names, purpose: Purpose) -> None:
+    """Refuses rows that lie in folders such as train/ and test/, unless a split or the description has chosen them."""
+    if not roles.images or any(i in roles.images or _is_split(table, i) for where in roles.parts for i in where):
+        return
+    parts: dict[str, set[str]] = {}  # by the folder that holds them
+    for index in range(0, len(paths), 1 + len(paths) // 10_000):
+        folders = paths[index].split("/")[:-1]
+        for depth in (depth for depth, folder in enumerate(folders) if names_a_part(folder)):
+            parts.setdefault("".join(f"{folder}/" for folder in folders[:depth]), set()).add(folders[depth])
+    for parent, names in parts.items():
+        training = sorted(name for name in names if "train" in name.lower())
+        if training and len(names) > 1:
+            others = sorted(names - {training[0]}, key=lambda name: ("val" not in name.lower(), name))
+            where = {
+                str(table.key(roles.images[0])): [f"{parent}{(training if purpose == 'training' else others)[0]}/*"]
+            }
+            line = table.description.where | where, f"the rows for {purpose}; list more folders to use them too"
+            cause = f"its images lie in {' and '.join(f'{name}/' for name in sorted(names))}, and no column is a split"
+            raise table.description.incomplete(cause, {"where": line})
 
 
 def label_from_paths(paths: list[str]) -> Lines:

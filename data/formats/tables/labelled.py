@@ -1,6 +1,7 @@
 """A table with an image on each row."""
 
 import os
+import re
 from array import array
 from dataclasses import replace
 
@@ -10,18 +11,24 @@ from utils.errors import UserError
 
 from ...boxes import CroppedImages
 from ...columns import Columns
+from ...identities import first_equal, loosely
 from ...images import ImageFiles
+from ...reading import READING, are_the_same
 from ...sets import Column, Labelled, Names, ValidationSet
 from ..description import FOLDER, OWN_TABLE, Description
 from ..file_names import parse_name, recurring_folders
 from ..index_cache import Index, cached_index
 from ..joined import joined_set_names
 from ..query_gallery import query_and_gallery
-from .cells import cameras_of, classes_of, column_of
-from .columns import NAMED, Purpose, find_columns, image_columns, label_from_paths
+from .cells import JUNK, cameras_of, classes_of, column_of
+from .columns import NAMED, Purpose, find_columns, image_columns, label_from_paths, require_one_part
 from .pairs import read_pairs
 from .rows import ImagePaths, boxes_of, chosen_rows
 from .table import Table
+
+_HASH = re.compile(
+    r"(?!\d+$)[\da-f-]{12,}"
+)  # a label that can't recur by chance, as Happywhale's under a misspelt species
 
 
 def read_training_table(description: Description) -> Labelled:
@@ -33,7 +40,7 @@ def read_training_table(description: Description) -> Labelled:
         last = len(labelled.labels) - 1
         cause = f"no class has two images, by {labelled.source} (if the labels are in a second file, {OWN_TABLE})"
         raise description.incomplete(cause, label_from_paths([labelled.images.name(0), labelled.images.name(last)]))
-    return replace(labelled, set_names=joined_set_names(description.path))
+    return replace(labelled, set_names=labelled.set_names or joined_set_names(description.path))
 
 
 def read_validation_table(description: Description) -> ValidationSet:
@@ -73,6 +80,8 @@ def _scan(table: Table, purpose: Purpose) -> Index:
     text, lengths, labels, cameras = bytearray(), array("q", [0]), Column(), Column()
     boxes, ends = [np.zeros((0, 4), np.int32)], list[int]()
     by_name = names_camera = False
+    is_strict = purpose in NAMED and not READING.get().lenient
+    scopes = {column: Column() for column in columns.scopes if is_strict}
     uses = [purpose] if len(columns.parts) == 1 else ["the queries", "the gallery"]
     for part, use in zip(columns.parts, uses, strict=True):
         for chunk in chosen_rows(table, part, use, columns.label if purpose in NAMED else None):
@@ -96,6 +105,8 @@ def _scan(table: Table, purpose: Purpose) -> Index:
                 boxes.append(boxes_of(table, chunk))
             for key, column in kept.items():
                 column.extend(cells[table.find(key)])
+            for scope, column in scopes.items():
+                column.extend(cells[scope])
         ends.append(len(labels))
 
     source = "the file names" if by_name else "the images' folders"
@@ -115,9 +126,17 @@ def _scan(table: Table, purpose: Purpose) -> Index:
     set_columns = cameras_of(cameras)
     for key, column in kept.items():
         set_columns = set_columns | column_of(str(key), column, table.separator, table.path, table.notes)
+    listed = Names(np.frombuffer(text, np.uint8), np.cumsum(starts, out=starts))
+    if is_strict and purpose != "the gallery" and description.query is None and not joined_set_names(table.path):
+        require_one_part(table, columns, listed, purpose)
+    set_names: list[str] = []
+    for scope, values in scopes.items():
+        if _are_apart(labels, values, table, scope):
+            labels = Column(f"{value}/{label}" for value, label in zip(values, labels, strict=True))
+            set_names = [f"{value}/{name}".rstrip("/") for value in values.distinct() for name in set_names or [""]]
     return Index(
-        np.cumsum(starts, out=starts),
-        np.frombuffer(text, np.uint8),
+        listed.starts,
+        listed.text,
         *classes_of(labels, table.path, table.notes),
         watched=Names.pack(watched),
         notes=Names.pack(dict.fromkeys(table.notes)),
@@ -127,7 +146,22 @@ def _scan(table: Table, purpose: Purpose) -> Index:
         boxes=all_boxes if description.box else None,
         num_queries=ends[0] if len(ends) > 1 else 0,
         has_camera_column=columns.camera is not None,
+        set_names=set_names,
     )
+
+
+def _are_apart(labels: Column, values: Column, table: Table, scope: int) -> bool:
+    """Whether labels recur under two values of a column such as the species, and are different individuals there."""
+    (classes, names), (kinds, texts) = labels.numbered(), values.numbered()
+    same_name, same_text = first_equal(loosely(names)), first_equal(loosely(texts))
+    rows = np.array([text not in JUNK for text in texts])[kinds]
+    pairs = np.unique(same_name[classes[rows]] << 32 | same_text[kinds[rows]])
+    repeats = [i for i in np.flatnonzero(np.diff(pairs >> 32) == 0) if not _HASH.fullmatch(names[pairs[i] >> 32])]
+    if not repeats:
+        return False
+    one, other = (texts[pair % 2**32] for pair in pairs[repeats[0] :][:2])
+    example = f"{names[pairs[repeats[0]] >> 32]!r} under {one!r} and {other!r}"
+    return not are_the_same(f"{table.path}: {len(repeats):,} labels recur in {table.name(scope)}, such as {example}")
 
 
 def _identity_of(path: str, by_name: bool, table: Table) -> str:

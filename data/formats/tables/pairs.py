@@ -12,6 +12,7 @@ from utils.errors import UserError
 from utils.messages import note
 
 from ...images import ImageFiles, is_image_name
+from ...reading import READING
 from ...sets import Names, Pairs
 from .cells import to_flag
 from .columns import Purpose, find_columns, image_columns
@@ -100,8 +101,9 @@ def _read_pairs_on_two_lines(table: Table, image: int, purpose: Purpose) -> Pair
         cause = "two lines make a pair, and both need one flag from 0 to 10"
         way_out = "mend it, or for a list of classes take 'pair' out of the file's name"
         raise UserError(f"{table.path}, line {rows[min(odd)][0]}: {cause}; {way_out}")
+    is_excused = purpose == "training" and READING.get().lenient
     if not is_called_pairs and (odd or same != by_names or all(same)):
-        if not odd and purpose == "validation" and (set(flags) == {"0", "1"} or 2 * sum(same) == len(same)):
+        if not odd and not is_excused and (set(flags) == {"0", "1"} or 2 * sum(same) == len(same)):
             cause = "it could be classes, or pairs of two lines each (for which its name needs the word pairs)"
             raise table.description.incomplete(cause, {"label": (table.key(1 - image), "the identity")})
         return None

@@ -27,7 +27,7 @@ def chosen_rows(table: Table, where: Where, use: str, label: int | None = None) 
     for numbers, cells in table.chunks():
         for column, wanted in [*where.items(), *([] if label is None else [(label, None)])]:
             values = set(cells[column])
-            if unwanted := values & junk if wanted is None else {x for x in values if x.lower() not in wanted}:
+            if unwanted := values & junk if wanted is None else _others(values, wanted):
                 passed_over[column].update(value for value in cells[column] if value in unwanted)
                 stays = [value not in unwanted for value in cells[column]]
                 numbers, cells = list(compress(numbers, stays)), [list(compress(each, stays)) for each in cells]
@@ -44,6 +44,12 @@ def chosen_rows(table: Table, where: Where, use: str, label: int | None = None) 
             f"{table.path}: no row is left for {use} after passing over {', and '.join(reasons)}: check that column"
         )
     table.notes += [f"{table.path}: for {use}, passed over {reason}" for reason in reasons]
+
+
+def _others(cells: set[str], wanted: set[str]) -> set[str]:
+    """The cells that are not wanted. A value such as train/* stands for all that begin so."""
+    starts = tuple(value[:-1] for value in wanted if value.endswith("/*"))
+    return {x for x in cells if x.lower() not in wanted and not x.lower().replace("\\", "/").startswith(starts)}
 
 
 class ImagePaths:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 from typing import TextIO
 
 from utils.errors import UserError
@@ -40,7 +39,7 @@ class Table:
     ) -> None:
         self.description, self.path = description, description.path
         self.notes: list[str] = []  # to print; every reader of the table adds to them
-        self.separator = _separator_of(self.path)
+        self.separator = _separator_of(description)
         rows = [list(map(str.strip, row)) for _, row in islice(self._lines(), _TOP)]
         are_paths = are_paths or (lambda starts: bool(folders_holding(starts, description)))
         starts = [_with_one_path(row)[0] for row in rows if any(map(is_image_name, row)) and row[0] != "#"]
@@ -58,7 +57,7 @@ class Table:
 
     def _lines(self) -> Iterator[tuple[int, Row]]:
         """The cells of each line that is not blank, with the line's number."""
-        with _opened(self.path) as file:
+        with _opened(self.description) as file:
             lines = map(str.strip, map(str.expandtabs, file)) if self.separator == " " else file
             reader, number = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True), 0
             try:
@@ -157,22 +156,24 @@ class Table:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
+def _opened(description: Description) -> Iterator[TextIO]:
+    path, encoding = description.path, description.encoding
     try:
-        with open(path, encoding="utf-8-sig") as file:
+        with open(path, encoding=encoding or "utf-8-sig") as file:
             yield file
     except OSError as error:
         raise UserError(f"{path} can't be read ({error.strerror}): check the path") from None
-    except UnicodeError:
-        command = f"`iconv -f ENCODING -t UTF-8 {path.name} > new-{path.name}`, where ENCODING is such as GBK or UTF-16"
-        raise UserError(f"{path} is not text in UTF-8: save it as that, or run {command}") from None
+    except (UnicodeError, LookupError):
+        line = "windows-1252", 'as Excel saves "CSV" in western countries; others are "utf-16", "gbk" and "shift_jis"'
+        raise description.incomplete(f"it is not text in {encoding or 'UTF-8'}", {"encoding": line}) from None
 
 
-def _separator_of(path: Path) -> str:
+def _separator_of(description: Description) -> str:
     """The first separator that divides most lines, and leaves the names of their images whole."""
+    path = description.path
     if path.suffix.lower() in _OTHER_FORMATS:
         raise UserError(f"{path} is {path.suffix[1:].upper()}, which is not read: {OWN_TABLE}")
-    with _opened(path) as file:
+    with _opened(description) as file:
         lines = [line for _ in range(3 * _MOST_ABOVE) if (line := file.readline(_LONGEST_LINE)).strip()]
         if lines and re.match(r'\s*(<|\{|\[\s*([\[{"]|$))', lines[0]):
             raise UserError(f"{path} is XML or JSON, which is not read: {OWN_TABLE}")

@@ -14,6 +14,7 @@ SPLITS = ["split", "subset", "partition", "set", "phase", "original_split", "is_
 HARMLESS = ["image_id", "index", "unnamed_0", "super_class_id", "species", "dataset", "date", "time", "timestamp",
             "orientation", "viewpoint", "keypoints", "segmentation", "cluster_id", "quality", "score", "confidence",
             "width", "height", "fold", "url", "note", "notes", "comment", "comments", "remarks", "description"]
+SCOPES = ["dataset", "species"]  # harmless, unless a label recurs under two of their values
 
 # Columns with these titles need a description. The titles let the refusal offer its lines.
 MARKS = {"query": ["is_query", "query"], "gallery": ["is_gallery", "gallery"]}
