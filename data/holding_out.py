@@ -84,8 +84,8 @@ def _too_few(data: Labelled, count: int, left: int, known: Known) -> UserError:
     if not seen.any():
         cause = f"so many classes share images or names that only {left:,} identities are left"
         return UserError(f"--hold_out {count}: {cause}; {lower}list each image once, or use --val_path in its place")
-    if by_names := np.count_nonzero(known.by_name | known.in_doubt):
-        lower += f"pass --shared_names apart if the {by_names:,} that share only a name or a number are others, "
+    if not known.by_image[seen].all() or data.set_names:
+        lower += "pass --shared_names apart if equal names or numbers are different individuals, "
     return UserError(
         f"--hold_out {count}: the weights of --pretrained have seen {np.count_nonzero(seen):,} of these identities, by "
         f"their images or their names, such as {str(data.class_names[int(seen.argmax())])!r}, which leaves {left:,} to "

@@ -17,7 +17,7 @@ import numpy as np
 from .sets import Labelled, Names, image_checksums
 
 MOST_CLASSES = 10  # an image in more classes is a placeholder, such as "not found", and shows nobody
-_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
+_ZEROS = re.compile(r"(^|/)([^\d/]*)0+(?=\d)")  # of the first number only, since 1.05 is not 1.5
 
 
 @dataclass
@@ -95,14 +95,14 @@ def match(data: Labelled, known: Identities, shared_names: str | None = None) ->
     return same
 
 
-def groups_of(data: Labelled, names: Iterable[object]) -> np.ndarray:
+def groups_of(data: Labelled, names: Iterable[object], checksums: np.ndarray | None = None) -> np.ndarray:
     """[C] the first class that is one identity with each, by images or by equal `names`, also through other classes."""
-    checksums = image_checksums(data.images)
+    checksums = image_checksums(data.images) if checksums is None else checksums
     ascending = np.sort(checksums)
     rows = _probably_among(checksums, ascending[1:][ascending[1:] == ascending[:-1]])
     checksums, labels = _telling(checksums[rows], data.labels[rows])
-    repeats, groups, namesakes = np.flatnonzero(checksums[1:] == checksums[:-1]), *np.tile(first_equal(names), (2, 1))
-    one, other = np.append(labels[repeats], np.arange(len(groups))), np.append(labels[repeats + 1], namesakes)
+    repeats, groups = np.flatnonzero(checksums[1:] == checksums[:-1]), first_equal(names)
+    one, other = np.append(labels[repeats], np.arange(len(groups))), np.append(labels[repeats + 1], groups)
     while (groups[one] != groups[other]).any():
         lowest = np.minimum(groups[one], groups[other])
         np.minimum.at(groups, one, lowest)
@@ -128,7 +128,7 @@ def own_names(names: Iterable[object], set_names: Sequence[str]) -> list[str]:
 def loosely(names: Iterable[object]) -> list[str]:
     """Without letter case, leading zeros, and such differences of form as macOS's way of storing accents."""
     folded = (unicodedata.normalize("NFKC", str(name)).casefold() for name in names)
-    return [_ZEROS.sub("", name) if "0" in name else name for name in folded]
+    return [_ZEROS.sub(r"\1\2", name) if "0" in name else name for name in folded]
 
 
 def is_number(name: str) -> bool:

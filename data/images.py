@@ -23,15 +23,16 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from .checksums import checksum, file_checksums
 from .jpeg import Size, draft_side, small_plain_jpeg
+from .reading import READING
 from .sets import DataError, Images, Names
 
 MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 2**26  # that are decoded; a JPEG may have four times as many, since it can be decoded at half its size
-COMMON = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".pgm", ".ppm", ".pbm", ".tif", ".tiff", ".webp", ".gif")
+_COMMON = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".pgm", ".ppm", ".pbm", ".tif", ".tiff", ".webp", ".gif")
 _HEIF = (".heic", ".heif", ".hif")
 _RAW = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2")  # Pillow would take a preview for the photo
 _RARE = (*_HEIF, *_RAW, ".avif", ".jxl", ".jp2", ".j2k", ".jpe", ".mpo", ".pnm", ".qoi", ".pcx", ".tga")
-EXTENSIONS = COMMON + _RARE  # an image that can't be read counts too, so that it is named
+EXTENSIONS = _COMMON + _RARE  # an image that can't be read counts too, so that it is named
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -53,6 +54,14 @@ if not hasattr(Image.Image, "has_transparency_data"):
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
+
+
+def image_names(names: Sequence[str]) -> set[str]:
+    """Those of images, without a file in a rarer format that has a copy beside it, as 1.dng has in 1.jpg."""
+    common = {name for name in names if name.lower().endswith(_COMMON)}
+    rare = [] if READING.get().lenient else [name for name in names if name not in common and is_image_name(name)]
+    stems = {name.rpartition(".")[0] for name in common} if rare else ()
+    return common.union(name for name in rare if name.rpartition(".")[0] not in stems)
 
 
 def decode(encoded: bytes, name: str, size: Size | None = None) -> Image.Image:

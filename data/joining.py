@@ -13,7 +13,7 @@ from utils.messages import note
 from .columns import joined_columns
 from .identities import first_equal, groups_of, is_number, loosely, own_names
 from .reading import READING, are_the_same
-from .sets import Labelled, Names, QueryGallery
+from .sets import Labelled, Names, QueryGallery, image_checksums
 from .shaping import AnySet, JoinedImages
 
 
@@ -36,42 +36,52 @@ def join_sets(sets: Sequence[Labelled], paths: Sequence[Path]) -> Labelled:
     if READING.get().lenient:
         return data
 
-    places, set_of = np.arange(sum(sizes)), np.arange(len(sets)).repeat(sizes)
-    names = loosely(own_names(data.class_names, data.set_names))
-    stays_apart = np.repeat([each.numbers_itself for each in sets], sizes) & list(map(is_number, names))
+    namesakes, stays_apart = namesakes_in(sets, paths)
+    checksums = np.concatenate([_unique_images(each) for each in sets]) * ~stays_apart[data.labels]
+    first = groups_of(data, namesakes.tolist(), checksums)
+    return _merged(data, first, "share a name or an image with another set's")
+
+
+def namesakes_in(sets: Sequence[Labelled], paths: Sequence[Path]) -> tuple[np.ndarray, np.ndarray]:
+    """[C] over all the sets: the first class that each is by its name; and which stay apart, as RecordIO's do."""
+    names = [name for each in sets for name in own_names(each.class_names, each.set_names)]
+    set_of = np.arange(len(sets)).repeat([len(each.class_names) for each in sets])
+    stays_apart = np.array([each.numbers_itself for each in sets])[set_of] & list(map(is_number, names))
     if READING.get().shared_names == "same" and stays_apart.any():
         note(f"{paths[set_of[stays_apart.argmax()]]} numbers its identities itself, so they stay apart from others")
-    namesakes = first_equal(place if stays_apart[place] else name for place, name in enumerate(names))
-    shared = np.flatnonzero(set_of[namesakes] != set_of)
-    if not len(shared) or not are_the_same(
-        f"{paths[set_of[namesakes[shared[0]]]]} and {paths[set_of[shared[0]]]} both have the name "
-        f"{own_names([data.class_names[shared[0]]], data.set_names)[0]!r} ({len(shared):,} names are shared)"
-    ):
-        namesakes = places
-    groups = groups_of(data, namesakes.tolist())
-    joining = np.flatnonzero(~stays_apart)
-    first = places.copy()
-    first[joining] = joining[first_equal(groups[joining].tolist())]
-    first = np.where(np.isin(first, first[set_of[first] != set_of]), first, places)  # only between sets
-    return _merged(data, first, "have the name or an image of one in another set", "")
+    first = first_equal(place if stays_apart[place] else name for place, name in enumerate(loosely(names)))
+    if len(shared := np.flatnonzero(set_of[first] != set_of)):
+        both = f"{paths[set_of[first[shared[0]]]]} and {paths[set_of[shared[0]]]}"
+        if are_the_same(f"{both} both have the name {names[shared[0]]!r} (shared names: {len(shared):,})"):
+            return first, stays_apart
+    return np.arange(len(names)), stays_apart
+
+
+def _unique_images(data: Labelled) -> np.ndarray:
+    """The checksums, with 0 for an image that its own set repeats. A placeholder must not make a class of several."""
+    checksums = image_checksums(data.images)
+    ascending = np.sort(checksums)
+    return np.where(np.isin(checksums, ascending[1:][ascending[1:] == ascending[:-1]]), 0, checksums)
 
 
 def with_one_spelling(data: AnySet, source: object) -> AnySet:
     """Names such as Ada and ada, or 7 and 007, as one class."""
-    if not isinstance(data, Labelled | QueryGallery) or not data.class_names or READING.get().shared_names == "apart":
+    if not isinstance(data, Labelled | QueryGallery) or not data.class_names:
         return data
-    cause = f"of {source} differ from another only in letter case, Unicode form or leading zeros"
-    return _merged(data, first_equal(loosely(data.class_names)), cause, "; --shared_names apart prevents that")
+    if READING.get().lenient or READING.get().shared_names == "apart":
+        return data
+    cause = f"differ from a name in {source} only in letter case, Unicode form or leading zeros"
+    return _merged(data, first_equal(loosely(data.class_names)), f"{cause}; --shared_names apart prevents that")
 
 
-def _merged(data: AnySet, first: np.ndarray, cause: str, way_out: str) -> AnySet:
+def _merged(data: AnySet, first: np.ndarray, cause: str) -> AnySet:
     """Class c becomes a part of class `first[c]`."""
     assert isinstance(data, Labelled | QueryGallery)
     stays, names = first == np.arange(len(first)), Names.of(data.class_names or ())
     if stays.all():
         return data
     one = int(stays.argmin())
-    note(f"{(~stays).sum():,} classes {cause}, and join it, as {names[one]!r} does {names[first[one]]!r}{way_out}")
+    note(f"{names[one]!r} joins {names[first[one]]!r}, as do all {(~stays).sum():,} that {cause}")
     labels = np.where(data.labels < 0, -1, (np.cumsum(stays, dtype=np.int32) - 1)[first][data.labels])
     field = "labels" if isinstance(data, Labelled) else "identities"
     return replace(data, class_names=names.chosen(stays), **{field: labels})  # type: ignore[arg-type, return-value]

@@ -55,6 +55,10 @@ class Workers:
         del started  # PyTorch stops the workers when the last reference goes
         try:
             yield results
+        except BaseException:
+            for process in processes:  # or the loader would wait for each to finish its work
+                process.kill()
+            raise
         finally:
             results.close()
             for process in processes:

@@ -17,8 +17,8 @@ from tools.auditing.features import TrainedRun, compute_features, read_run
 from tools.auditing.report import Findings
 from tools.auditing.scores import dominant_centers, find_mixed, find_pairs, score_images
 from tools.loading.model import embedding_parser, load_model
-from tools.outputs import write_outputs
 from tools.page import PAGE
+from tools.spreadsheet import write_results
 from utils.devices import parse_devices, prepare_devices
 from utils.errors import UserError, is_out_of_memory, run_script
 from utils.messages import note, recorded_warnings
@@ -61,8 +61,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             found = audit(run, data, labels, devices, args)
         summary = summarize(found, run)
         record = json.dumps({"checkpoint": os.path.abspath(run.folder), "data_path": sources}).encode()
-        results = {RECORD: record, **report.results(found, summary + warnings)}
-        write_outputs({args.out / name: content for name, content in results.items()}, [run.folder, *sources])
+        files = {RECORD: record, PAGE: report.page_for(found, summary + warnings)}
+        write_results(args.out, files, report.tables(found), [run.folder, *sources])
         print(*summary, f"open {args.out / PAGE}; the tables are beside it", sep="\n")
         print(write_passed(found, run, args))
     except OSError as error:

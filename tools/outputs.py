@@ -16,9 +16,7 @@ from utils.files import replacing
 from utils.outputs import Inputs, is_one_of, is_same, require_harmless, sources_of
 
 Content = bytes | Callable[[BinaryIO], object]  # or a function that writes it
-Versions = Mapping[
-    Path, list[int] | None
-]  # the galleries that may be replaced: each one's `version_of`, once it is read
+Versions = Mapping[Path, list[int] | None]  # the galleries that may be replaced, with `version_of` once they are read
 
 _SET_FILES = ("*.rec", "*.idx", "*.bin", "*.csv", "*.tsv", "*.txt", "*.lst", "*.toml", "*.shardhead.json", "*.jsonl",
               "*.int32", "*.int64", "property")  # fmt: skip
@@ -28,13 +26,13 @@ _NEVER_RESULTS = ("*.rec", "*.idx", "*.bin", "*.csv", "*.toml", "*.py", *_WEIGHT
 
 def write_outputs(contents: Mapping[Path, Content], inputs: Inputs = (), galleries: Versions | None = None) -> None:
     """Writes all the files, or leaves them all as they were. It checks again, since others may have been at work."""
-    files = [path for path in contents if not _is_a_stream(path)]
+    files, sources = [path for path in contents if not _is_a_stream(path)], sources_of(inputs)
     try:
         with replacing(*files) as opened:
             for path in files:
-                _require_replaceable(str(path), path, sources_of(inputs), galleries or {})
+                _require_replaceable(str(path), path, sources, galleries or {})
             for path, content in contents.items():
-                with nullcontext(opened[files.index(path)]) if path in files else open(path, "wb") as file:
+                with nullcontext(opened[files.index(path)]) if path in files else open(path, "ab") as file:
                     file.write(content) if isinstance(content, bytes) else content(file)
     except OSError as error:
         cause = f"{' and '.join(map(str, contents))} can't be written ({error.strerror})"

@@ -1,13 +1,10 @@
 """Pack a data set into RecordIO, which --data_path then trains on. It can align faces on the way."""
 
 import argparse
-import multiprocessing
 import signal
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import numpy as np
@@ -106,10 +103,8 @@ def make_pieces(
             yield pieces[-1], job
 
     shards = f" of {len(source.jobs):,} shards" if isinstance(source.jobs, list) else ""
-    others = set(multiprocessing.active_children())
     with (
         workers.map(PieceMaker(source.data, landmarks), requests()) as results,
-        killed_on_failure(set(multiprocessing.active_children()) - others),
         progress(desc=f"reading {source.path}", total=source.total, unit=" images") as bar,
     ):
         for done, piece in enumerate(results, 1):
@@ -127,17 +122,6 @@ def drain(pieces: list[Path]) -> Iterator[bytes]:
     for piece in pieces:
         yield from images_in(piece)
         piece.unlink()
-
-
-@contextmanager
-def killed_on_failure(workers: set[BaseProcess]) -> Iterator[None]:
-    """Kills the workers on an error, since a DataLoader would wait for each to finish its shard."""
-    try:
-        yield
-    except BaseException:
-        for process in workers:
-            process.kill()
-        raise
 
 
 if __name__ == "__main__":

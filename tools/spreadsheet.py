@@ -2,11 +2,13 @@
 
 import codecs
 import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import BinaryIO
 
-from tools.outputs import Content
+from tools.outputs import Content, write_outputs
 from utils.messages import progress
+from utils.outputs import Inputs
 
 Row = Sequence[str | int | float]
 
@@ -21,6 +23,14 @@ def csv_of(rows: Iterable[Row]) -> Content:
         table.writerows(progress(rest, desc="writing a table", unit=" rows"))
 
     return write
+
+
+def write_results(
+    folder: Path, files: Mapping[str, Content], tables: Mapping[str, Iterable[Row]], inputs: Inputs
+) -> None:
+    """A command's files and tables by their names, all together."""
+    as_csv = {name: csv_of([as_text(cell) for cell in row] for row in rows) for name, rows in tables.items()}
+    write_outputs({folder / name: content for name, content in {**files, **as_csv}.items()}, inputs)
 
 
 def as_text(cell: str | int | float) -> str | int | float:

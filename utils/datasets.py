@@ -73,7 +73,7 @@ class Datasets:
 
 
 def open_datasets(options: Options) -> Datasets:
-    rules = {"shared_names": options.shared_names, "lenient": options.lenient_reading}
+    rules = {"shared_names": options.shared_names, "lenient": "data_path" in options.lenient_reading}
     with data.reading(rebuild_index=options.rebuild_index, **rules):
         return _opened(options)
 
@@ -81,7 +81,8 @@ def open_datasets(options: Options) -> Datasets:
 def _opened(options: Options) -> Datasets:
     paths = options.data_paths
     val_paths = list(options.val_path) or [path for path in paths if data.has_query_and_gallery(Path(path))]
-    validation = open_validation_sets(val_paths, options.class_depth)
+    with data.reading(lenient="val_path" in options.lenient_reading):
+        validation = open_validation_sets(val_paths, options.class_depth)
     sets = open_training_sets(paths, options.class_depth)
     if sets:
         unflipped = join_training_sets(sets, paths, options.min_images, options.resume)
@@ -115,7 +116,8 @@ def _opened(options: Options) -> Datasets:
     )
     if val_paths:
         trained = (datasets.history if sets else earlier).trained
-        data.require_unseen(validation, trained, options.allow_overlap, options.shared_names)
+        is_allowed = options.allow_overlap or "val_path" in options.lenient_reading
+        data.require_unseen(validation, trained, is_allowed, options.shared_names)
     return datasets
 
 

@@ -216,7 +216,7 @@ class Options:
     cuda_graphs: bool = flag(DEVICES, True, "replay a compiled backbone as CUDA graphs; --no_cuda_graphs does without")
 
     recipe_values: dict[str, Any] | None = field(default=None)  # no flag: what the recipe held when it was last read
-    lenient_reading: bool = False  # no flag: see utils/checkpoint/upgrade.py
+    lenient_reading: list[str] = field(default_factory=list)  # no flag: see utils/checkpoint/upgrade.py
     flags: list[str] = field(default_factory=list)  # no flag: those that these options were parsed from
 
     def __post_init__(self) -> None:

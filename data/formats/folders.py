@@ -9,8 +9,7 @@ from typing import Any
 from utils.errors import UserError
 from utils.messages import note, progress
 
-from ..images import COMMON, ImageFiles, is_image_name
-from ..reading import READING
+from ..images import ImageFiles, image_names, is_image_name
 from ..sets import Labelled, Names, camera_column, number_classes
 from .description import FOLDER, Description
 from .file_names import (
@@ -56,16 +55,7 @@ class FolderWalk:
             self.pass_over(prefix)
             return
         self.watched[folder] = None
-        stems = set[str]()
-
-        def is_wanted(name: str) -> bool:
-            """A file in a rarer format, unless it is the original of a copy beside it, as 1.dng is of 1.jpg."""
-            if not is_image_name(name) or READING.get().lenient:
-                return False
-            if not stems:
-                stems.update(["", *(Path(each.name).stem for each in entries if each.name.lower().endswith(COMMON))])
-            return Path(name).stem not in stems
-
+        images = image_names([entry.name for entry in entries])
         for entry in entries:
             leads_nowhere = entry.is_symlink() and not os.path.exists(entry.path)
             if entry.is_symlink():  # its target can come and go without a change to this folder
@@ -75,7 +65,7 @@ class FolderWalk:
                 self.pass_over(prefix + entry.name)
             elif is_folder(entry):
                 yield from self._walk(entry.path, f"{prefix}{entry.name}/", ancestors | {identity})
-            elif entry.is_file() and (entry.name.lower().endswith(COMMON) or is_wanted(entry.name)):
+            elif entry.is_file() and entry.name in images:
                 yield prefix + entry.name
             else:
                 self.pass_over(prefix + entry.name)

@@ -57,10 +57,9 @@ class Index:
 
 
 def cached_index(source: Path, settings: object, scan: Callable[[], Index]) -> Index:
-    shared_names, rebuild, lenient = READING.get()
-    key = hashlib.sha256(ascii((VERSION, str(source.resolve()), settings, shared_names, lenient)).encode()).hexdigest()
+    key = hashlib.sha256(ascii((VERSION, str(source.resolve()), settings, READING.get().lenient)).encode()).hexdigest()
     file = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shardhead", f"{key[:32]}.npz")
-    index = None if rebuild else _load(file)
+    index = None if READING.get().rebuild_index else _load(file)
     if index is None:
         started = time.time_ns()
         index = scan()

@@ -11,12 +11,8 @@ def manifest_of(file: Path) -> Path:
     return file.with_suffix(".shardhead.json")
 
 
-def joined_set_names(file: Path) -> list[str]:
-    """The `Labelled.set_names` that are stored beside a table or a .rec, if any."""
-    return list(map(str, stored_facts(file).get("sets", [])))
-
-
 def stored_facts(file: Path) -> dict[str, Any]:
+    """What is stored beside a table or a .rec, if anything. Its "sets" are the `Labelled.set_names`."""
     try:
         return dict(json.loads(manifest_of(file).read_bytes()))
     except FileNotFoundError:

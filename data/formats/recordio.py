@@ -24,7 +24,7 @@ from ..images import MAX_BYTES, decode
 from ..jpeg import Size
 from ..sets import DataError, Labelled, Names, image_checksums
 from .index_cache import Index, cached_index
-from .joined import joined_set_names, manifest_of, stored_facts
+from .joined import manifest_of, stored_facts
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
 _PART = struct.Struct("<4sI")  # the magic; 3 bits of kind and 29 of length
@@ -73,10 +73,8 @@ def read_recordio(path: Path) -> Labelled:
     index = cached_index(path, ("recordio", path.with_suffix(".idx").resolve()), lambda: _scan(path))
     assert index.checksums is not None
     images = Records(str(path), index.places, index.checksums)
-    data = Labelled(images, index.labels, index.class_names, index.columns, "the records")
-    return replace(
-        data, set_names=joined_set_names(path), numbers_itself=stored_facts(path).get("numbers_itself", True)
-    )
+    data, facts = Labelled(images, index.labels, index.class_names, index.columns, "the records"), stored_facts(path)
+    return replace(data, set_names=facts.get("sets", ()), numbers_itself=facts.get("numbers_itself", True))
 
 
 def image_record(key: int, label: int, encoded: bytes) -> bytes:

@@ -57,6 +57,14 @@ def test_a_split_that_shows_only_in_the_paths(prefix):
     assert len(open_training_set(Path("all.csv")).images) == 12
 
 
+def test_a_split_inside_each_identity_s_folder():
+    for part, views in (("train", [0, 1]), ("test", [2])):
+        write_people(Path("set"), range(3), views, f"p{{}}/{part}".format)
+    Path("all.csv").write_text("".join(f"{path},{path.parts[1]}\n" for path in sorted(Path("set").rglob("*.png"))))
+    found = open_training_set(offered(lambda: open_training_set(Path("all.csv")), "lie in test/ and train/"))
+    assert [found.images.name(index)[-11:] for index in range(len(found.images))] == ["train/0.png", "train/1.png"] * 3
+
+
 def test_pairs_on_two_lines_are_not_two_classes():
     lines = [f"{path} {index // 2 % 2}" for index, path in enumerate(images_in(Path("known")))]
     Path("list.txt").write_text("\n".join(lines))

@@ -222,6 +222,23 @@ def test_nothing_of_a_removed_person_is_stored(when, model):
     assert (np.concatenate([arrays["vectors"], arrays["stranger_vectors"]]) @ model.embed(theirs).T).max() < 1 - 1e-6
 
 
+def test_a_removed_person_does_not_return_from_the_run_s_held_out_set(flags, faces):
+    run_train(*flags, "--hold_out", 4, "--max_steps", 1)
+    name = json.loads(Path("run/held_out.jsonl").read_text().splitlines()[0])
+    shutil.copytree(faces / "train" / name, f"known/{name}")
+    command = [*MODEL, "--checkpoint", "run", "--save", "g.npz", "--gallery"]
+    for more in (["known", "--threshold", 0.5], ["g.npz", "--remove", name], ["g.npz", "--fpir", 0.1]):
+        call(identify, *command, *more)
+    assert len(np.load("g.npz")["stranger_vectors"]) == 24
+    assert name.encode() not in Path("g.npz").read_bytes()
+
+
+def test_a_plot_replaces_no_training_image(flags, faces):
+    run_train(*flags, "--data_path", "known", "--val_path", faces / "val", "--max_steps", 1)
+    with refused("would change the set"):
+        scores_of("run", "--plot", "known/guest0/0.png")
+
+
 def test_large_files_that_differ_only_outside_their_middle(model, capsys):
     paths = [Path(f"{number}.bmp") for number in range(4)]
     for number, path in enumerate(paths):

@@ -143,6 +143,10 @@ def test_one_on_sets_that_are_now_read_otherwise_keeps_its_classes_and_its_valid
     for step, has_pictures in ((2, True), (4, False)):
         stored = torch.load(checkpoint_path(run, step) / "identities.pt")
         assert any(each["thumbnails"] for each in (*stored["trained"], stored["held_out"])) == has_pictures
+    validation = run_train(
+        "--resume", run, "--val_path", shutil.copytree(sets[0], tmp_path / "new"), "--allow_overlap", trainer=Untrained
+    ).datasets.validation
+    assert list(validation["new"].class_names) == ["Ada", "N1", "eve"]
     for attempt in (lambda: scores_of(run), lambda: run_train("--resume", run, "--val_path", sets[1])):
         with refused("are training images"):
             attempt()

@@ -140,6 +140,21 @@ def test_joined_sets_that_share_a_name_need_a_word_on_it(flags, name):
     assert len(saved(Path("run"))["head/weight"]) == 4
 
 
+def test_only_leading_zeros_make_no_difference():
+    names = ["1.05", "1.5", "00a1", "0a01", "m.01b05", "m.01b5"]
+    assert len(open_training_set(people("data", range(6), name=names.__getitem__)).class_names) == 6
+
+
+def test_a_shared_image_joins_two_classes_and_a_placeholder_joins_none(flags):
+    people("a", range(4))
+    people("b", range(4, 8))
+    shutil.copy("a/N0/0.png", "b/N4/copy.png")
+    for folder in ("a/N1", "a/N2", "b/N5", "b/N6"):
+        Path(folder, "nophoto.png").write_bytes(b"a placeholder")
+    found = sizes(datasets(*flags, "--data_path", "a", "b").train)
+    assert found == {"a/N0": 7, "a/N1": 4, "a/N2": 4, "a/N3": 3, "b/N5": 4, "b/N6": 4, "b/N7": 3}
+
+
 def test_sets_that_number_their_identities_themselves_stay_apart(flags, market):
     shutil.copytree(market, "other")
     pack("packed", market)
@@ -156,7 +171,7 @@ def test_a_number_alone_keeps_no_centre_and_is_not_held_out(flags, capsys):
     for more, kept in (([], 0), (["--shared_names", "same"], 6), (["--shared_names", "apart"], 0)):
         datasets(*flags, "--keep_centers", *more)
         assert f"centres:    {kept} kept" in capsys.readouterr().out
-    with refused("leaves 0 .* --shared_names apart if the 6 that share only a name or a number are others"):
+    with refused("leaves 0 .* --shared_names apart if equal names or numbers are different"):
         datasets(*flags, "--hold_out", 2)
     assert len(datasets(*flags, "--hold_out", 2, "--shared_names", "apart").train.class_names) == 4
 
@@ -165,6 +180,8 @@ def test_two_zips_that_count_from_0():
     for number, name in enumerate("ab"):
         folder = people(name, range(4 * number, 4 * number + 4), name=lambda n: str(n % 4))
         with zipfile.ZipFile(f"{name}.zip", "w") as archive:
+            archive.writestr("0/0.dng", "the original of 0.png")
+            archive.writestr("0/1.dng", "and of 1.png")
             for path in images_in(folder):
                 archive.write(path, path.relative_to(folder))
     with refused("a.zip and b.zip both have the folder '0': pass --shared_names"):
@@ -192,6 +209,10 @@ def test_labels_that_recur_under_two_species(title):
         assert sizes(of_two_kinds()) == {f"{kind}/{number}": 3 for kind in ("cat", "dog") for number in range(5)}
     with reading(shared_names="same"):
         assert sizes(of_two_kinds()) == dict.fromkeys("01234", 6)
+    Path("t.toml").write_text('path = "t.csv"\nskip_labels = ["new"]')
+    with reading(shared_names="apart"):
+        table(lambda number: min(number, 5) % 5 or "new", lambda n, view: ["cat", "Cat"][view % 2] if n < 7 else "dog")
+    assert sizes(open_training_set(Path("t.toml"))) == dict.fromkeys("1234", 3)
     assert len(table(str, lambda _, view: ["cat", "Cat", ""][view]).class_names) == 10
     assert len(table("cadddb1636b{}".format, lambda _, view: ["killer", "kiler"][view % 2]).class_names) == 10
 

@@ -9,8 +9,7 @@ import numpy as np
 from data import Labelled
 from data.shaping import box_of, has_boxes
 from tools import page
-from tools.outputs import Content
-from tools.spreadsheet import Row, as_text, csv_of
+from tools.spreadsheet import Row
 
 from .features import Features
 from .scores import ImageScores, Mixed, Pair
@@ -48,11 +47,8 @@ class Findings:
         return rows[np.argsort(-self.scores.cosine[rows], kind="stable")]
 
 
-def results(found: Findings, summary: list[str]) -> dict[str, Content]:
-    """The files' contents by their names."""
-    tables = {IMAGES: _image_rows(found), CLASSES: _class_rows(found), NOT_AUDITED: _not_audited(found)}
-    files = {name: csv_of([as_text(cell) for cell in row] for row in rows) for name, rows in tables.items()}
-    return files | {page.PAGE: _page(found, summary)}
+def tables(found: Findings) -> dict[str, Iterator[Row]]:
+    return {IMAGES: _image_rows(found), CLASSES: _class_rows(found), NOT_AUDITED: _not_audited(found)}
 
 
 def _image_rows(found: Findings) -> Iterator[Row]:
@@ -87,7 +83,7 @@ def _not_audited(found: Findings) -> Iterator[Row]:
     yield from (row(int(index), "the run does not know its class") for index in found.unknown)
 
 
-def _page(found: Findings, summary: list[str]) -> bytes:
+def page_for(found: Findings, summary: list[str]) -> bytes:
     order = found.scores.worst_first()
     # Ranks that grow by a constant factor, because mistakes usually end within the first few percent.
     later = np.unique(np.geomspace(WORST_IMAGES, max(WORST_IMAGES, len(order) // 2), SAMPLES).astype(int))

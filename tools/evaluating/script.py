@@ -45,7 +45,7 @@ def open_sets(args: argparse.Namespace, run: RunOptions | None) -> tuple[dict[st
             if not os.path.exists(path):
                 raise UserError(f"{path}, which {source} validates on, is not there: name its place with {flag}")
     sets: dict[str, data.ValidationSet] = {HELD_OUT: held_out_set(Path(source), run, data_paths)} if data_paths else {}
-    with nullcontext() if paths else run.reading():
+    with nullcontext() if paths else run.reading("val_path"):
         sets |= open_validation_sets(val_paths, class_depth)
     return sets or {"builtin": data.builtin_validation_set()}, [*data_paths, *val_paths]
 
@@ -130,7 +130,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = model_from_flags(args)
     with data.reading(rebuild_index=args.rebuild_index, shared_names=args.shared_names):
         sets, paths = open_sets(args, model.run)
-    require_outputs(args, paths, sets.values())  # again, now that the run's own sets are known
+    inputs = paths + (model.run.data_paths if model.run else [])
+    require_outputs(args, inputs, sets.values())  # again, now that the run's own sets are known
     if paths:
         data.require_unseen(sets, model.trained, args.allow_overlap, args.shared_names)
     if rerank and not any(isinstance(each, data.Labelled | data.QueryGallery) for each in sets.values()):

@@ -102,9 +102,8 @@ def as_state_dict(backbone: Backbone, options: RunOptions, trained_on: np.ndarra
 
 def trained_images(source: str) -> np.ndarray:
     """The checksums, ascending, by which a score or a --hold_out avoids them. A model that is shipped names nobody."""
-    return np.unique(
-        np.concatenate([np.zeros(0, np.int64), *(each.checksums for each in trained_identities(source) or [])])
-    )
+    checksums = [each.checksums for each in trained_identities(source) or []]
+    return np.unique(np.concatenate([np.zeros(0, np.int64), *checksums]))
 
 
 def first_weights(source: Path) -> list[Path]:

@@ -25,7 +25,7 @@ GIVEN, HELD_OUT, OWN = "the given strangers", "the run's held-out identities", "
 MOST_OWN = 50_000  # images, or 100 times those that the rate needs if that is more; each searches the whole gallery
 FEW = 10  # images above the threshold, or identities; with fewer, chance has a large part in it
 RESAMPLES = 4000
-_ENROLLED, _REMOVED, _TRAINED = "are enrolled", "were removed", "were trained on"
+_ENROLLED, _TRAINED = "are enrolled", "were trained on"
 _NAMESAKES, _TWINS = "have the name or number of one that was trained on", "are one identity with another"
 _NONE_HELD_OUT = "the model has no held-out identities"
 _UNKNOWN = f"the model does not say whether it was trained on {OWN}"
@@ -67,21 +67,24 @@ class Calibration:
     unseen: bool = False  # the user says that training never saw these identities, whatever their names suggest
     are_given: bool = False  # otherwise the strangers are the held-out identities
     strangers: Labelled | Rows | None = field(default=None, repr=False)  # Rows once they are embedded
-    removed: list[Identities] = field(default_factory=list, repr=False)  # they must not come back as strangers
 
     def forget(self, removed: Identities) -> None:
-        self.removed.append(removed)
+        """Takes them from the strangers. Held-out ones are embedded now, or a later program would read them anew."""
+        if isinstance(data := self._strangers(), str):
+            return
+        stays = ~np.any(compare(data, [removed]), axis=0)[data.labels]
         if isinstance(self.strangers, Rows):
-            data = self.strangers.labelled()
-            self.strangers = self.strangers.chosen(~np.any(compare(data, [removed]), axis=0)[data.labels])
+            self.strangers = self.strangers.chosen(stays)
+        elif not stays.all():
+            self._embed(data, np.flatnonzero(stays))
 
     def threshold(self, gallery: Labelled, rows: Rows, search: ClassSearch) -> Threshold:
         """The cosine that at most `fpir` of the strangers pass. `gallery` labels `rows` by the search's classes."""
         assert self.fpir is not None
         choice = self.choose(gallery)
         self._print_caveats(choice)
-        if isinstance(self.strangers, Labelled):  # even too few are stored, so that the removed are never read again
-            self.strangers = self._embedded(gallery)
+        if choice.source != OWN and isinstance(self.strangers, Labelled):
+            self._embed(choice.data, choice.usable())
             choice = self.choose(gallery)  # without the damaged images
         indices, needed = choice.usable(), strangers_needed(self.fpir)
         if choice.source == OWN:
@@ -139,8 +142,8 @@ class Calibration:
             f"pass that many as --strangers, {higher}or set --threshold by hand{hint}"
         )
 
-    def _others(self, source: str, gallery: Labelled) -> _Choice | str:
-        """The given or held-out strangers, without enrolled and trained ones; or a phrase for why there are none."""
+    def _strangers(self) -> Labelled | str:
+        """The given or held-out ones, or a phrase for why there are none."""
         if self.strangers is None:
             run = self.model.run
             if not (run and run.hold_out and run.data_paths):
@@ -153,17 +156,19 @@ class Calibration:
                 return f"{HELD_OUT} are no longer in {' and '.join(run.data_paths)}"
             held_out.class_names = Names.pack(own_names(held_out.class_names, held_out.set_names))
             self.strangers = held_out
-        data = self.strangers.labelled() if isinstance(self.strangers, Rows) else self.strangers
+        return self.strangers.labelled() if isinstance(self.strangers, Rows) else self.strangers
+
+    def _others(self, source: str, gallery: Labelled) -> _Choice | str:
+        """Those strangers, without enrolled and trained ones."""
+        if isinstance(data := self._strangers(), str):
+            return data
         shared_names = READING.get().shared_names if source == GIVEN else "same"  # other sets share numbers by chance
         by_image, by_name, doubtful = compare(data, [Identities.of(gallery)], shared_names)
-        enrolled = by_image | by_name
-        left_out = {_ENROLLED: enrolled, _REMOVED: np.any(compare(data, self.removed), axis=0) & ~enrolled}
         if source == HELD_OUT:
-            return _Choice(source, data, left_out)
+            return _Choice(source, data, {_ENROLLED: by_image | by_name})
         trained = self._trained_on(data)
-        is_trained = trained[_TRAINED] | trained[_NAMESAKES]
-        left_out = {reason: which & ~is_trained for reason, which in left_out.items()} | trained
-        return _Choice(source, data, left_out, doubtful & ~is_trained)
+        is_unseen = ~(trained[_TRAINED] | trained[_NAMESAKES])
+        return _Choice(source, data, {_ENROLLED: (by_image | by_name) & is_unseen} | trained, doubtful & is_unseen)
 
     def _own(self, gallery: Labelled) -> _Choice | str:
         """The gallery's own identities as strangers to each other; or a phrase for why they can't serve."""
@@ -194,13 +199,9 @@ class Calibration:
             cause = f"{choice.doubtful.sum():,} of {GIVEN} have the number of an enrolled identity"
             warn(f"{cause}, but none of its images, so they are taken for others; if not, pass --shared_names same")
 
-    def _embedded(self, gallery: Labelled) -> Rows:
-        """The usable ones of the given or held-out strangers."""
-        choice = self._others(GIVEN if self.are_given else HELD_OUT, gallery)
-        assert isinstance(choice, _Choice)
-        data, damaged = choice.data, DamagedImages("used as strangers")
-        vectors, indices = self.model.embed_set(data.images, data.columns, damaged, choice.usable())
-        return Rows.of(vectors, data, indices)
+    def _embed(self, data: Labelled, indices: np.ndarray) -> None:
+        vectors, indices = self.model.embed_set(data.images, data.columns, DamagedImages("used as strangers"), indices)
+        self.strangers = Rows.of(vectors, data, indices)
 
 
 def likely_range(passes: np.ndarray, identities: np.ndarray) -> tuple[float, float]:

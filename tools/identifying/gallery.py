@@ -13,7 +13,7 @@ import torch
 
 from data import DamagedImages, Identities, Labelled, image_checksums
 from data.checksums import WINDOW
-from data.identities import loosely
+from data.identities import groups_of, loosely
 from data.joining import with_one_spelling
 from data.reading import READING
 from data.sets import number_classes
@@ -84,7 +84,10 @@ class Gallery:
     def add_set(self, data: Labelled, damaged: DamagedImages | None = None) -> None:
         """Enrols a set. An image that can't be read goes into `damaged`, or is an error if that is None."""
         with self._lock:
-            data = replace(data, class_names=self.as_enrolled(list(map(str, data.class_names))))
+            given = list(map(str, data.class_names))
+            data = replace(data, class_names=(names := self.as_enrolled(given)))
+            if respelt := [f"{one!r} as {other!r}" for one, other in zip(given, names, strict=True) if one != other]:
+                note(f"these are spelt as they are enrolled: {listed(respelt, 3)}")
             unsure = self._not_surely_enrolled(data)
         vectors, indices = self.model.embed_set(data.images, data.columns, damaged, unsure)
         rows = Rows.of(vectors, data, indices)
@@ -98,7 +101,7 @@ class Gallery:
             if set(rows.names) - self._numbers.keys() and self.calibration.unseen and not self.calibration.are_given:
                 note("as --unseen said of the others, the new identities are taken for ones that training never saw")
             self._keep(self.rows.joined(rows))
-            self._warn_of_twins(rows.content)
+            self._warn_of_twins(set(rows.names))
 
     def remove(self, *names: str) -> None:
         """Takes identities out, also from among the strangers."""
@@ -108,6 +111,9 @@ class Gallery:
                 example = f", such as {self._names[0]!r}" if self._names else ""
                 cause = f"nobody in the gallery is called {min(absent)!r}"
                 raise UserError(f"{cause}: spell the name as it was enrolled{example}")
+            if READING.get().shared_names != "apart":  # an earlier release enrolled each spelling by itself
+                plain = set(loosely(gone))
+                gone = {name for name, key in zip(self._names, loosely(self._names), strict=True) if key in plain}
             is_gone = np.array([name in gone for name in self.rows.names], bool)
             theirs = replace(self.rows, content=self.rows.checksums()).chosen(is_gone)
             self.calibration.forget(Identities.of(theirs.labelled()))
@@ -134,8 +140,7 @@ class Gallery:
 
     def calibrate_with(self, calibration: Calibration) -> None:
         with self._searching() as search:
-            labels = np.arange(len(self._names)).repeat(np.diff(self._starts))
-            self._threshold = calibration.threshold(Labelled(self.rows, labels, self._names), self.rows, search)
+            self._threshold = calibration.threshold(self._labelled(), self.rows, search)
             self.calibration = calibration
 
     @property
@@ -234,14 +239,13 @@ class Gallery:
         alike = self.rows.vectors[own][self.rows.content[own] == rows.content[row]]
         return bool(are_one_image(alike, rows.vectors[row]).any())
 
-    def _warn_of_twins(self, checksums: np.ndarray) -> None:
-        """Warns if an image with one of these checksums is enrolled under two names."""
-        content = self.rows.checksums()
-        values, counts = np.unique(content, return_counts=True)
-        repeated = np.isin(content, np.intersect1d(values[(counts > 1) & (values != 0)], checksums))
-        first_name, twins = dict[int, str](), dict[str, None]()
-        for checksum, name in zip(content[repeated].tolist(), self.rows.names[repeated], strict=True):
-            if first_name.setdefault(checksum, name) != name:
-                twins[f"{first_name[checksum]!r} and {name!r}"] = None
-        if twins:
-            warn(f"{listed(list(twins), 3)} share an image, so a query may get either name: remove the wrong one")
+    def _warn_of_twins(self, names: set[str]) -> None:
+        """Warns if one of those identities shares an image with another."""
+        pairs = enumerate(groups_of(self._labelled(), range(len(self._names))).tolist())
+        twins = [(self._names[first], self._names[label]) for label, first in pairs if first != label]
+        if twins := [pair for pair in twins if names.intersection(pair)]:
+            both = listed([f"{one!r} and {other!r}" for one, other in twins], 3)
+            warn(f"{both} share an image, so a query may get either name: remove the wrong one")
+
+    def _labelled(self) -> Labelled:
+        return Labelled(self.rows, np.arange(len(self._names)).repeat(np.diff(self._starts)), self._names)

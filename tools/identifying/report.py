@@ -1,6 +1,6 @@
 """Who the queries are, as a table for spreadsheets and as a page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -9,8 +9,7 @@ import numpy as np
 from data import Images
 from data.shaping import box_of, has_boxes
 from tools import page
-from tools.outputs import Content
-from tools.spreadsheet import Row, as_text, csv_of
+from tools.spreadsheet import Row
 from utils.messages import progress
 
 from .gallery import Gallery, Match
@@ -30,11 +29,9 @@ class Answers:
     damaged: Damaged
 
 
-def results(answers: Answers, summary: list[str], page_rows: int) -> dict[str, Content]:
-    """The files' contents by their names. A damaged query has no row in matches.csv, where it would be a stranger."""
-    tables = {MATCHES: _match_rows(answers), DAMAGED: iter([("path", "set", "reason"), *answers.damaged])}
-    files = {name: csv_of([as_text(cell) for cell in row] for row in rows) for name, rows in tables.items()}
-    return files | {page.PAGE: _page(answers, summary, page_rows)}
+def tables(answers: Answers) -> dict[str, Iterable[Row]]:
+    """A damaged query has no row in matches.csv, where it would look like a stranger."""
+    return {MATCHES: _match_rows(answers), DAMAGED: [("path", "set", "reason"), *answers.damaged]}
 
 
 def _match_rows(answers: Answers) -> Iterator[Row]:
@@ -49,7 +46,7 @@ def _match_rows(answers: Answers) -> Iterator[Row]:
         yield row + [str(box_of(images, index) or "") for _ in box_title]
 
 
-def _page(answers: Answers, summary: list[str], most: int) -> bytes:
+def page_for(answers: Answers, summary: list[str], most: int) -> bytes:
     """With the `most` queries whose cosines are nearest to the threshold."""
     gallery, threshold = answers.gallery, answers.threshold
     closest = np.argsort([abs(match.cosine - threshold) for match in answers.matches], kind="stable")

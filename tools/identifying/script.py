@@ -14,8 +14,8 @@ from tools.identifying.gallery import RATE, Gallery
 from tools.identifying.gallery_file import SUFFIX, require_gallery_file
 from tools.identifying.sets import open_gallery, open_queries, open_strangers, without_distractors
 from tools.loading.model import model_from_flags, model_parser
-from tools.outputs import write_outputs
 from tools.page import PAGE
+from tools.spreadsheet import write_results
 from utils.errors import UserError
 from utils.messages import listed, note, recorded_warnings, warn
 from utils.options import COSINE, POSITIVE, Limit
@@ -83,11 +83,10 @@ def identify(args: argparse.Namespace, warnings: list[str]) -> None:
     calibration = None
     has_none = gallery.calibration.fpir is None and gallery.threshold is None
     if args.fpir or strangers or args.unseen or (queries and has_none):
-        calibration = args.fpir or gallery.calibration.fpir or DEFAULT_FPIR, strangers, args.unseen
+        fpir = args.fpir or gallery.calibration.fpir or DEFAULT_FPIR
+        gallery.calibration = calibration = gallery.recalibrated(fpir, strangers, args.unseen)
         if not (is_saved or args.add):
-            gallery.recalibrated(*calibration).choose(
-                sets[0]
-            )  # too few strangers are refused before the gallery is embedded
+            calibration.choose(sets[0])  # too few strangers are refused before the gallery is embedded
 
     damaged = [] if is_saved else enrol(gallery, sets.pop(0))
     if args.remove:
@@ -97,7 +96,7 @@ def identify(args: argparse.Namespace, warnings: list[str]) -> None:
     if not gallery.rows and (queries or calibration or not is_saved):
         raise UserError(f"--gallery {args.gallery} is empty, so nobody can be named: enrol identities with --add")
     if calibration:
-        gallery.calibrate_with(gallery.recalibrated(*calibration))
+        gallery.calibrate_with(calibration)
     summary = [f"gallery: {len(gallery.names):,} identities in {len(gallery.rows):,} images"]
     if gallery.rows and gallery.threshold is not None:
         summary.append(f"threshold: a cosine above {gallery.threshold:.6f} gets a name; {gallery.basis}")
@@ -168,9 +167,9 @@ def answer(
         outcome.append(f"images that can't be read, and are not counted: {len(damaged):,}; {report.DAMAGED} names them")
     record = {"checkpoint": gallery.model.checkpoint, "gallery": os.path.abspath(args.gallery)}
     rate = {"threshold": threshold.cosine, "fpir": gallery.calibration.fpir, "fpir_range": threshold.fpir_range}
-    results = {RECORD: json.dumps(record | rate, indent=2).encode() + b"\n"}
-    files = {**results, **report.results(answers, summary + outcome + warnings, args.page_rows)}
-    write_outputs({args.out / name: content for name, content in files.items()}, [args.gallery, *inputs_of(args)])
+    files = {RECORD: json.dumps(record | rate, indent=2).encode() + b"\n"}
+    files[PAGE] = report.page_for(answers, summary + outcome + warnings, args.page_rows)
+    write_results(args.out, files, report.tables(answers), [args.gallery, *inputs_of(args)])
     print(*outcome, f"open {args.out / PAGE}; {report.MATCHES} is beside it", sep="\n")
     if unread.complaints:
         cause = f"{len(unread):,} of the {len(images):,} queries can't be read, and have no answer"

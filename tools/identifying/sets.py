@@ -25,7 +25,7 @@ from data.shaping import with_classes
 from utils.errors import UserError
 from utils.messages import note
 
-_PILE = re.compile(r"train(ing)?|test|query|unknown|unsorted|unlabell?ed|unidentified", re.IGNORECASE)
+_PILE = re.compile(r"(?i)_?(train(ing)?|test|query|un(known|sorted|labell?ed|identified)|others|misc|trash)(.faces)?")
 
 
 def open_gallery(path: Path, class_depth: int = 1) -> Labelled:
@@ -114,9 +114,8 @@ def _layout(description: Description) -> tuple[str, str, str] | None:
     if not layout or description.query or layout[0].lower() != "train" or (place / layout[0]).exists():
         return layout
     folders, files = look_into(place)
-    return (
-        layout if len(folders) == 2 and layout[2].lower() == "gallery" and not any(map(is_image_name, files)) else None
-    )
+    holds_nothing_else = len(folders) == 2 and not any(map(is_image_name, files))
+    return layout if holds_nothing_else and layout[2].lower() == "gallery" else None
 
 
 def _require_names(description: Description) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 from data.formats.file_names import is_hidden, names_a_part, parse_name, recurring_folders
 from data.formats.tables.cells import JUNK
 from data.identities import loosely
-from data.images import MAX_BYTES, is_image_name
+from data.images import MAX_BYTES, image_names, is_image_name
 from data.reading import are_the_same
 from utils.errors import UserError
 from utils.messages import note
@@ -119,14 +119,12 @@ def _members(path: Path) -> Iterator[tuple[str, bytes | None]]:
         raise unreadable(path, error) from None
 
 
-def read_zips(paths: Sequence[Path], class_depth: int, set_names: Sequence[str]) -> Iterator[Entry]:
-    """Zips of identity folders, in the order of the unpacked folders. With `set_names`, their classes stay apart."""
+def read_zips(paths: Sequence[Path], class_depth: int) -> Iterator[Entry]:
+    """Zips of identity folders, as one set. They give the classes and the order that the unpacked folders would."""
     first_in: dict[str, Path] = {}
-    for number, path in enumerate(paths):
+    for path in paths:
         for entry in _read_zip(path, class_depth):
-            if isinstance(entry, Sample) and set_names:
-                entry.label = f"{set_names[number]}/{entry.label}"
-            elif isinstance(entry, Sample) and (first := first_in.setdefault(loosely([entry.label])[0], path)) != path:
+            if isinstance(entry, Sample) and (first := first_in.setdefault(loosely([entry.label])[0], path)) != path:
                 are_the_same(f"{first} and {path} both have the folder {entry.label!r}")
             yield entry
 
@@ -139,13 +137,13 @@ def _read_zip(path: Path, class_depth: int) -> Iterator[Entry]:
     with archive:
         members = [(_name(member), member) for member in archive.infolist()]
         members.sort(key=lambda pair: pair[0].replace("/", "\0"))  # folder by folder
-        folders = {os.path.dirname(name) for name, _ in members if is_image_name(name) and not is_hidden(name)}
-        wrapper = _wrapper(path, folders, class_depth)
+        images = image_names([name for name, _ in members if not is_hidden(name)])
+        wrapper = _wrapper(path, set(map(os.path.dirname, images)), class_depth)
         for name, member in members:
             if name.endswith("/"):
                 continue
             inner = name.removeprefix(wrapper).split("/")[:-1]
-            if is_hidden(name) or not is_image_name(name) or not inner:
+            if name not in images or not inner:
                 yield Stray(f"{name} in {path}")
             elif member.file_size > MAX_BYTES:
                 yield LeftOut(f"{name} in {path} is larger than {MAX_BYTES >> 20} MiB")

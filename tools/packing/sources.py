@@ -10,7 +10,7 @@ from data import Labelled, has_query_and_gallery, open_training_set
 from data.columns import CAMERAS
 from data.formats.archives import PARQUET, ZIP, ending_of, find_archives, kind_of
 from data.formats.file_names import QUERY, TEST, VALIDATION
-from data.joining import distinct_names
+from data.joining import namesakes_in
 from data.reading import READING, are_the_same
 from data.sets import Names
 from utils.errors import UserError
@@ -30,8 +30,7 @@ class Source:
     total: int | None = None  # images, where that is known beforehand
     class_names: Sequence[str] | Sequence[int] | Names | None = None  # if the labels are indices into these
     data: Labelled | None = None
-    set_names: Sequence[str] = ()  # these two are as in Labelled
-    numbers_itself: bool = False
+    numbers_itself: bool = False  # as in Labelled
 
 
 @dataclass
@@ -54,7 +53,11 @@ def open_sources(paths: Sequence[Path], settings: Settings) -> list[Source]:
         seen.add(path.resolve())
         is_archive = path.is_file() and kind_of(path)
         groups.setdefault((path.parent.resolve(), kind_of(path)) if is_archive else path, []).append(path)
-    return [source for group in groups.values() for source in _open(group, settings)]
+    sources = [source for group in groups.values() for source in _open(group, settings)]
+    known = {source.path: source.data for source in sources if source.data}
+    if len(known) > 1 and not READING.get().shared_names:
+        namesakes_in(list(known.values()), list(known))  # it refuses now what joining would refuse after all the work
+    return sources
 
 
 def _open(paths: list[Path], settings: Settings) -> list[Source]:
@@ -67,8 +70,8 @@ def _open(paths: list[Path], settings: Settings) -> list[Source]:
     _require_one_set(path, archives, were_named=archives == paths)
 
     if kind_of(archives[0]) == ZIP:
-        set_names = distinct_names(archives) if len(archives) > 1 and READING.get().shared_names == "apart" else []
-        return [Source(path, _in_jobs(read_zips(archives, settings.class_depth, set_names)), set_names=set_names)]
+        sets = {each: [each] for each in archives} if READING.get().shared_names == "apart" else {path: archives}
+        return [Source(name, _in_jobs(read_zips(zips, settings.class_depth))) for name, zips in sets.items()]
     folders = sorted({file.parent for file in archives})
     if len(folders) > 1 and not are_the_same(f"{folders[0]} and {folders[1]} may be sets with the same labels"):
         return [_in_order(each, [file for file in archives if file.parent == each], settings) for each in folders]
@@ -93,7 +96,7 @@ def _open_trainable(path: Path, class_depth: int) -> Source:
         note(f"{path}: a packed set has no place for the columns {', '.join(others)}, which are left out")
     indices = range(len(data.images))
     jobs = (indices[start : start + JOB_IMAGES] for start in indices[::JOB_IMAGES])
-    return Source(path, jobs, len(indices), data.class_names, data, data.set_names, data.numbers_itself)
+    return Source(path, jobs, len(indices), data.class_names, data, data.numbers_itself)
 
 
 def _require_one_set(path: Path, archives: list[Path], were_named: bool) -> None:

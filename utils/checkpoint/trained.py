@@ -41,16 +41,16 @@ class RunOptions:
     hold_out: int
     flipped_classes: bool
     shared_names: str | None
-    lenient_reading: bool
+    lenient_reading: list[str]
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> "RunOptions":
         """Options that came after the record was written keep their defaults."""
         return cls(**{option.name: record.get(option.name, DEFAULTS.get(option.name)) for option in fields(cls)})
 
-    def reading(self) -> AbstractContextManager[None]:
-        """Inside it, sets are read as the run read its own."""
-        return data.reading(shared_names=self.shared_names, lenient=self.lenient_reading)
+    def reading(self, flag: str = "data_path") -> AbstractContextManager[None]:
+        """Inside it, sets are read as the run read those of that flag."""
+        return data.reading(shared_names=self.shared_names, lenient=flag in self.lenient_reading)
 
     def build(self, size: tuple[int, int]) -> Backbone:
         return build_backbone(self.backbone, self.feature_dim, size, parse_backbone_args(self.backbone_args))

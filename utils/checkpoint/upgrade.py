@@ -30,9 +30,9 @@ from utils.errors import UserError
 from utils.messages import note, warn
 from utils.options import DEFAULTS, list_of_paths
 
-# A run that began without these options keeps its classes and its validation sets. So its sets are read leniently:
-# with recycle bins, without rare formats, with no classes merged, and with no question about pairs, parts or species.
-_AS_IT_BEGAN = {"lenient_reading": True, "shared_names": "apart", "allow_overlap": True}
+# A run that began without this option keeps its classes and its validation sets, which may overlap. They are read with
+# recycle bins, without rare formats, with no classes merged, and with no question about pairs, parts or species.
+_AS_IT_BEGAN = {"lenient_reading": ["data_path", "val_path"]}
 
 
 def manifest(saved: dict[str, Any]) -> dict[str, Any]:
@@ -102,7 +102,7 @@ def history(
     if data is None and not paths:
         data = builtin_training_set(len(names))
     if data is None:
-        with suppress(UserError), reading(lenient=True, shared_names="apart"):  # or the names are all that is left
+        with suppress(UserError), reading(lenient=True):  # then the names are all that is left
             sets = [open_training_set(path, options["class_depth"]) for path in paths]
             data = without_small_classes(join_sets(sets, paths), options["min_images"])
 

@@ -52,8 +52,8 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
         saved["max_steps"] = None  # that stop has been reached
     for name in _FOR_ONE_START:
         saved.pop(name, None)
-    if set(map(os.path.abspath, flags.get("val_path", []))) - set(saved.get("val_path", [])):
-        saved.pop("allow_overlap", None)  # that was said of other sets
+    if run and set(map(os.path.abspath, flags.get("val_path", []))) - set(saved["val_path"]):  # other sets than then
+        saved |= {"allow_overlap": False, "lenient_reading": saved["lenient_reading"][:1]}
 
     recipe = read_recipe(flags["recipe"], known) if "recipe" in flags else {}
     own = {name: each.default for name, each in known.items() if each.is_own}

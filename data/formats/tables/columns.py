@@ -112,18 +112,17 @@ def require_one_part(table: Table, roles: Roles, paths: Names, purpose: Purpose)
     parts: dict[str, set[str]] = {}  # by the folder that holds them
     for index in range(0, len(paths), 1 + len(paths) // 10_000):
         folders = paths[index].split("/")[:-1]
-        for depth in (depth for depth, folder in enumerate(folders) if names_a_part(folder)):
+        for depth in (depth for depth, folder in enumerate(folders) if any(map(names_a_part, folder.split("_")))):
             parts.setdefault("".join(f"{folder}/" for folder in folders[:depth]), set()).add(folders[depth])
-    for parent, names in parts.items():
-        training = sorted(name for name in names if "train" in name.lower())
-        if training and len(names) > 1:
-            others = sorted(names - {training[0]}, key=lambda name: ("val" not in name.lower(), name))
-            where = {
-                str(table.key(roles.images[0])): [f"{parent}{(training if purpose == 'training' else others)[0]}/*"]
-            }
-            line = table.description.where | where, f"the rows for {purpose}; list more folders to use them too"
-            cause = f"its images lie in {' and '.join(f'{name}/' for name in sorted(names))}, and no column is a split"
-            raise table.description.incomplete(cause, {"where": line})
+    parts = {parent: names for parent, names in parts.items() if len(names) > 1 and "train" in "/".join(names).lower()}
+    if names := sorted(set().union(*parts.values())):
+        words = ("train",) if purpose == "training" else ("val", "test", "")
+        word = next(word for word in words if any(word in name.lower() for name in names))
+        parents = {parent if len(parts) == 1 or not parent else "*/" for parent in parts}
+        rows = [f"{parent}{name}/*" for parent in sorted(parents) for name in names if word in name.lower()]
+        line = table.description.where | {str(table.key(roles.images[0])): rows}, f"the rows for {purpose}"
+        cause = f"its images lie in {' and '.join(f'{name}/' for name in names[:6])}, and no column is a split"
+        raise table.description.incomplete(cause, {"where": line})
 
 
 def label_from_paths(paths: list[str]) -> Lines:

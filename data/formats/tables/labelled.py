@@ -18,17 +18,16 @@ from ...sets import Column, Labelled, Names, ValidationSet
 from ..description import FOLDER, OWN_TABLE, Description
 from ..file_names import parse_name, recurring_folders
 from ..index_cache import Index, cached_index
-from ..joined import joined_set_names
+from ..joined import stored_facts
 from ..query_gallery import query_and_gallery
 from .cells import JUNK, cameras_of, classes_of, column_of
 from .columns import NAMED, Purpose, find_columns, image_columns, label_from_paths, require_one_part
 from .pairs import read_pairs
 from .rows import ImagePaths, boxes_of, chosen_rows
 from .table import Table
+from .titles import SCOPES
 
-_HASH = re.compile(
-    r"(?!\d+$)[\da-f-]{12,}"
-)  # a label that can't recur by chance, as Happywhale's under a misspelt species
+_HASH = re.compile(r"(?!\d+$)[\da-f-]{12,}")  # such a label can't recur by chance
 
 
 def read_training_table(description: Description) -> Labelled:
@@ -40,7 +39,7 @@ def read_training_table(description: Description) -> Labelled:
         last = len(labelled.labels) - 1
         cause = f"no class has two images, by {labelled.source} (if the labels are in a second file, {OWN_TABLE})"
         raise description.incomplete(cause, label_from_paths([labelled.images.name(0), labelled.images.name(last)]))
-    return replace(labelled, set_names=labelled.set_names or joined_set_names(description.path))
+    return replace(labelled, set_names=labelled.set_names or stored_facts(description.path).get("sets", ()))
 
 
 def read_validation_table(description: Description) -> ValidationSet:
@@ -70,7 +69,8 @@ def read_table_to_search(description: Description, purpose: Purpose) -> Labelled
 def _index(table: Table, purpose: Purpose) -> Index:
     description = table.description
     settings = "table", purpose, os.path.abspath(table.path), os.path.abspath(description.folder), description
-    return cached_index(table.path, settings, lambda: _scan(table, purpose))
+    shared_names = READING.get().shared_names if set(SCOPES) & set(table.titles) else None
+    return cached_index(table.path, (*settings, shared_names), lambda: _scan(table, purpose))
 
 
 def _scan(table: Table, purpose: Purpose) -> Index:
@@ -127,13 +127,12 @@ def _scan(table: Table, purpose: Purpose) -> Index:
     for key, column in kept.items():
         set_columns = set_columns | column_of(str(key), column, table.separator, table.path, table.notes)
     listed = Names(np.frombuffer(text, np.uint8), np.cumsum(starts, out=starts))
-    if is_strict and purpose != "the gallery" and description.query is None and not joined_set_names(table.path):
+    if is_strict and purpose != "the gallery" and description.query is None and not stored_facts(table.path):
         require_one_part(table, columns, listed, purpose)
     set_names: list[str] = []
     for scope, values in scopes.items():
-        if _are_apart(labels, values, table, scope):
-            labels = Column(f"{value}/{label}" for value, label in zip(values, labels, strict=True))
-            set_names = [f"{value}/{name}".rstrip("/") for value in values.distinct() for name in set_names or [""]]
+        labels, prefixes = _within(labels, values, table, scope)
+        set_names += [*prefixes, *(f"{prefix}/{name}" for prefix in prefixes for name in set_names)]
     return Index(
         listed.starts,
         listed.text,
@@ -150,18 +149,25 @@ def _scan(table: Table, purpose: Purpose) -> Index:
     )
 
 
-def _are_apart(labels: Column, values: Column, table: Table, scope: int) -> bool:
-    """Whether labels recur under two values of a column such as the species, and are different individuals there."""
+def _within(labels: Column, values: Column, table: Table, scope: int) -> tuple[Column, list[str]]:
+    """The labels, as VALUE/LABEL where two values (such as species) make two individuals of one; and the values."""
     (classes, names), (kinds, texts) = labels.numbered(), values.numbered()
-    same_name, same_text = first_equal(loosely(names)), first_equal(loosely(texts))
-    rows = np.array([text not in JUNK for text in texts])[kinds]
-    pairs = np.unique(same_name[classes[rows]] << 32 | same_text[kinds[rows]])
-    repeats = [i for i in np.flatnonzero(np.diff(pairs >> 32) == 0) if not _HASH.fullmatch(names[pairs[i] >> 32])]
-    if not repeats:
-        return False
-    one, other = (texts[pair % 2**32] for pair in pairs[repeats[0] :][:2])
-    example = f"{names[pairs[repeats[0]] >> 32]!r} under {one!r} and {other!r}"
-    return not are_the_same(f"{table.path}: {len(repeats):,} labels recur in {table.name(scope)}, such as {example}")
+    classes, kinds = first_equal(loosely(names))[classes], first_equal(loosely(texts))[kinds]
+    is_given = np.array([text not in JUNK for text in texts])[kinds]
+    pairs = np.unique(classes[is_given] << 32 | kinds[is_given])
+    recurring = [
+        label
+        for label in np.flatnonzero(np.bincount(pairs >> 32) > 1).tolist()
+        if not (_HASH.fullmatch(names[label]) or names[label] in table.description.skip_labels)
+    ]
+    if not recurring:
+        return labels, []
+    under = " and ".join(repr(texts[pair % 2**32]) for pair in pairs[pairs >> 32 == recurring[0]][:2])
+    cause = f"{len(recurring):,} labels recur in {table.name(scope)}, such as {names[recurring[0]]!r} under {under}"
+    if are_the_same(f"{table.path}: {cause}"):
+        return labels, []
+    rows = zip(labels, kinds.tolist(), (np.isin(classes, recurring) & is_given).tolist(), strict=True)
+    return Column(f"{texts[kind]}/{label}" if recurs else label for label, kind, recurs in rows), list(texts)
 
 
 def _identity_of(path: str, by_name: bool, table: Table) -> str:

@@ -47,9 +47,11 @@ def chosen_rows(table: Table, where: Where, use: str, label: int | None = None) 
 
 
 def _others(cells: set[str], wanted: set[str]) -> set[str]:
-    """The cells that are not wanted. A value such as train/* stands for all that begin so."""
-    starts = tuple(value[:-1] for value in wanted if value.endswith("/*"))
-    return {x for x in cells if x.lower() not in wanted and not x.lower().replace("\\", "/").startswith(starts)}
+    """The cells that are not wanted. In a value such as train/* or */train/*, a star stands for any text."""
+    others = {cell for cell in cells if cell.lower() not in wanted}
+    for pattern in (re.escape(value).replace(r"\*", ".*") for value in wanted if value.endswith("/*")):
+        others = {cell for cell in others if not re.match(pattern, cell.lower().replace("\\", "/"))}
+    return others
 
 
 class ImagePaths:
