@@ -71,6 +71,8 @@ def test_the_audit_and_keep_centers_halve_a_batch_that_does_not_fit(flags, faces
     growing = ["--data_path", faces / "train", faces / "val", "--pretrained", tmp_path / "run", "--keep_centers"]
     with torch.nn.modules.module.register_module_forward_pre_hook(hungry):
         call(audit, "--checkpoint", tmp_path / "run", "--out", tmp_path / "out", *source)
-        run_train(*flags, *source, *growing, "--max_steps", 0, "--out_dir", tmp_path / "grown")
+        run_train(
+            *flags, *source, *growing, "--shared_names", "apart", "--max_steps", 0, "--out_dir", tmp_path / "grown"
+        )
     assert max(sizes) == 12
     assert len((tmp_path / "out/images.csv").read_text().splitlines()) == 1 + 96

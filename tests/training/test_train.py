@@ -135,7 +135,7 @@ def test_damaged_images_are_named_counted_and_limited(flags, faces, tmp_path, ca
     with refused("over --max_damaged 0.01"):
         run_train(*flags, "--data_path", root, "--max_damaged", 0.01, "--out_dir", tmp_path / "strict")
     with refused("person01/0.png is empty"):
-        run_train(*flags, "--val_path", root, "--num_workers", 1, "--out_dir", tmp_path / "val")
+        run_train(*flags, "--val_path", root, "--allow_overlap", "--num_workers", 1, "--out_dir", tmp_path / "val")
     assert not metrics(tmp_path / "val")
 
 
