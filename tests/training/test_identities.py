@@ -179,7 +179,7 @@ def test_two_sets_with_the_same_files(new, name):
 @pytest.mark.parametrize("form", ["joined", "packed", "packed twice", "audited", "packed and joined"])
 def test_two_sets_with_other_photos_under_the_same_names(new, form):
     sets = [write_people("a", range(12), "é{}", [0, 1]), write_people("b", range(12), "E\u0301{:02}", [2, 3])]
-    with refused("a and .*b both have the name .*12.* --shared_names same .* --shared_names apart"):
+    with refused(r"a and .*b both have the name .*\(shared names: 12\).* --shared_names same .* --shared_names apart"):
         pack("once", *sets) if "packed" in form else run_train(*new, "--data_path", *sets)
     new += ["--shared_names", "same"]
     if "packed" in form:
