@@ -98,8 +98,7 @@ def match(data: Labelled, known: Identities, shared_names: str | None = None) ->
 def groups_of(data: Labelled, names: Iterable[object], checksums: np.ndarray | None = None) -> np.ndarray:
     """[C] the first class that is one identity with each, by images or by equal `names`, also through other classes."""
     checksums = image_checksums(data.images) if checksums is None else checksums
-    ascending = np.sort(checksums)
-    rows = _probably_among(checksums, ascending[1:][ascending[1:] == ascending[:-1]])
+    rows = _probably_among(checksums, repeated(checksums))
     checksums, labels = _telling(checksums[rows], data.labels[rows])
     repeats, groups = np.flatnonzero(checksums[1:] == checksums[:-1]), first_equal(names)
     one, other = np.append(labels[repeats], np.arange(len(groups))), np.append(labels[repeats + 1], groups)
@@ -109,6 +108,12 @@ def groups_of(data: Labelled, names: Iterable[object], checksums: np.ndarray | N
         np.minimum.at(groups, other, lowest)
         groups = groups[groups]
     return groups
+
+
+def repeated(checksums: np.ndarray) -> np.ndarray:
+    """Those that occur more than once."""
+    ascending = np.sort(checksums)
+    return ascending[1:][ascending[1:] == ascending[:-1]]
 
 
 def first_equal(names: Iterable[object]) -> np.ndarray:

@@ -11,7 +11,7 @@ from utils.errors import UserError
 from utils.messages import note
 
 from .columns import joined_columns
-from .identities import first_equal, groups_of, is_number, loosely, own_names
+from .identities import first_equal, groups_of, is_number, loosely, own_names, repeated
 from .reading import READING, are_the_same
 from .sets import Labelled, Names, QueryGallery, image_checksums
 from .shaping import AnySet, JoinedImages
@@ -60,8 +60,7 @@ def namesakes_in(sets: Sequence[Labelled], paths: Sequence[Path]) -> tuple[np.nd
 def _unique_images(data: Labelled) -> np.ndarray:
     """The checksums, with 0 for an image that its own set repeats. A placeholder must not make a class of several."""
     checksums = image_checksums(data.images)
-    ascending = np.sort(checksums)
-    return np.where(np.isin(checksums, ascending[1:][ascending[1:] == ascending[:-1]]), 0, checksums)
+    return np.where(np.isin(checksums, repeated(checksums)), 0, checksums)
 
 
 def with_one_spelling(data: AnySet, source: object) -> AnySet:

@@ -183,5 +183,5 @@ class Tally:
             names = Names.pack(str(known[index]) for index in present)
         images = Records("", np.zeros(0, np.int64), np.frombuffer(self._checksums, np.int64))
         data = Labelled(images, labels, names, self._cameras.titled(CAMERAS), str(path))
-        data.set_names = self._source.data.set_names if self._source.data else ()
-        return with_one_spelling(replace(data, numbers_itself=self._source.numbers_itself), path)
+        set_names = self._source.data.set_names if self._source.data else ()
+        return with_one_spelling(replace(data, set_names=set_names, numbers_itself=self._source.numbers_itself), path)

@@ -53,7 +53,8 @@ def parse_options(argv: Sequence[str] | None = None, kind: type[Options] = Optio
     for name in _FOR_ONE_START:
         saved.pop(name, None)
     if run and set(map(os.path.abspath, flags.get("val_path", []))) - set(saved["val_path"]):  # other sets than then
-        saved |= {"allow_overlap": False, "lenient_reading": saved["lenient_reading"][:1]}
+        saved["allow_overlap"] = False
+        saved["lenient_reading"] = [flag for flag in saved["lenient_reading"] if flag != "val_path"]
 
     recipe = read_recipe(flags["recipe"], known) if "recipe" in flags else {}
     own = {name: each.default for name, each in known.items() if each.is_own}
