@@ -5,10 +5,11 @@ import io
 import os
 import struct
 import sys
+import threading
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from hashlib import blake2b
@@ -44,6 +45,8 @@ _TURNS = {  # by EXIF orientation
 }
 
 _SCALE = "decoded at"
+_LIMIT_LOCK = threading.Lock()  # a worker must not be forked while another thread holds it
+os.register_at_fork(before=_LIMIT_LOCK.acquire, after_in_parent=_LIMIT_LOCK.release, after_in_child=_LIMIT_LOCK.release)
 
 RESAMPLING = Image.Resampling.BICUBIC
 
@@ -82,11 +85,20 @@ def decode(encoded: bytes, name: str, size: Size | None = None) -> Image.Image:
 def _open(file: IO[bytes]) -> Image.Image:
     try:
         return Image.open(file, formats=_formats())
-    except Image.DecompressionBombError:  # Pillow's own limit is below a phone's 200 million pixels
-        with suppress(SyntaxError):
-            file.seek(0)
-            return JpegImageFile(file)
-        raise
+    except Image.DecompressionBombError:
+        with _raised_limit():
+            return Image.open(file, formats=_formats())
+
+
+@contextmanager
+def _raised_limit() -> Iterator[None]:
+    """Pillow's own limit is below a phone's photos. It guards the whole program, so it is put back."""
+    with _LIMIT_LOCK:  # Pillow refuses an image above twice its limit, and an AVIF above half of it
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, 2 * MAX_PIXELS
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 @cache
@@ -156,7 +168,8 @@ def _as_it_looks(image: Image.Image, size: Size | None = None) -> Image.Image:
         drafted = image.draft(None, (draft_side(size), draft_side(size)))  # None, unless it is a JPEG
     elif pixels > MAX_PIXELS and image.draft(None, (image.width // 2, image.height // 2)):
         image.info[_SCALE] = 0.5
-    image.load()
+    with _raised_limit() if image.format == "AVIF" and pixels > MAX_PIXELS // 2 else nullcontext():
+        image.load()
     orientation = _orientation(image)
     if size and drafted:
         _, box = drafted  # the last row and column of pixels may lie partly outside the picture

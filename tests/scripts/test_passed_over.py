@@ -136,7 +136,7 @@ def test_an_inbox_with_a_folder_named_query(folders):
 def test_a_phone_s_largest_photos(size):
     small = picture(*(side // 40 for side in size)).convert("L")
     small.resize(size, Image.Resampling.NEAREST).save("phone.jpg", quality=60)
-    model = load_model(RUN, gpus="cpu")
+    model, limit = load_model(RUN, gpus="cpu"), Image.MAX_IMAGE_PIXELS
     np.testing.assert_allclose(model.embed(["phone.jpg"]), model.embed([small]), atol=0.02)
     run_identify(query="phone.jpg")
     assert "be read" not in Path("out/index.html").read_text()
@@ -150,6 +150,12 @@ def test_a_phone_s_largest_photos(size):
     sides = content.index(b"\xff\xc0") + 5
     with refused("has more than 67,108,864 pixels, or 268,435,456 in a JPEG"):
         decode(content[:sides] + (20000).to_bytes(2) * 2 + content[sides + 4 :], "x", (8, 8))
+    assert limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_a_large_avif_is_not_called_damaged():
+    Image.new("L", (8064, 6048), 90).save("phone.avif", speed=10)
+    assert decode(Path("phone.avif").read_bytes(), "phone.avif").convert("L").getextrema() == (90, 90)
 
 
 def test_versions_that_are_too_old_are_named(monkeypatch):
