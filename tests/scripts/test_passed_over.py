@@ -1,7 +1,10 @@
 """No file is passed over, or taken for an identity, without a word."""
 
+import multiprocessing
 import shutil
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,7 @@ from PIL import Image
 
 import identify
 from data import open_training_set, open_validation_set
-from data.images import _formats, decode
+from data.images import _formats, _raised_limit, decode
 from embed import load_model
 from models import BACKBONES
 from tools import prepare
@@ -156,6 +159,27 @@ def test_a_phone_s_largest_photos(size):
 def test_a_large_avif_is_not_called_damaged():
     Image.new("L", (8064, 6048), 90).save("phone.avif", speed=10)
     assert decode(Path("phone.avif").read_bytes(), "phone.avif").convert("L").getextrema() == (90, 90)
+
+
+def test_a_worker_that_starts_while_a_thread_opens_a_large_photo():
+    limit, is_raised = Image.MAX_IMAGE_PIXELS, threading.Event()
+
+    def opening():
+        with _raised_limit():
+            is_raised.set()
+            time.sleep(0.2)
+
+    def in_the_worker():
+        assert limit == Image.MAX_IMAGE_PIXELS
+        with _raised_limit():  # it would wait forever for a lock that was copied while it was held
+            pass
+
+    threading.Thread(target=opening).start()
+    is_raised.wait()
+    worker = multiprocessing.get_context("fork").Process(target=in_the_worker, daemon=True)
+    worker.start()
+    worker.join(60)
+    assert worker.exitcode == 0
 
 
 def test_versions_that_are_too_old_are_named(monkeypatch):
