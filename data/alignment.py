@@ -12,8 +12,8 @@ TEMPLATE = np.array(
 )
 
 
-def align(image: Image.Image, landmarks: np.ndarray) -> Image.Image:
-    """The 112x112 crop of an L or RGB image. Raises ValueError if `landmarks` [5, 2] can't be a face in that image."""
+def align(image: Image.Image, landmarks: np.ndarray, side: int = SIZE) -> Image.Image:
+    """The crop of an L or RGB image. Raises ValueError if `landmarks` [5, 2] can't be a face in that image."""
     landmarks = np.asarray(landmarks) * scale_of(image)
     factor, shift = fit_similarity(landmarks)
     if not 0 < abs(factor) < SIZE:
@@ -24,11 +24,11 @@ def align(image: Image.Image, landmarks: np.ndarray) -> Image.Image:
     # Pillow repeats an image's edge where OpenCV blends it with black, so the image gets a black border.
     bordered = image.crop((-1, -1, image.width + 1, image.height + 1))
     half = 0.5 + 0.5j  # Pillow's whole numbers are pixels' corners
-    step, origin = 1 / factor, (-half - shift) / factor + half + (1 + 1j)
+    step, origin = SIZE / side / factor, (-half - shift) / factor + half + (1 + 1j)
     to_source = step.real, -step.imag, origin.real, step.imag, step.real, origin.imag
     bands = []
     for band in bordered.split():  # as floats, because Pillow rounds bytes down
-        warped = band.convert("F").transform((SIZE, SIZE), Image.Transform.AFFINE, to_source, Image.Resampling.BILINEAR)
+        warped = band.convert("F").transform((side, side), Image.Transform.AFFINE, to_source, Image.Resampling.BILINEAR)
         bands.append(Image.fromarray(np.asarray(warped).round().astype(np.uint8)))
     return Image.merge(image.mode, bands)
 

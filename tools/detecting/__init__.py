@@ -1,0 +1,1 @@
+"""Finding and aligning the faces in whole photos: --detector."""
