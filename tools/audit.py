@@ -16,7 +16,8 @@ from tools.auditing import pass_list, report
 from tools.auditing.features import TrainedRun, compute_features, read_run
 from tools.auditing.report import Findings
 from tools.auditing.scores import dominant_centers, find_mixed, find_pairs, score_images
-from tools.loading.model import embedding_parser, load_model
+from tools.loading.flags import embedding_parser
+from tools.loading.model import load_model
 from tools.page import PAGE
 from tools.spreadsheet import write_results
 from utils.devices import parse_devices, prepare_devices

@@ -9,7 +9,7 @@ import numpy as np
 
 from data import open_images
 from data.boxes import CroppedImages
-from tools.loading.model import model_from_flags, model_parser
+from tools.loading.flags import model_from_flags, model_parser
 from tools.outputs import require_no_other_kind, require_output_file, write_outputs
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import data
 from data.formats.recognize import is_recordio
 from tools.evaluating.reranking import MOST_NEIGHBOURS, Reranking
-from tools.loading.model import model_from_flags, model_parser
+from tools.loading.flags import model_from_flags, model_parser
 from tools.loading.run import held_out_set
 from tools.outputs import Content, require_no_other_kind, require_output_file, write_outputs
 from utils.checkpoint.run_folder import read_options

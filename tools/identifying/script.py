@@ -13,7 +13,7 @@ from tools.identifying import report
 from tools.identifying.gallery import RATE, Gallery
 from tools.identifying.gallery_file import SUFFIX, require_gallery_file
 from tools.identifying.sets import open_gallery, open_queries, open_strangers, without_distractors
-from tools.loading.model import model_from_flags, model_parser
+from tools.loading.flags import model_from_flags, model_parser
 from tools.page import PAGE
 from tools.spreadsheet import write_results
 from utils.errors import UserError

@@ -1,12 +1,9 @@
 """`load_model`: from what --checkpoint names, which is a run, an ONNX file or a file of weights, to embeddings."""
 
-import argparse
-import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,53 +14,30 @@ from torch import Tensor, nn
 from data import Columns, DamagedImages, Identities, Images, Workers
 from data.images import GivenImages
 from data.jpeg import Size
-from models import Backbone, Loaded, Replicas, build_backbone, load_weights, read_tensors
-from models.patches import require_whole_patches
+from models import Backbone, Replicas
 from models.pretrained import file_of
 from models.probe import made_up_images
 from tools.devices import borrowed
 from tools.loading.run import load_backbone
 from utils.checkpoint.history import trained_identities
-from utils.checkpoint.trained import RunOptions, another_network, exported_facts, stored_backbone
-from utils.devices import loader_workers, parse_devices, prepare_devices, require_usable
+from utils.checkpoint.trained import RunOptions
+from utils.devices import loader_workers, parse_devices, require_usable
 from utils.errors import UserError, explained
 from utils.evaluation.embedding import Embedder, to_unit_length
-from utils.messages import note, warn
+from utils.messages import warn
 from utils.options import (
     POSITIVE,
     SETTINGS,
     SIZE,
-    WORKERS_HELP,
-    Parser,
-    merge_backbone_args,
-    parse_backbone_args,
     parse_size,
     require_pixel_statistics,
 )
-from utils.user_code import Code, add_code_flag, import_code
+from utils.user_code import Code, import_code
 
 from .onnx_model import OnnxModel
+from .weights import RAW_PIXELS, Preprocessing, Source, from_weights
 
-_FACE_BACKBONES = ("iresnet", "mobilefacenet", "face_vit_", "adaface_", "cvlface_")  # all published for 112x112
-_RAW_PIXELS = [0.0] * 3, [1 / 255] * 3  # the mean and deviation that leave pixels from 0 to 255 as they are
 ImageList = Iterable[str | os.PathLike[str] | Image.Image]
-
-
-@dataclass
-class Preprocessing:
-    size: Size
-    mean: Sequence[float]
-    std: Sequence[float]
-    mirror: bool = False
-    bgr: bool = False
-
-    def __str__(self) -> str:
-        mean, std = (" ".join(f"{value:g}" for value in each) for each in (self.mean, self.std))
-        scaling = "pixels from 0 to 255" if (self.mean, self.std) == _RAW_PIXELS else f"mean {mean}, std {std}"
-        return (
-            f"{self.size[0]}x{self.size[1]} (bicubic), {'BGR' if self.bgr else 'RGB'}, {scaling}, "
-            f"{'with' if self.mirror else 'without'} mirror images"
-        )
 
 
 @dataclass
@@ -174,7 +148,7 @@ def load_model(
         raise UserError("--raw_pixels is for a model that scales its own pixels: drop it, or drop --mean and --std")
     require_pixel_statistics(mean, std)
     if raw_pixels:
-        mean, std = _RAW_PIXELS
+        mean, std = RAW_PIXELS
     import_code(code)
     devices = parse_devices(_as_flag(gpus, ","))
     require_usable(devices, "fp32")
@@ -189,13 +163,13 @@ def load_model(
         with borrowed(devices), explained("the backbone"):
             trained, run = load_backbone(path, averaged, size, backbone, devices[0])
         own = Preprocessing(size or run.size, trained.mean, trained.std, run.mirror)
-        source = _Source(run.build, trained.state_dict(), trained.input_names)
+        source = Source(run.build, trained.state_dict(), trained.input_names)
     elif is_onnx:
         onnx = OnnxModel(path, devices)
         own = _preprocessing_of_onnx(onnx, size, is_given=mean is not None and std is not None)
     else:
         with borrowed(devices), explained("the backbone"):
-            source, own = _from_weights(path, backbone, backbone_args, feature_dim, size, devices[0])
+            source, own = from_weights(path, backbone, backbone_args, feature_dim, size, devices[0])
     if bgr and source and source.factory(own.size).name.startswith("adaface_"):
         raise UserError("--bgr: AdaFace's backbones put blue first by themselves, so drop that flag")
     used = Preprocessing(
@@ -220,62 +194,6 @@ def load_model(
             network = Replicas(factory, devices, freeze_bn=True).eval()
         embedder = Embedder(network, used.size, used.mirror, batch_size, workers, bgr=bgr)
     return Model(os.path.abspath(path), embedder, used, run, factory)
-
-
-def embedding_parser(description: str | None, checkpoint: str) -> Parser:
-    """With the flags of every script that embeds images. `checkpoint` is that flag's help."""
-    parser = Parser(description)
-    parser.add_argument("--checkpoint", required=True, metavar="RUN", help=checkpoint)
-    add_code_flag(parser)
-    parser.add_argument("--backbone", metavar="NAME", help="the network of a file of weights, or in place of a run's")
-    parser.add_argument("--gpus", help="such as 0,1,2,3 or cpu (default: all GPUs, else the CPU)")
-    parser.add_argument("--batch_size", type=int, default=256, metavar="N", help="over all GPUs (default: 256)")
-    parser.add_argument("--num_workers", type=int, metavar="N", help=WORKERS_HELP)
-    return parser
-
-
-def model_parser(description: str | None) -> Parser:
-    """With the flags that `model_from_flags` passes to `load_model`, under the same names."""
-    parser = embedding_parser(description, "a run, one of its checkpoints, an ONNX file, or a file of weights")
-    group = parser.add_argument_group("for a model from elsewhere, or to override a model's own preprocessing")
-    group.add_argument("--backbone_args", nargs="+", action="extend", metavar="K=V", help="the network's settings")
-    group.add_argument("--feature_dim", type=int, metavar="N", help="(default: as the weights have it)")
-    group.add_argument("--image_size", metavar="HxW", help="if the model leaves it open")
-    for name in ("mean", "std"):
-        group.add_argument(f"--{name}", type=float, nargs=3, metavar=("R", "G", "B"), help="of pixels from 0 to 1")
-    group.add_argument("--raw_pixels", action="store_true", help="the model scales pixels from 0 to 255 itself")
-    group.add_argument("--mirror", action="store_true", default=None, help="add the features of the mirror image")
-    group.add_argument("--no_mirror", action="store_false", dest="mirror", help="don't, although the run did")
-    group.add_argument("--bgr", action="store_true", help="the model takes blue first; --mean still starts with red")
-    return parser
-
-
-def model_from_flags(args: argparse.Namespace) -> Model:
-    """For a script that `model_parser` serves. It prints the preprocessing."""
-    prepare_devices(parse_devices(args.gpus), "fp32")
-    keywords = inspect.signature(load_model).parameters
-    model = load_model(**{name: value for name, value in vars(args).items() if name in keywords})
-    print(f"preprocessing: {model.preprocessing}")
-    return model
-
-
-@dataclass
-class _Source:
-    """From which each GPU's replica is built."""
-
-    factory: Callable[[Size], Backbone]
-    weights: dict[str, Tensor]
-    input_names: dict[str, list[str] | None]
-    only_the_trunk: bool = False
-
-    def build(self, size: Size, mean: Sequence[float], std: Sequence[float]) -> Backbone:
-        backbone = self.factory(size)
-        backbone.load_state_dict(self.weights)
-        backbone.set_pixel_statistics(mean, std)
-        backbone.input_names = self.input_names
-        if self.only_the_trunk:
-            backbone.body.projection, backbone.neck = nn.Identity(), nn.Identity()
-        return backbone.eval()
 
 
 def _as_flag(value: str | int | Sequence[int] | None, separator: str) -> str | None:
@@ -310,83 +228,6 @@ def _warn_if_scaled_twice(model: OnnxModel, size: Size, mean: Sequence[float], s
         features = nn.functional.normalize(model.embed(made_up_images(size), mirror=False, columns={}))
         return (features - features.mean(0)).norm(dim=1).mean()
 
-    if (as_told := spread(mean, std)) < 0.05 and spread(*_RAW_PIXELS) > 10 * as_told:
+    if (as_told := spread(mean, std)) < 0.05 and spread(*RAW_PIXELS) > 10 * as_told:
         cause = "gives all images nearly the same features with that --mean and --std, unlike with unscaled pixels"
         warn(f"{model.path} {cause}; if it scales its own pixels, pass --raw_pixels in their place")
-
-
-def _from_weights(
-    path: str, name: str | None, args: list[str], feature_dim: int | None, size: Size | None, device: torch.device
-) -> tuple[_Source, Preprocessing]:
-    weights = read_tensors(path, f"--checkpoint {path}")
-    stored = exported_facts(Path(path)) if os.path.exists(path) else {}
-    built_as = stored_backbone(path)
-    if built_as and name in (None, built_as.name):
-        name, args = built_as.name, merge_backbone_args(built_as.args, args)
-    if not name:
-        raise UserError(f"{path} is a file of weights: name their network with --backbone")
-    trained_size = built_as.size if built_as else None
-    size = size or trained_size
-    if size is None and name.startswith(_FACE_BACKBONES):
-        size = 112, 112
-    if size is None:
-        raise UserError(f"{path} does not say what size of image it was trained on: give --image_size")
-
-    feature_dim = feature_dim or stored.get("feature_dim")
-    widths = [feature_dim] if feature_dim else _last_lengths(weights)
-    build = partial(build_backbone, name, settings=parse_backbone_args(args))
-    load = partial(load_weights, weights=weights, source=f"--checkpoint {path}", size=trained_size)
-    backbone, width, loaded = _best_fit(path, widths, lambda width: build(width, size), load)
-    if size != trained_size:
-        require_whole_patches(backbone, size)
-    if not stored or loaded.dropped or loaded.untrained or loaded.resized:  # a whole export of ours needs no word
-        print(loaded)
-    spare = ("neck.", "body.projection.", "body.pool.")
-    if loaded.unknown or not all(key.startswith(spare) for key in loaded.untrained):
-        raise UserError(
-            f"{path} is not wholly a {name}, so its scores would be wrong: export it as ONNX from its own code"
-        )
-    only_the_trunk = any(key.startswith("body.projection.") for key in loaded.untrained)
-    if only_the_trunk:
-        note("the file has no embedding layer, so the features are the pooled output of its trunk")
-    probe = built_as.probe if built_as else None
-    if backbone.inputs and not probe:
-        cause = f"does not say what the {name}'s input {backbone.inputs[0]!r} held in training"
-        raise UserError(f"{path} {cause}: name the run, or a file from export.py")
-    source = _Source(partial(build, width), backbone.state_dict(), probe.input_names if probe else {}, only_the_trunk)
-    if probe:
-        as_trained = replace(
-            source, weights=source.weights | {key: weights[loaded.keys[key]] for key in loaded.resized}
-        )
-        if not probe.fits(as_trained.build(probe.size, probe.mean, probe.std).to(device)):
-            raise another_network(path, name)
-    mean, std = (
-        (probe.mean, probe.std) if probe else (stored.get("mean", backbone.mean), stored.get("std", backbone.std))
-    )
-    return source, Preprocessing(size, mean, std, stored.get("add_mirror", False))
-
-
-def _best_fit(
-    path: str, widths: list[int], build: Callable[[int], Backbone], load: Callable[[Backbone], Loaded]
-) -> tuple[Backbone, int, Loaded]:
-    """The backbone with that of the embedding's sizes which leaves the fewest tensors untrained."""
-    fits, errors = [], []
-    for width in widths:
-        backbone = build(width)
-        try:
-            loaded = load(backbone)
-        except UserError as error:
-            errors.append(error)
-            continue
-        fits.append((backbone, width, loaded))
-        if not loaded.untrained:
-            break
-    if not fits:
-        raise errors[0] if errors else UserError(f"{path} has no layers: name a file of weights")
-    return min(fits, key=lambda fit: len(fit[2].untrained))
-
-
-def _last_lengths(weights: Mapping[str, Tensor]) -> list[int]:
-    """The embedding's size is the length of one of the last tensors."""
-    lengths = (len(tensor) for key, tensor in reversed(list(weights.items())) if tensor.dim() and "optim" not in key)
-    return [length for length in dict.fromkeys(lengths) if 1 < length <= 8192][:5]
