@@ -75,6 +75,13 @@ class DamagedImages:
             )
 
 
+def pass_over(index: int, complaint: str, damaged: DamagedImages | None, total: int) -> None:
+    if damaged is None:
+        raise UserError(f"{complaint}: replace or remove it")
+    damaged.add(index, complaint)
+    damaged.require_few(total)
+
+
 _Request = tuple[int, np.ndarray, np.ndarray]  # the epoch, the images' places in it, and their indices
 _Read = tuple[Tensor, list[int], dict[int, str]]  # pixels, their images' indices, and what is wrong with other images
 
@@ -176,10 +183,7 @@ def plain_batches(
     def batches(results: Iterator[_Read]) -> Iterator[tuple[Tensor, list[int]]]:
         for pixels, used, complaints in results:
             for index, complaint in complaints.items():
-                if damaged is None:
-                    raise UserError(f"{complaint}: replace or remove it")
-                damaged.add(index, complaint)
-                damaged.require_few(len(images))
+                pass_over(index, complaint, damaged, len(images))
             if used:
                 yield pixels, used
 

@@ -100,6 +100,12 @@ def box_of(images: Images, index: int) -> list[int]:
     return images.boxes[index].tolist() if isinstance(images, CroppedImages) and images.boxes[index].any() else []
 
 
+def photo_of(images: Images, index: int) -> Image.Image:
+    """The image, or the whole photo if it is a box in one."""
+    images, index = innermost(images, index)
+    return (images.photos if isinstance(images, CroppedImages) else images).load(index)
+
+
 def encoded_image(images: Images, index: int) -> bytes:
     """The bytes of an image's file or record, or a PNG of any other image, such as a crop."""
     images, index = innermost(images, index)

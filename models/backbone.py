@@ -19,6 +19,7 @@ class Backbone(nn.Module):
     inputs: Sequence[str] = ()  # the set's columns that `forward` takes by keyword, as tensors [B]
     embed_before_neck = False  # in evaluation mode; training always passes the neck
     name = ""  # as --backbone gave it
+    trained_size: tuple[int, int] | None = None  # of another project's weights, if --backbone_args says so
     gain: Tensor
     offset: Tensor
 

@@ -22,7 +22,7 @@ def grid_of(size: Sequence[int], patch: Sequence[int], stride: Sequence[int]) ->
 
 
 def require_whole_patches(backbone: Backbone, size: Size) -> None:
-    trunk = _timm_model(backbone)
+    trunk = timm_model(backbone)
     first = next((layer for layer in trunk.modules() if isinstance(layer, nn.Conv2d)), None) if trunk else None
     if type(first) is not nn.Conv2d or first.padding != (0, 0) or min(first.kernel_size) < 4:  # no patches
         return
@@ -44,9 +44,9 @@ def resized_positions(
     """The position embeddings in `weights` that were trained at another image size, resized for the backbone.
 
     `weights` has the backbone's keys, and `size` is their image size, if it is known. For a file that `is_published`
-    by others, timm assumes the model's usual size, or else a square.
+    by others, timm assumes the model's usual size.
     """
-    trunk = _timm_model(backbone)
+    trunk = timm_model(backbone)
     if trunk is None:
         return {}
     prefix, ours = str(backbone.published[""]), trunk.state_dict()
@@ -59,7 +59,8 @@ def resized_positions(
         with suppress(Exception):  # timm can't resize this model or this grid, so `load_weights` will refuse
             resized = sys.modules[type(trunk).__module__].checkpoint_filter_fn(dict(theirs), trunk)
     resized = {name: resized[name] for name in names if name in resized}
-    if size and (old_grid := _old_grid(trunk, theirs.get("pos_embed"), size)):  # timm would take it for a square
+    old_grid = size and _old_grid(trunk, theirs.get("pos_embed"), size)
+    if old_grid and old_grid != tuple(trunk.patch_embed.grid_size):  # timm would take it for a square
         from timm.layers import resample_abs_pos_embed
 
         grid = trunk.patch_embed.grid_size
@@ -69,20 +70,37 @@ def resized_positions(
     return {prefix + name: resized[name] for name in changed}
 
 
+def require_known_grid(backbone: Backbone, weights: Mapping[str, Tensor], size: Size | None, source: str) -> None:
+    """A row of positions doesn't show its grid. Unless `size` does, only one of two likely grids may fit its length."""
+    trunk = timm_model(backbone)
+    positions = weights.get(f"{backbone.published.get('')}pos_embed")
+    if (count := _patches_in(trunk, positions)) is None:
+        return
+    patch = trunk.patch_embed.patch_size
+    likely = {tuple(trunk.patch_embed.grid_size), grid_of(trunk.pretrained_cfg["input_size"][1:], patch, patch)}
+    if not (_old_grid(trunk, positions, size) if size else list(map(math.prod, likely)).count(count) == 1):
+        doubt = f"don't fit images of {size[0]}x{size[1]}" if size else "don't show their rows and columns"
+        way_out = "give the size of image that it was trained on, as in --backbone_args trained_size=256x128"
+        raise UserError(f"{source} has positions for {count} patches, which {doubt}: {way_out}")
+
+
 def _old_grid(trunk: Any, positions: Tensor | None, size: Size) -> Size | None:
-    """The grid of patches that `positions` [1, tokens, W] had at `size`. None if it is the trunk's, or unknown."""
-    patches: Any = getattr(trunk, "patch_embed", None)
-    if positions is None or positions.dim() != 3 or not hasattr(patches, "grid_size"):
+    """The grid of patches that `positions` had at `size`, with whichever stride."""
+    if (count := _patches_in(trunk, positions)) is None:
         return None
-    more_tokens = positions.shape[1] - trunk.pos_embed.shape[1]
-    for stride in range(max(patches.patch_size), 0, -1):
-        grid = grid_of(size, patches.patch_size, (stride, stride))
-        if math.prod(grid) == math.prod(patches.grid_size) + more_tokens:
-            return None if grid == tuple(patches.grid_size) else grid
-    return None
+    patch = trunk.patch_embed.patch_size
+    grids = (grid_of(size, patch, (stride, stride)) for stride in range(max(patch), 0, -1))
+    return next((grid for grid in grids if math.prod(grid) == count), None)
 
 
-def _timm_model(backbone: Backbone) -> Any:
+def _patches_in(trunk: Any, positions: Tensor | None) -> int | None:
+    """The number of patches in a ViT's `positions` [1, tokens, W], and None for any other model's."""
+    if positions is None or positions.dim() != 3 or not hasattr(getattr(trunk, "patch_embed", None), "grid_size"):
+        return None
+    return positions.shape[1] - trunk.pos_embed.shape[1] + math.prod(trunk.patch_embed.grid_size)
+
+
+def timm_model(backbone: Backbone) -> Any:
     """The timm model inside the backbone, or None."""
     path = (backbone.published.get("") or "").rstrip(".")
     trunk = dict(backbone.named_modules()).get(path)

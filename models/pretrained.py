@@ -17,8 +17,8 @@ from utils.errors import UserError
 from utils.messages import listed
 
 from .backbone import Backbone
-from .patches import Size, resized_positions
-from .recognize import backbones_for, differ_in_colours
+from .patches import Size, require_known_grid, resized_positions
+from .recognize import TRANSFORMERS, backbones_for, differ_in_colours, is_from_transformers
 from .weight_file import read_file
 
 # The names that DataParallel, torch.compile and a pickled nn.Module add, anywhere in a key.
@@ -228,8 +228,11 @@ def load_weights(backbone: Backbone, weights: Mapping[str, Tensor], source: str,
         not is_a_file and any(key.startswith("body.") for key in weights) and "input_layer.0.weight" not in weights
     )
     matches = find_matches(backbone, weights, only_own=of_a_run)
+    size = size or (backbone.trained_size if is_a_file else None)
     for each in matches:
         theirs = {ours: weights[key] for ours, key in each.keys.items()}
+        if is_a_file and not (each.missing or each.surplus) and all("pos_embed" in key for key in each.misshapen):
+            require_known_grid(backbone, theirs, size, source)
         each.resized = resized_positions(backbone, theirs, size, is_published=is_a_file and not size)
         each.misshapen = [key for key in each.misshapen if key not in each.resized]
     if not any(match.fits for match in matches):
@@ -291,6 +294,8 @@ def _only_one(matches: list[Match], weights: Mapping[str, Tensor], source: str) 
 
 def _why_not(backbone: Backbone, weights: Mapping[str, Tensor], matches: list[Match]) -> str:
     way_out = "check --backbone, --feature_dim and --image_size, and any --backbone_args"
+    if is_from_transformers(weights):
+        return TRANSFORMERS
     if (names := backbones_for(weights)) and backbone.name not in names:
         colours = "; only AdaFace's takes blue first" if len(names) > 1 else ""
         return f"it has the layers of another network; pass --backbone {' or '.join(names)}{colours}"

@@ -1,4 +1,4 @@
-"""Recognises a published face model by its keys, so that a refusal can name the right --backbone."""
+"""Recognises a published model by its keys, so that a refusal can name the right one."""
 
 import re
 from collections.abc import Mapping
@@ -9,6 +9,15 @@ from .backbones import face_vit, ir
 
 # AdaFace's and CVLface's IR networks differ only in the order of the colours, so a file's prefix tells them apart.
 _PROJECTS = {"state_dict.model.": "adaface", "net.": "cvlface", "model.net.": "cvlface"}
+TRANSFORMERS = (
+    "it is in the format of the library transformers; use timm's copy of the model, as timm:NAME, or for scoring "
+    "export it as ONNX"
+)
+
+
+def is_from_transformers(weights: Mapping[str, Tensor]) -> bool:
+    """By the names of the first layer in that library's ViTs, Swin, ConvNeXt, CLIP and ResNets."""
+    return any("embeddings.patch_embedding" in key or "embedder.embedder." in key for key in weights)
 
 
 def backbones_for(weights: Mapping[str, Tensor]) -> list[str]:

@@ -26,9 +26,12 @@ def register(name: str) -> Callable[[Factory], Factory]:
 
 
 def build_backbone(
-    name: str, feature_dim: int, image_size: tuple[int, int], settings: Mapping[str, Any] | None = None
+    name: str, feature_dim: int, image_size: tuple[int, int] | None, settings: Mapping[str, Any] | None = None
 ) -> Backbone:
-    """With random weights. The factory gets `settings`, which are those of --backbone_args, as keywords."""
+    """With random weights. The factory gets `settings`, which are those of --backbone_args, as keywords.
+
+    Only a timm model has a usual size, for which None stands.
+    """
     if name not in BACKBONES and not name.startswith("timm:"):
         raise UserError(
             f"--backbone {name} is unknown: if it is your own, name the file that registers it with --code FILE; "
@@ -40,7 +43,7 @@ def build_backbone(
     except (TypeError, ValueError, ArithmeticError) as error:
         if not settings:
             raise
-        given = " ".join(f"{key}={value}" for key, value in settings.items())
+        given = " ".join(f"{key}={value}" for key, value in settings.items() if key != "hub_config")
         way_out = "correct that, or drop a recipe's setting with --backbone_args NAME=none"
         raise UserError(f"--backbone_args {given}: {name} can't be built so ({error}); {way_out}") from None
     backbone.name = name

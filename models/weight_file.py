@@ -23,6 +23,9 @@ _SAFETENSORS_TYPES = {
 def read_file(path: str | Path, source: str | None = None) -> Any:
     """Tensors come back on the CPU, and objects of other libraries as `Placeholder`s. Errors name `source`."""
     source = source or str(path)
+    if str(path).lower().endswith(".onnx"):
+        way_out = "name the model's PyTorch weights, or give this file to evaluate.py or identify.py as --checkpoint"
+        raise UserError(f"{source} is an ONNX file, which can be scored but not trained on: {way_out}")
     try:
         with open(path, "rb") as file:
             return _content(file, source)

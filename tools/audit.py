@@ -16,7 +16,7 @@ from tools.auditing import pass_list, report
 from tools.auditing.features import TrainedRun, compute_features, read_run
 from tools.auditing.report import Findings
 from tools.auditing.scores import dominant_centers, find_mixed, find_pairs, score_images
-from tools.loading.flags import embedding_parser
+from tools.loading.flags import checkpoint_parser
 from tools.loading.model import load_model
 from tools.page import PAGE
 from tools.spreadsheet import write_results
@@ -31,7 +31,7 @@ PASS_LISTS = (pass_list.TABLE, pass_list.FOLDER)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = embedding_parser(__doc__, "a run's folder, or one checkpoint in it")
+    parser = checkpoint_parser(__doc__, "a run's folder, or one checkpoint in it")
     add = parser.add_argument
     add("--data_path", nargs="+", metavar="DATA", help="any sets that train.py reads (default: the run's own)")
     add("--out", type=Path, required=True, metavar="FOLDER", help="for the tables and the page")

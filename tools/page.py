@@ -3,9 +3,13 @@
 import base64
 import html
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from data import DataError, Images
+import numpy as np
+from PIL import Image, ImageDraw
+
+from data import DataError
+from data.images import scale_of
 
 PAGE = "index.html"
 _SIDE = 80  # pixels
@@ -35,16 +39,30 @@ def table(titles: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return f"<table><tr><th>{'</th><th>'.join(titles)}</th></tr>\n{body}</table>" if body else "<p>None.</p>"
 
 
-def thumbnail(images: Images, index: int) -> str:
+def thumbnail(load: Callable[[], Image.Image], name: str, box: np.ndarray | None = None) -> str:
+    """The image. With a box [4], it is that part of the photo, and beside it the photo around that part."""
     try:
-        image = images.load(index)
+        photo = load()
     except DataError as error:  # it has changed since it was embedded
         return small(str(error))
+    if box is None or not box.any():
+        return _picture(photo.copy(), name)
+    box = box * scale_of(photo)
+    margin = 2 * (box[2:] - box[:2]).max() * np.array([-1.5, -1, 1.5, 1])
+    around = (box + margin).clip(0, photo.size * 2)
+    context = photo.crop(tuple(around)).convert("RGB")
+    ImageDraw.Draw(context).rectangle(list(box - np.tile(around[:2], 2)), None, "yellow", 1 + context.height // _SIDE)
+    return f"<nobr>{_picture(photo.crop(tuple(box.clip(0, photo.size * 2))), name)}{_picture(context, name)}</nobr>"
+
+
+def _picture(image: Image.Image, name: str) -> str:
+    if not (image.width and image.height):
+        return small(f"its box lies outside {name}")
     image.thumbnail((2 * _SIDE, _SIDE))
     jpeg = io.BytesIO()
     image.save(jpeg, "JPEG", quality=80)
     source = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
-    return f'<img src="{source}" title="{text(images.name(index))}" alt="">'
+    return f'<img src="{source}" title="{text(name)}" alt="">'
 
 
 def small(words: str) -> str:

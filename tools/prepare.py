@@ -5,12 +5,14 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from data import Workers, describe_labels, join_sets, label_warnings, reading
+from tools.detecting.detector import DETECTOR_HELP, open_detector
 from tools.packing.landmarks import Landmarks
 from tools.packing.output import require_empty, unfinished, write_set
 from tools.packing.pieces import PieceMaker, Tally, images_in
@@ -30,6 +32,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--data_path", type=Path, nargs="+", action=LastOneWins, required=True, metavar="SOURCE", help=sources)
     add("--out", type=Path, required=True, metavar="FOLDER", help="a new or an empty folder")
     add("--landmarks", type=Path, metavar="FILE", help="align to 112x112, by lines of a name and x1 y1 ... x5 y5")
+    add("--detector", metavar="FILE", help=DETECTOR_HELP)
     add("--class_depth", type=int, default=1, metavar="N", help="how many levels of folders name a class (1)")
     add("--max_damaged", type=float, default=0.05, metavar="SHARE", help="of the images that may be left out (0.05)")
     add("--num_workers", type=int, default=sys.maxsize, metavar="N", help="processes (one a core)")
@@ -37,6 +40,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--label_column", default="label", metavar="NAME", help="of Parquet files (label)")
     parser.add_shared_names()
     args = parser.parse(argv)
+    if args.landmarks and args.detector:
+        parser.error("--landmarks and --detector both say where the face is: drop one")
     POSITIVE.require("class_depth", args.class_depth)
     NOT_NEGATIVE.require("num_workers", args.num_workers)
     SHARE.require("max_damaged", args.max_damaged)
@@ -47,32 +52,33 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     workers = loader_workers(args.num_workers, [torch.device("cpu")])
     try:
-        require_empty(args.out, [*args.data_path, args.landmarks])
+        require_empty(args.out, [*args.data_path, args.landmarks, args.detector])
         with reading(shared_names=args.shared_names):
             settings = Settings(args.class_depth, args.image_column, args.label_column, workers.count)
             sources = open_sources(args.data_path, settings)
             landmarks = Landmarks(args.landmarks) if args.landmarks else None
+            maker = PieceMaker(landmarks, open_detector(args.detector))
             with unfinished(args.out) as work:
-                summary = pack(sources, landmarks, workers, args.max_damaged, work)
+                summary = pack(sources, maker, workers, args.max_damaged, work)
     except OSError as error:
         cause = f"{error.filename or args.out} can't be used ({error.strerror})"
         raise UserError(f"{cause}, and nothing is packed: make room, or check --data_path and --out") from None
     print(f"{summary}\ntrain on it with --data_path {args.out}")
 
 
-def pack(sources: list[Source], landmarks: Landmarks | None, workers: Workers, max_damaged: float, work: Path) -> str:
+def pack(sources: list[Source], maker: PieceMaker, workers: Workers, max_damaged: float, work: Path) -> str:
     """Packs the sources, and gives a summary. Images wait in pieces until all labels are known and numbered."""
     pieces: list[Path] = []
     sets, sizes, left_out, encoded_anew = [], Counter[tuple[int, int]](), 0, 0
     with open(work / LEFT_OUT, "w", encoding="utf-8", errors="backslashreplace") as log:
         for source in sources:
             tally = Tally(source, max_damaged, log)
-            make_pieces(source, landmarks, workers, tally, work, pieces)
+            make_pieces(source, maker, workers, tally, work, pieces)
             sets.append(tally.finish())
             sizes.update(tally.sizes)
-            left_out, encoded_anew = left_out + len(tally.left_out), encoded_anew + tally.encoded_anew
-    if landmarks:
-        landmarks.note_unused_rows()
+            left_out, encoded_anew = left_out + len(tally.left_out) + tally.unclear, encoded_anew + tally.encoded_anew
+    if maker.landmarks:
+        maker.landmarks.note_unused_rows()
     if not left_out:
         (work / LEFT_OUT).unlink()
 
@@ -95,7 +101,7 @@ def pack(sources: list[Source], landmarks: Landmarks | None, workers: Workers, m
 
 
 def make_pieces(
-    source: Source, landmarks: Landmarks | None, workers: Workers, tally: Tally, work: Path, pieces: list[Path]
+    source: Source, maker: PieceMaker, workers: Workers, tally: Tally, work: Path, pieces: list[Path]
 ) -> None:
     def requests() -> Iterator[object]:
         for job in source.jobs:
@@ -104,13 +110,13 @@ def make_pieces(
 
     shards = f" of {len(source.jobs):,} shards" if isinstance(source.jobs, list) else ""
     with (
-        workers.map(PieceMaker(source.data, landmarks), requests()) as results,
+        workers.map(replace(maker, data=source.data), requests()) as results,
         progress(desc=f"reading {source.path}", total=source.total, unit=" images") as bar,
     ):
         for done, piece in enumerate(results, 1):
             if isinstance(piece, Exception):
                 raise piece
-            if landmarks:
+            if landmarks := maker.landmarks:
                 landmarks.require_one_image_a_row(np.asarray(piece.landmark_rows), np.asarray(piece.name_checksums))
             tally.add(piece)
             bar.set_postfix_str(f"{done:,}{shards}" if shards else "", refresh=False)

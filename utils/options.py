@@ -316,7 +316,9 @@ def parse_backbone_args(texts: Sequence[str]) -> dict[str, Any]:
     """Of texts that SETTINGS accepts. The last of one name counts, "none" leaves it out, and 16,8 is a tuple."""
     settings: dict[str, Any] = {}
     for name, value in dict(text.split("=", 1) for text in texts).items():
-        if "," in value:
+        if name == "hub_config":
+            settings[name] = value
+        elif "," in value:
             settings[name] = tuple(number_or_text(part) for part in value.strip("()[],").split(","))
         elif value.lower() in ("yes", "on", "no", "off"):  # as text, all would be true
             settings[name] = value.lower() in ("yes", "on")

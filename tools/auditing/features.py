@@ -56,6 +56,8 @@ class TrainedRun:
 
 
 def read_run(path: Path) -> TrainedRun:
+    if str(path).startswith("timm:") or path.is_file():
+        raise UserError(f"--checkpoint {path} has no centres to compare the images with: name a run on this data")
     checkpoint = latest_checkpoint(path)
     folder, options = checkpoint.folder, RunOptions.of(checkpoint.manifest["options"])
     saved = centers_of(checkpoint)

@@ -131,4 +131,5 @@ def _group(found: Findings, rows: np.ndarray) -> str:
 
 
 def _thumbnail(found: Findings, row: int) -> str:
-    return page.thumbnail(found.data.images, int(found.features.indices[row]))
+    images, index = found.data.images, int(found.features.indices[row])
+    return page.thumbnail(lambda: images.load(index), images.name(index))

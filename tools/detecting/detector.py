@@ -8,6 +8,7 @@ from PIL import Image
 
 from utils.errors import UserError, first_sentence
 
+DETECTOR_HELP = "YuNet's or SCRFD's ONNX file, to find and align the faces in whole photos"
 OVERLAP = 96  # pixels that neighbouring tiles share; a larger face is also found in the photo's next smaller copy
 _TILE = 640  # if the file takes any size; this stays in the processor's cache
 _STRIDES = 8, 16, 32
@@ -73,6 +74,10 @@ class Detector:
         inputs[0, :, : len(pixels), : pixels.shape[1]] = pixels.transpose(2, 0, 1)[:: -1 if self._is_yunet else 1]
         feed = {self._input.name: inputs if self._is_yunet else (inputs - 127.5) / 128}
         return self._session.run(self._outputs, feed), width
+
+
+def open_detector(flag: str | os.PathLike[str] | None) -> Detector | None:
+    return Detector(flag) if flag and str(flag).lower() != "none" else None
 
 
 def _tile_starts(length: int, tile: int) -> range:

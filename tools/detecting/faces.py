@@ -24,7 +24,7 @@ def find_faces(photo: Image.Image, detector: Detector) -> np.ndarray:
     shrunk = 2 if photo.width * photo.height > _LARGE else 1
     copy, hints = photo.reduce(shrunk), []
     while True:
-        hints.append(detector(copy, _HINT) * np.float32([shrunk] * 14 + [1]))
+        hints.append(detector(copy, _HINT) * ([shrunk] * 14 + [1]))
         if min(copy.size) <= OVERLAP:
             break
         copy, shrunk = copy.reduce(4), 4 * shrunk
@@ -69,11 +69,11 @@ def _closer(photo: Image.Image, face: np.ndarray, detector: Detector, least_scor
     if not len(found):
         return found
     found = found[_overlaps(found, found[found[:, 14].argmax()]) > 0.6]
-    points = np.average(found[:, :14], axis=0, weights=found[:, 14]).astype(np.float64).view(complex)  # [7]
+    points = np.average(found[:, :14], axis=0, weights=found[:, 14]).astype(float).view(complex)  # [7]
     middle, turn = points[:2].mean(), cmath.exp(1j * angle)
     points = np.concatenate([points[:2] + middle * (turn - 1), points[2:] * turn])  # the box moves, and stays upright
     points = (points / _VIEW + 0.5 + 0.5j) * patch.width + complex(*corner)
-    return np.float32([[*points.view(float), found[:, 14].max()]])
+    return np.append(points.view(float), found[:, 14].max())[None]
 
 
 def _square(photo: Image.Image, center: complex, side: float) -> tuple[Image.Image, tuple[int, int]]:

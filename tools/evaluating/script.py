@@ -1,17 +1,22 @@
-"""Score a trained run, an ONNX file or a file of weights on validation sets."""
+"""Score a model on validation sets."""
 
 import argparse
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import data
+from data.formats.ijb import AlignedFaces
 from data.formats.recognize import is_recordio
+from tools.detecting.faces import DOUBTFUL, NO_FACE
+from tools.detecting.reading import FaceReader
 from tools.evaluating.reranking import MOST_NEIGHBOURS, Reranking
 from tools.loading.flags import model_from_flags, model_parser
+from tools.loading.model import Model
 from tools.loading.run import held_out_set
 from tools.outputs import Content, require_no_other_kind, require_output_file, write_outputs
 from utils.checkpoint.run_folder import read_options
@@ -20,6 +25,7 @@ from utils.datasets import HELD_OUT, open_validation_sets
 from utils.errors import UserError
 from utils.evaluation.pictures import draw_curves
 from utils.evaluation.validation import Result, validate
+from utils.messages import listed, note
 from utils.options import OVERLAP_HELP, SHARE, Limit
 
 PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".pdf": "PDF"}
@@ -61,7 +67,7 @@ def moved(path: str, then: list[str], now: list[str]) -> str:
 
 
 def require_outputs(args: argparse.Namespace, paths: list[str], sets: Iterable[data.ValidationSet] = ()) -> None:
-    inputs, images = [args.checkpoint, *(args.code or []), *paths], [each.images for each in sets]
+    inputs, images = [args.checkpoint, args.detector, *(args.code or []), *paths], [each.images for each in sets]
     if args.json:
         require_output_file("--json", args.json, inputs)
         require_no_other_kind("--json", args.json, ".json")
@@ -81,6 +87,19 @@ def reranking_of(args: argparse.Namespace) -> Reranking | None:
     if given and not args.rerank:
         raise UserError("--rerank_k1, --rerank_k2 and --rerank_lambda are settings of --rerank: add that flag")
     return Reranking(**given) if args.rerank else None
+
+
+def scored(model: Model, name: str, images: data.ValidationSet, rerank: Reranking | None) -> Result:
+    if not model.detector or isinstance(images.images, AlignedFaces):
+        return validate(model.embedder, {name: images}, rerank)[0]
+    reader = FaceReader(model.detector, "any")
+    (result,) = validate(replace(model.embedder, read=reader), {name: images}, rerank)
+    for key, doubt, used in (("doubtful", DOUBTFUL, "the likeliest"), ("without_face", NO_FACE, "the whole photo")):
+        photos = [images.images.name(index) for index, why in reader.doubts.items() if why == doubt]
+        result.scores[key] = len(photos)
+        if photos:
+            note(f"each of these {doubt}, so {used} is scored: {listed(photos, 5)}")
+    return result
 
 
 def thresholds(result: Result) -> Iterator[str]:
@@ -136,9 +155,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         data.require_unseen(sets, model.trained, args.allow_overlap, args.shared_names)
     if rerank and not any(isinstance(each, data.Labelled | data.QueryGallery) for each in sets.values()):
         raise UserError("--rerank reorders a gallery, and lists of pairs have none: drop it")
-    for each in sets.values():
-        each.columns.check_inputs(model.inputs)
-    results = validate(model.embedder, sets, rerank)
+    for name, each in sets.items():
+        model.require_suitable(each.images, each.columns, f"validation set {name}")
+    results = [scored(model, name, each, rerank) for name, each in sets.items()]
     for result in results:
         print(result, *thresholds(result), sep="\n    ")
 

@@ -1,4 +1,4 @@
-"""Write a trained run's backbone as ONNX (FILE.onnx) or as a plain state dict (FILE.pt or FILE.pth)."""
+"""Write a model as ONNX (FILE.onnx) or as a plain state dict (FILE.pt or FILE.pth)."""
 
 import io
 from argparse import Namespace
@@ -23,15 +23,14 @@ from tools.exporting.onnx_export import (
     onnx_file,
     unreachable,
 )
-from tools.loading.run import load_backbone
+from tools.loading.flags import model_from_flags, model_parser
+from tools.loading.model import Model
+from tools.loading.weights import Preprocessing
 from tools.outputs import require_output_file, write_outputs
-from utils.checkpoint.history import stored_history, trained_identities
-from utils.checkpoint.trained import RunOptions
+from utils.checkpoint.history import stored_history
 from utils.errors import UserError
 from utils.messages import note
-from utils.options import Parser
 from utils.outputs import record_in
-from utils.user_code import add_code_flag, import_code
 
 MOST_IN_ONNX = 2**16  # checksums of training images
 TOLERANCE = 1e-4  # of each feature vector's difference, relative to its length
@@ -39,19 +38,20 @@ Network = Callable[[Tensor, dict[str, Tensor]], Tensor]  # from normalised image
 Exported = tuple[bytes, Network]  # the file, and the model that those bytes load as
 
 
-def preprocessing(backbone: Backbone, options: RunOptions) -> dict[str, object]:
+def preprocessing(backbone: Backbone, used: Preprocessing) -> dict[str, object]:
     """All that a user of the ONNX file must know. docs/export.md turns it into code."""
     return {
         "format_version": 1,
-        "height": options.size[0],
-        "width": options.size[1],
+        "height": used.size[0],
+        "width": used.size[1],
         "channels": "RGB",
         "resize": "bicubic",
         "layout": "NCHW",
         "divide_by": 255,
         "mean": backbone.mean,
         "std": backbone.std,
-        "add_mirror": options.mirror,
+        "add_mirror": used.mirror,
+        "expects_crops": used.expects_crops,
         "inputs": backbone.input_names,
         "steps": "resize the whole image as Pillow does, a JPEG after a draft to 1.4 times the longer side; "
         "input = (pixels / divide_by - mean) / std, in float32; "
@@ -59,16 +59,16 @@ def preprocessing(backbone: Backbone, options: RunOptions) -> dict[str, object]:
     }
 
 
-def as_onnx(backbone: Backbone, options: RunOptions, trained_on: np.ndarray, opset: int) -> Exported:
+def as_onnx(backbone: Backbone, used: Preprocessing, trained_on: np.ndarray, opset: int) -> Exported:
     try:
         import onnxruntime
         import onnxscript  # noqa: F401  (torch.onnx needs it)
     except ImportError:
         raise UserError("ONNX needs optional packages: pip install onnx onnxscript onnxruntime") from None
-    about, sample = preprocessing(backbone, options), trained_on[:MOST_IN_ONNX].astype("<i8")  # the lowest are random
+    about, sample = preprocessing(backbone, used), trained_on[:MOST_IN_ONNX].astype("<i8")  # the lowest are random
     if len(sample):
         about["trained_on"] = {"checksums": b64encode(sample.data).decode(), "share": len(sample) / len(trained_on)}
-    content = onnx_file(backbone, options.size, opset, about)
+    content = onnx_file(backbone, used.size, opset, about)
     try:
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no other base
@@ -82,32 +82,38 @@ def as_onnx(backbone: Backbone, options: RunOptions, trained_on: np.ndarray, ops
     return content, run
 
 
-def as_state_dict(backbone: Backbone, options: RunOptions, trained_on: np.ndarray) -> Exported:
+def as_state_dict(backbone: Backbone, model: Model, trained_on: np.ndarray) -> Exported:
+    source, used = model.source, model.preprocessing
+    assert source
+    if used.bgr or source.only_the_trunk:
+        cause = "--bgr" if used.bgr else f"a {source.name} without its embedding layer"
+        raise UserError(f"a state dict can't hold {cause}: end --out in .onnx")
     state = OrderedDict(backbone.state_dict())
     # For evaluate.py. `load_state_dict` looks only for its own layers' names there, so it stays a plain state dict.
-    about = {name: getattr(options, name) for name in ("backbone", "backbone_args", "feature_dim")}
-    about |= preprocessing(backbone, options)
-    probe = Probe.of(backbone, options.size)
+    about = {"backbone": source.name, "backbone_args": source.args, "feature_dim": source.feature_dim}
+    about |= preprocessing(backbone, used)
+    probe = Probe.of(backbone, used.size)
     about["probe"] = asdict(probe)
     if len(trained_on):
         about["trained_on"] = torch.from_numpy(trained_on)
     state._metadata = {"shardhead": about}  # type: ignore[attr-defined]
     file = io.BytesIO()
     torch.save(state, file)
-    loaded = options.build(options.size).eval()
+    loaded = model.backbone()
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    probe.restore(loaded)
     return file.getvalue(), partial(features_of, loaded)
 
 
-def trained_images(source: str) -> np.ndarray:
+def trained_images(model: Model) -> np.ndarray:
     """The checksums, ascending, by which a score or a --hold_out avoids them. A model that is shipped names nobody."""
-    checksums = [each.checksums for each in trained_identities(source) or []]
+    checksums = [each.checksums for each in model.trained]
     return np.unique(np.concatenate([np.zeros(0, np.int64), *checksums]))
 
 
 def first_weights(source: Path) -> list[Path]:
     """Where the run's --pretrained may be: from this folder, and from the one that the run began in."""
+    if not source.is_dir():
+        return []
     checkpoint = stored_history(source)[0]
     folders = ["", *(start["working_folder"] for start in record_in(checkpoint.run / "run.json").get("starts", []))]
     return [Path(folder, checkpoint.manifest["options"]["pretrained"] or "none") for folder in folders]
@@ -129,11 +135,9 @@ def largest_difference(
 
 def parse_flags(argv: Sequence[str] | None) -> Namespace:
     opsets = f"from {OPSETS[0]} to {OPSETS[-1]}"
-    parser = Parser(__doc__)
-    parser.add_argument("--checkpoint", required=True, metavar="RUN", help="a run's folder, or one checkpoint in it")
+    parser = model_parser(__doc__, embeds=False)
+    parser.set_defaults(gpus="cpu")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="its suffix chooses the format")
-    add_code_flag(parser)
-    parser.add_argument("--backbone", metavar="NAME", help="the network, in place of the run's")
     parser.add_argument("--opset", type=int, metavar="N", help=f"of the ONNX file, {opsets} (default: {DEFAULT_OPSET})")
     parser.add_argument("--for", dest="package", choices=["insightface"], help="suit the input that this package feeds")
     args = parser.parse(argv)
@@ -152,12 +156,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
     inputs = [args.checkpoint, *(args.code or []), *first_weights(Path(args.checkpoint))]
     require_output_file("--out", args.out, inputs)
-    import_code(args.code)
 
-    backbone, options = load_backbone(args.checkpoint, name=args.backbone)
-    if args.package and options.size != INSIGHTFACE_SIZE:
+    model = model_from_flags(args)
+    backbone, used = model.backbone(), model.preprocessing
+    if args.package and used.size != INSIGHTFACE_SIZE:
         raise UserError(
-            f"--for insightface needs images of 112x112, and this run has {options.size[0]}x{options.size[1]}: "
+            f"--for insightface needs images of 112x112, and this model has {used.size[0]}x{used.size[1]}: "
             "train with --image_size 112, or leave --for out"
         )
     if args.package and backbone.inputs:
@@ -165,14 +169,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--for insightface: {cause}; leave --for out")
     shipped = for_insightface(backbone) if args.package else backbone
     if args.out.suffix == ".onnx":
-        content, exported = as_onnx(shipped, options, trained_images(args.checkpoint), args.opset or DEFAULT_OPSET)
+        content, exported = as_onnx(shipped, used, trained_images(model), args.opset or DEFAULT_OPSET)
     else:
-        content, exported = as_state_dict(shipped, options, trained_images(args.checkpoint))
-    difference = largest_difference(backbone, exported, shipped.normalize, options.size)
+        content, exported = as_state_dict(shipped, model, trained_images(model))
+    difference = largest_difference(backbone, exported, shipped.normalize, used.size)
     if not difference <= TOLERANCE:
         way_out = "try another --opset" if args.opset else "export a .pt instead"
         raise UserError(f"{args.out} was not written: it differs from PyTorch by {difference:.1e}; {way_out}")
     write_outputs({args.out: content}, inputs)
     print(f"wrote {args.out}; it matches PyTorch to {difference:.1e}")
-    if args.package and options.mirror:
-        note("this run's scores add each mirror image's features, and the insightface package does not")
+    if args.package and used.mirror:
+        note("this model's scores add each mirror image's features, and the insightface package does not")

@@ -17,7 +17,7 @@ from tools.loading.run import held_out_set
 from tools.search import ClassSearch
 from utils.errors import UserError
 from utils.evaluation.open_set import strangers_needed, threshold_at
-from utils.messages import note, warn
+from utils.messages import listed, note, warn
 
 from .rows import Rows
 
@@ -200,8 +200,11 @@ class Calibration:
             warn(f"{cause}, but none of its images, so they are taken for others; if not, pass --shared_names same")
 
     def _embed(self, data: Labelled, indices: np.ndarray) -> None:
-        vectors, indices = self.model.embed_set(data.images, data.columns, DamagedImages("used as strangers"), indices)
-        self.strangers = Rows.of(vectors, data, indices)
+        found = self.model.embed_set(data.images, data.columns, DamagedImages("used as strangers"), indices)
+        if found.passed_over:
+            photos = [data.images.name(index) for index in found.passed_over]
+            note(f"these strangers' photos show no face, and are passed over: {listed(photos, 5)}")
+        self.strangers = Rows.of(found, data)
 
 
 def likely_range(passes: np.ndarray, identities: np.ndarray) -> tuple[float, float]:

@@ -81,27 +81,33 @@ class Gallery:
                 raise UserError(f"{name!r} can't be a name: give text that is not empty, such as str(number)")
         self.add_set(with_one_spelling(Labelled(given, *number_classes(names), columns), "the list"))
 
-    def add_set(self, data: Labelled, damaged: DamagedImages | None = None) -> None:
-        """Enrols a set. An image that can't be read goes into `damaged`, or is an error if that is None."""
+    def add_set(self, data: Labelled, damaged: DamagedImages | None = None) -> dict[int, str]:
+        """Enrols a set. Damaged images go into `damaged`, and it returns the photos that have no clear subject.
+
+        Without `damaged`, both are errors.
+        """
         with self._lock:
             given = list(map(str, data.class_names))
             data = replace(data, class_names=(names := self.as_enrolled(given)))
             if respelt := [f"{one!r} as {other!r}" for one, other in zip(given, names, strict=True) if one != other]:
                 note(f"these are spelt as they are enrolled: {listed(respelt, 3)}")
             unsure = self._not_surely_enrolled(data)
-        vectors, indices = self.model.embed_set(data.images, data.columns, damaged, unsure)
-        rows = Rows.of(vectors, data, indices)
+        found = self.model.embed_set(data.images, data.columns, damaged, unsure, wanted="subject")
+        for index, doubt in found.passed_over.items() if damaged is None else ():
+            raise UserError(f"{data.images.name(index)} {doubt}: leave it out, or crop it")
+        rows = Rows.of(found, data)
         with self._lock:
             if any(repeats := [self._has(rows, row) for row in range(len(rows))]):
                 rows = rows.chosen(~np.array(repeats))
-            if known := len(data.labels) - len(unsure) + len(indices) - len(rows):
+            if known := len(data.labels) - len(unsure) + len(found.indices) - len(rows):
                 note(f"{known:,} of {len(data.labels):,} images are enrolled under their names already")
             if not len(rows):
-                return
+                return found.passed_over
             if set(rows.names) - self._numbers.keys() and self.calibration.unseen and not self.calibration.are_given:
                 note("as --unseen said of the others, the new identities are taken for ones that training never saw")
             self._keep(self.rows.joined(rows))
             self._warn_of_twins(set(rows.names))
+        return found.passed_over
 
     def remove(self, *names: str) -> None:
         """Takes identities out, also from among the strangers."""
@@ -169,7 +175,7 @@ class Gallery:
         """A `Match` for each image, in their order."""
         return self.match(self.model.embed(images, **inputs), k)
 
-    def match(self, vectors: np.ndarray, k: int) -> list[Match]:
+    def match(self, vectors: np.ndarray, k: int = 5) -> list[Match]:
         """A `Match` for each of the float32 `vectors` [n, D] of unit length, with up to k candidates."""
         with self._searching() as search:
             if (threshold := self.threshold) is None:

@@ -19,7 +19,7 @@ from utils.outputs import Inputs
 from .calibration import Calibration, Threshold
 from .rows import Rows
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".npz"
 
 
@@ -46,6 +46,7 @@ def write_gallery(path: Path, saved: Saved, versions: Versions) -> list[int]:
         "format_version": FORMAT,
         "model": model.checkpoint,
         "preprocessing": str(model.preprocessing),
+        "detector": model.detector and os.path.basename(model.detector.path),
         "device": model.devices[0].type,
         "threshold": threshold and {"cosine": threshold.cosine, "basis": threshold.basis},
         "fpir_range": threshold and threshold.fpir_range,
@@ -84,8 +85,8 @@ def read_gallery(path: Path, model: Model) -> tuple[Saved, list[int]]:
             if "gallery" not in arrays:
                 raise UserError(f"{path} is no saved gallery: make one from a set of images, with --save")
             facts = json.loads(arrays["gallery"].item())
-            if facts["format_version"] != FORMAT:
-                cause = f"has format {facts['format_version']}, and this release reads format {FORMAT}"
+            if facts["format_version"] not in range(1, FORMAT + 1):
+                cause = f"has format {facts['format_version']}, and this release reads up to format {FORMAT}"
                 raise UserError(f"{path} {cause}: upgrade shardhead")
             features, rows = torch.from_numpy(arrays["probe"]), Rows.from_arrays(arrays, "")
             has_strangers = facts["strangers_are_given"] or "stranger_vectors" in arrays
@@ -102,6 +103,11 @@ def read_gallery(path: Path, model: Model) -> tuple[Saved, list[int]]:
             f"{path} was made by another model, or with other preprocessing: by {facts['model']} as it was then, with "
             f"{facts['preprocessing']}; use that model, or make the gallery again from its images"
         )
+    if facts.get("detector") and not model.detector:
+        raise UserError(f"{path} holds faces that {facts['detector']} has aligned: pass that file as --detector")
+    if model.detector and not facts.get("detector"):
+        way_out = "drop that flag, or make the gallery again from its images with it"
+        raise UserError(f"{path} was made without --detector, so its faces may be framed otherwise: {way_out}")
     calibration = Calibration(model, facts["fpir"], facts["unseen"], facts["strangers_are_given"], strangers)
     threshold = facts["threshold"] and Threshold(**facts["threshold"], fpir_range=facts.get("fpir_range"))
     if threshold and facts["fpir"] and not threshold.fpir_range:

@@ -12,14 +12,15 @@ from data.boxes import CroppedImages
 from data.formats.recordio import Records
 from data.images import GivenImages, ImageFiles
 from data.sets import Names, number_classes
-from data.shaping import box_of, innermost
+from data.shaping import innermost
+from tools.loading.model import Embedded
 
 _TEXTS = ("names", "files")
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A row for each embedded image. As `Images`, it loads each from its original file, to show it on a page."""
+    """A row for each embedded image. As `Images`, it loads each one's whole photo, to show it on a page."""
 
     vectors: np.ndarray  # float32 [N, D] of unit length
     names: np.ndarray  # [N] of str
@@ -29,20 +30,18 @@ class Rows:
     boxes: np.ndarray  # [N, 4], and zeros for a whole photo
 
     @classmethod
-    def of(cls, vectors: np.ndarray, data: Labelled, indices: np.ndarray) -> "Rows":
-        """The rows of the set's images at `indices`, whose embeddings are `vectors`."""
+    def of(cls, found: Embedded, data: Labelled) -> "Rows":
+        indices = found.indices
         files, offsets = np.empty(len(indices), object), np.empty(len(indices), np.int64)
-        boxes = np.zeros((len(indices), 4), np.int32)
         for row, index in enumerate(indices.tolist()):
             files[row], offsets[row] = _place_of(data.images, index)
-            boxes[row] = box_of(data.images, index) or 0
         names = np.array(list(map(str, data.class_names)), object)[data.labels[indices]]
-        return cls(vectors, names, image_checksums(data.images)[indices], files, offsets, boxes)
+        return cls(found.embeddings, names, image_checksums(data.images)[indices], files, offsets, found.boxes)
 
     @classmethod
     def none(cls, feature_dim: int) -> "Rows":
-        nothing = np.zeros(0, np.int64)
-        return cls.of(np.zeros((0, feature_dim), np.float32), Labelled(GivenImages([]), nothing, []), nothing)
+        texts, numbers = np.zeros(0, object), np.zeros(0, np.int64)
+        return cls(np.zeros((0, feature_dim), np.float32), texts, numbers, texts, numbers, np.zeros((0, 4), np.int32))
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray], prefix: str) -> "Rows":
@@ -86,7 +85,8 @@ class Rows:
         order = order[np.argsort(self.content[order])]
         repeats = np.flatnonzero(np.diff(self.content[order]) == 0)
         one, other = order[repeats], order[repeats + 1]
-        differing = self.content[one[~are_one_image(self.vectors[one], self.vectors[other])]]
+        are_two_faces = (self.boxes[one] != self.boxes[other]).any(axis=1)
+        differing = self.content[one[~(are_two_faces | are_one_image(self.vectors[one], self.vectors[other]))]]
         return np.where(np.isin(self.content, differing), 0, self.content)
 
     def load(self, index: int) -> Image.Image:
@@ -98,7 +98,7 @@ class Rows:
         """A set that holds only the image at `index`."""
         if self.offsets[index] >= 0:
             return Records(self.files[index], self.offsets[[index]], self.content[[index]])
-        return CroppedImages(ImageFiles("", Names.pack([self.files[index]])), self.boxes[[index]])
+        return ImageFiles("", Names.pack([self.files[index]]))
 
 
 def are_one_image(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:

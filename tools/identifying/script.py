@@ -74,8 +74,10 @@ def identify(args: argparse.Namespace, warnings: list[str]) -> None:
     strangers = open_strangers(args.strangers, args.class_depth) if args.strangers else None
     queries = open_queries(args.query) if args.query else None
     model = model_from_flags(args)
-    for columns in [each.columns for each in (*sets, strangers) if each] + ([queries[1]] if queries else []):
-        columns.check_inputs(model.inputs)
+    for each in filter(None, (*sets, strangers)):
+        model.require_suitable(each.images, each.columns, each.columns.source)
+    if queries:
+        model.require_suitable(*queries, "--query")
 
     gallery = Gallery.load(args.gallery, model) if is_saved else Gallery(model)
     if args.threshold is not None:
@@ -88,11 +90,13 @@ def identify(args: argparse.Namespace, warnings: list[str]) -> None:
         if not (is_saved or args.add):
             calibration.choose(sets[0])  # too few strangers are refused before the gallery is embedded
 
-    damaged = [] if is_saved else enrol(gallery, sets.pop(0))
+    lists: report.Lists = {report.DAMAGED: [], report.PASSED_OVER: []}
+    if not is_saved:
+        enrol(gallery, sets.pop(0), lists)
     if args.remove:
         gallery.remove(*args.remove)
     for each in sets:
-        damaged += enrol(gallery, each)
+        enrol(gallery, each, lists)
     if not gallery.rows and (queries or calibration or not is_saved):
         raise UserError(f"--gallery {args.gallery} is empty, so nobody can be named: enrol identities with --add")
     if calibration:
@@ -108,17 +112,18 @@ def identify(args: argparse.Namespace, warnings: list[str]) -> None:
     elif is_saved and (args.add or args.remove):
         note(f"{args.gallery} is as it was; to keep these changes, add --save {args.gallery}")
     if queries:
-        answer(gallery, *queries, damaged, summary, warnings, args)
+        answer(gallery, *queries, lists, summary, warnings, args)
 
 
 def inputs_of(args: argparse.Namespace) -> list[str | Path | None]:
     """All but the gallery, which --save may replace."""
-    return [args.checkpoint, *(args.code or []), *args.query, *args.add, args.strangers]
+    return [args.checkpoint, args.detector, *(args.code or []), *args.query, *args.add, args.strangers]
 
 
 def require_outputs(args: argparse.Namespace, is_saved: bool) -> None:
     if args.out:
-        results, is_ours = (RECORD, report.MATCHES, report.DAMAGED, PAGE), "threshold" in record_in(args.out / RECORD)
+        results = RECORD, report.MATCHES, report.DAMAGED, report.PASSED_OVER, PAGE
+        is_ours = "threshold" in record_in(args.out / RECORD)
         require_output_folder("--out", args.out, [args.gallery, *inputs_of(args)], results, is_ours)
         try:
             args.out.mkdir(parents=True, exist_ok=True)
@@ -129,42 +134,51 @@ def require_outputs(args: argparse.Namespace, is_saved: bool) -> None:
         require_gallery_file(args.save, inputs_of(args), loaded)
 
 
-def enrol(gallery: Gallery, data: Labelled) -> report.Damaged:
-    """It passes over damaged images, and names whoever has no other."""
+def enrol(gallery: Gallery, data: Labelled, lists: report.Lists) -> None:
+    """It lists the damaged images and the photos that have no clear subject, and names whoever has no other."""
     if READING.get().shared_names == "apart" and (taken := set(gallery.names) & set(map(str, data.class_names))):
         raise UserError(f"--shared_names apart: {min(taken)!r} is enrolled, so give the newcomer another name")
     damaged = DamagedImages("enrolled")
-    gallery.add_set(data, damaged)
-    names = {str(data.class_names[data.labels[index]]) for index in damaged.complaints}
+    doubts = gallery.add_set(data, damaged)
+    for index, doubt in doubts.items():
+        note(f"not enrolled: {data.images.name(index)} {doubt}")
+    names = {str(data.class_names[data.labels[index]]) for index in damaged.complaints | doubts}
     if lost := sorted(set(gallery.as_enrolled(list(names))).difference(gallery.names)):
-        warn(f"no image of {listed(list(map(repr, lost)), 5)} can be read, so they will be taken for strangers")
-    return [(data.images.name(index), "gallery", complaint) for index, complaint in damaged.complaints.items()]
+        warn(f"no image of {listed(list(map(repr, lost)), 5)} can be used, so they will be taken for strangers")
+    add_to(lists, "gallery", data.images, damaged, doubts)
+
+
+def add_to(lists: report.Lists, kind: str, images: Images, damaged: DamagedImages, doubts: dict[int, str]) -> None:
+    for name, reasons in ((report.DAMAGED, damaged.complaints), (report.PASSED_OVER, doubts)):
+        lists[name] += [(images.name(index), kind, reason) for index, reason in reasons.items()]
 
 
 def answer(
     gallery: Gallery,
     images: Images,
     columns: Columns,
-    damaged: report.Damaged,
+    lists: report.Lists,
     summary: list[str],
     warnings: list[str],
     args: argparse.Namespace,
 ) -> None:
     unread, threshold = DamagedImages("identified"), gallery.current_threshold()
     assert threshold is not None
-    vectors, indices = gallery.model.embed_set(images, columns, unread)
-    if not len(indices):
+    found = gallery.model.embed_set(images, columns, unread)
+    if len(unread) == len(images):
         raise UserError(f"{unread.complaints[0]}, and --query has no image that can be read: mend or replace it")
-    matches = gallery.match(vectors, args.k)
-    damaged = damaged + [(images.name(index), "query", complaint) for index, complaint in unread.complaints.items()]
-    answers = report.Answers(gallery, threshold.cosine, images, indices, vectors, matches, damaged)
+    matches = gallery.match(found.embeddings, args.k)
+    add_to(lists, "query", images, unread, found.passed_over)
+    answers = report.Answers(gallery, threshold.cosine, images, found, matches, min(args.k, len(gallery.names)), lists)
 
     named = sum(match.name is not None for match in matches)
+    what = f"faces in {len(images):,} photos" if gallery.model.detector else "queries"
     outcome = [
-        f"queries: {named:,} of {len(matches):,} get a name, and {len(matches) - named:,} are taken for strangers"
+        f"{what}: {named:,} of {len(matches):,} get a name, and {len(matches) - named:,} are taken for strangers"
     ]
-    if damaged:
-        outcome.append(f"images that can't be read, and are not counted: {len(damaged):,}; {report.DAMAGED} names them")
+    for name, rows in lists.items():
+        if rows:
+            outcome.append(f"{report.HEADINGS[name].lower()}, and are not counted: {len(rows):,}; {name} names them")
     record = {"checkpoint": gallery.model.checkpoint, "gallery": os.path.abspath(args.gallery)}
     rate = {"threshold": threshold.cosine, "fpir": gallery.calibration.fpir, "fpir_range": threshold.fpir_range}
     files = {RECORD: json.dumps(record | rate, indent=2).encode() + b"\n"}

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 
+from tools.detecting.detector import DETECTOR_HELP
 from utils.devices import parse_devices, prepare_devices
 from utils.options import (
     WORKERS_HELP,
@@ -13,22 +14,27 @@ from utils.user_code import add_code_flag
 from .model import Model, load_model
 
 
-def embedding_parser(description: str | None, checkpoint: str) -> Parser:
-    """With the flags of every script that embeds images. `checkpoint` is that flag's help."""
+def checkpoint_parser(description: str | None, checkpoint: str, embeds: bool = True) -> Parser:
+    """With the flags of every script that loads a model. `checkpoint` is that flag's help."""
     parser = Parser(description)
     parser.add_argument("--checkpoint", required=True, metavar="RUN", help=checkpoint)
     add_code_flag(parser)
     parser.add_argument("--backbone", metavar="NAME", help="the network of a file of weights, or in place of a run's")
-    parser.add_argument("--gpus", help="such as 0,1,2,3 or cpu (default: all GPUs, else the CPU)")
-    parser.add_argument("--batch_size", type=int, default=256, metavar="N", help="over all GPUs (default: 256)")
-    parser.add_argument("--num_workers", type=int, metavar="N", help=WORKERS_HELP)
+    if embeds:
+        parser.add_argument("--gpus", help="such as 0,1,2,3 or cpu (default: all GPUs, else the CPU)")
+        parser.add_argument("--batch_size", type=int, default=256, metavar="N", help="over all GPUs (default: 256)")
+        parser.add_argument("--num_workers", type=int, metavar="N", help=WORKERS_HELP)
     return parser
 
 
-def model_parser(description: str | None) -> Parser:
+def model_parser(description: str | None, embeds: bool = True) -> Parser:
     """With the flags that `model_from_flags` passes to `load_model`, under the same names."""
-    parser = embedding_parser(description, "a run, one of its checkpoints, an ONNX file, or a file of weights")
+    models = f"a run, one of its checkpoints, {'an ONNX file, ' * embeds}a file of weights, or timm:NAME"
+    parser = checkpoint_parser(description, models, embeds)
     group = parser.add_argument_group("for a model from elsewhere, or to override a model's own preprocessing")
+    if embeds:
+        parser.add_argument("--detector", metavar="FILE", help=f"{DETECTOR_HELP}; or none, if the images are crops")
+        group.add_argument("--onnx_output", metavar="NAME", help="the embedding, if several outputs could be")
     group.add_argument("--backbone_args", nargs="+", action="extend", metavar="K=V", help="the network's settings")
     group.add_argument("--feature_dim", type=int, metavar="N", help="(default: as the weights have it)")
     group.add_argument("--image_size", metavar="HxW", help="if the model leaves it open")

@@ -1,7 +1,7 @@
-"""`load_model`: from what --checkpoint names, which is a run, an ONNX file or a file of weights, to embeddings."""
+"""`load_model`: from a run, an ONNX file, a file of weights or timm:NAME to embeddings."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,41 +14,51 @@ from torch import Tensor, nn
 from data import Columns, DamagedImages, Identities, Images, Workers
 from data.images import GivenImages
 from data.jpeg import Size
+from data.shaping import box_of, has_boxes
 from models import Backbone, Replicas
 from models.pretrained import file_of
 from models.probe import made_up_images
+from tools.detecting.detector import Detector, open_detector
+from tools.detecting.reading import FaceReader, Wanted, require_crops
 from tools.devices import borrowed
-from tools.loading.run import load_backbone
 from utils.checkpoint.history import trained_identities
 from utils.checkpoint.trained import RunOptions
 from utils.devices import loader_workers, parse_devices, require_usable
 from utils.errors import UserError, explained
 from utils.evaluation.embedding import Embedder, to_unit_length
 from utils.messages import warn
-from utils.options import (
-    POSITIVE,
-    SETTINGS,
-    SIZE,
-    parse_size,
-    require_pixel_statistics,
-)
+from utils.options import POSITIVE, SETTINGS, SIZE, parse_size, require_pixel_statistics
 from utils.user_code import Code, import_code
 
 from .onnx_model import OnnxModel
-from .weights import RAW_PIXELS, Preprocessing, Source, from_weights
+from .run import load_backbone
+from .weights import FACE_BACKBONES, RAW_PIXELS, Preprocessing, Source, from_weights, is_small_square, published
 
 ImageList = Iterable[str | os.PathLike[str] | Image.Image]
+_FEW_PHOTOS = 8
+
+
+@dataclass
+class Embedded:
+    """A row for each image that was read, or with a detector for each face."""
+
+    embeddings: np.ndarray  # float32 [n, D] of unit length
+    indices: np.ndarray  # [n] of the images
+    boxes: np.ndarray  # int32 [n, 4] of x1, y1, x2 and y2 in the upright photo; zeros for all of it
+    landmarks: np.ndarray | None  # float32 [n, 5, 2] from a detector
+    passed_over: dict[int, str]  # why a photo that could be read has no row, by its index
 
 
 @dataclass
 class Model:
     """What `load_model` returns."""
 
-    checkpoint: str  # an absolute path
+    checkpoint: str  # an absolute path, or timm:NAME
     embedder: Embedder
     preprocessing: Preprocessing
     run: RunOptions | None  # if it came from one
-    _factory: Callable[[], Backbone] | None
+    source: Source | None  # unless it is ONNX
+    detector: Detector | None
 
     @property
     def feature_dim(self) -> int:
@@ -71,11 +81,29 @@ class Model:
     def trained(self) -> list[Identities]:
         """Whom it was trained on, as far as it says."""
         network = self.embedder.network
+        if self.checkpoint.startswith("timm:"):
+            return []
         return network.trained() if isinstance(network, OnnxModel) else trained_identities(self.checkpoint) or []
 
     def embed(self, images: ImageList, **inputs: Any) -> np.ndarray:
         """Paths and PIL images, and a list for each of the model's inputs -> float32 [N, D] of unit length."""
-        return self.embed_set(*self.given(images, inputs))[0]
+        given, columns = self.given(images, inputs)
+        found = self.embed_set(given, columns, wanted="subject")
+        for index, doubt in found.passed_over.items():
+            raise UserError(f"{given.name(index)} {doubt}: leave it out, or call embed_faces, which takes any photo")
+        return found.embeddings
+
+    def embed_faces(self, images: ImageList, **inputs: Any) -> Embedded:
+        """As `embed`, but with a row for every face."""
+        if not self.detector:
+            raise UserError("embed_faces needs a face detector: pass its file to load_model as detector")
+        return self.embed_set(*self.given(images, inputs))
+
+    def require_suitable(self, images: Images, columns: Columns, source: object) -> None:
+        """For the scripts, before they embed anything."""
+        columns.check_inputs(self.inputs)
+        if self.preprocessing.expects_crops:
+            require_crops(images, source)
 
     def given(self, images: ImageList, inputs: Mapping[str, Any]) -> tuple[GivenImages, Columns]:
         """A program's arguments as a set."""
@@ -87,19 +115,35 @@ class Model:
         return GivenImages(items), columns
 
     def embed_set(
-        self, images: Images, columns: Columns, damaged: DamagedImages | None = None, indices: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Float32 [n, D] of unit length, and the indices [n] of their images, as `Embedder.batches` reads them."""
+        self,
+        images: Images,
+        columns: Columns,
+        damaged: DamagedImages | None = None,
+        indices: np.ndarray | None = None,
+        wanted: Wanted = "all",
+    ) -> Embedded:
+        """The images at `indices`, as `Embedder.batches` reads them. A detector takes the `wanted` faces of each."""
         indices, embedder = np.arange(len(images)) if indices is None else indices, self.embedder
         holds_pixels = isinstance(images, GivenImages) and not all(map(images.is_a_path, range(len(images))))
-        if len(indices) <= embedder.batch_size or holds_pixels:
+        if len(indices) <= (_FEW_PHOTOS if self.detector else embedder.batch_size) or holds_pixels:
             embedder = replace(embedder, workers=Workers())  # starting them, or sending them images, would cost more
-        features, read = torch.empty(len(indices), self.feature_dim, dtype=torch.float32), list[int]()
+        if reader := self.detector and FaceReader(self.detector, wanted):
+            embedder = replace(embedder, read=reader)
+        features, read = bytearray(), list[int]()  # which grows in place
         with borrowed(self.devices), embedder.batches(images, columns, indices, damaged) as batches:
             for batch in batches:
-                features[len(read) : len(read) + len(batch.indices)] = batch.features
+                features += batch.features.float().numpy().tobytes()
                 read += batch.indices
-        return to_unit_length(features[: len(read)]).numpy(), np.array(read, np.int64)
+        vectors, rows = np.frombuffer(features, np.float32).reshape(-1, self.feature_dim), np.array(read, np.int64)
+        to_unit_length(torch.from_numpy(vectors))
+        if reader:
+            faces = np.reshape(reader.faces, (-1, 15))
+            boxes, landmarks = faces[:, :4].round().astype(np.int32), faces[:, 4:14].reshape(-1, 5, 2)
+            return Embedded(vectors, rows, boxes, landmarks, reader.doubts)
+        boxes = np.zeros((len(rows), 4), np.int32)
+        for row, index in enumerate(read if has_boxes(images) else ()):
+            boxes[row] = box_of(images, index) or 0
+        return Embedded(vectors, rows, boxes, None, {})
 
     def made_up_features(self) -> Tensor:
         """They tell this model, with its preprocessing, from any other."""
@@ -108,9 +152,10 @@ class Model:
 
     def backbone(self) -> Backbone:
         """A new copy of the network, on the CPU and in evaluation mode. `Trainer.replicate` takes this method."""
-        if self._factory is None or self.preprocessing.bgr:
-            raise UserError("an ONNX file, or a model that takes BGR, is no Backbone: load a run or a file of weights")
-        return self._factory()
+        if self.source is None:
+            way_out = "name the run or the file of weights that it was made from"
+            raise UserError(f"{self.checkpoint} is an ONNX file, which can't become a PyTorch network: {way_out}")
+        return self.source.build(self.preprocessing)
 
 
 @torch.random.fork_rng(devices=[])  # building a network draws its initial weights
@@ -130,6 +175,8 @@ def load_model(
     raw_pixels: bool = False,
     mirror: bool | None = None,
     bgr: bool = False,
+    onnx_output: str | None = None,
+    detector: str | os.PathLike[str] | None = None,
     averaged: bool = True,
 ) -> Model:
     """The keywords are embed.py's flags, and override the preprocessing that the model brings.
@@ -137,8 +184,10 @@ def load_model(
     Without `averaged`, a run with --ema gives its training weights.
     """
     path, size_text = os.fspath(checkpoint), _as_flag(image_size, "x")
-    if not file_of(path).exists():
-        raise UserError(f"{path} does not exist, so it holds no checkpoint: name a run's folder, or a model's file")
+    is_timm = path.startswith("timm:")
+    if not (is_timm or file_of(path).exists()):
+        way_out = "name a run's folder, a model's file, or timm:NAME"
+        raise UserError(f"{path} does not exist, so it holds no checkpoint: {way_out}")
     SIZE.require("image_size", size_text)
     size = parse_size(size_text) if size_text else None
     POSITIVE.require("batch_size", batch_size)
@@ -153,47 +202,58 @@ def load_model(
     devices = parse_devices(_as_flag(gpus, ","))
     require_usable(devices, "fp32")
     is_run, is_onnx = os.path.isdir(path), path.lower().endswith(".onnx")
-    given = {"--feature_dim": feature_dim, "--backbone_args": backbone_args, "--backbone": is_onnx and backbone}
-    for flag, value in given.items():
-        if value and (is_run or is_onnx):
-            raise UserError(f"{flag} is for a file of weights, unlike {path}: drop it")
+    for flag, value, kind, is_apt in (
+        ("--feature_dim", feature_dim, "a file of weights", not (is_run or is_onnx)),
+        ("--backbone_args", backbone_args, "a file of weights", not (is_run or is_onnx)),
+        ("--backbone", backbone, "a file of weights", not (is_timm or is_onnx)),
+        ("--onnx_output", onnx_output, "an ONNX file", is_onnx),
+    ):
+        if value and not is_apt:
+            raise UserError(f"{flag} is for {kind}, unlike {path}: drop it")
+    finder = open_detector(detector)
 
     run, source = None, None
-    if is_run:
-        with borrowed(devices), explained("the backbone"):
+    with borrowed(devices), explained("the backbone"):
+        if is_run:
             trained, run = load_backbone(path, averaged, size, backbone, devices[0])
-        own = Preprocessing(size or run.size, trained.mean, trained.std, run.mirror)
-        source = Source(run.build, trained.state_dict(), trained.input_names)
-    elif is_onnx:
-        onnx = OnnxModel(path, devices)
-        own = _preprocessing_of_onnx(onnx, size, is_given=mean is not None and std is not None)
-    else:
-        with borrowed(devices), explained("the backbone"):
+            is_for_faces = run.backbone.startswith(FACE_BACKBONES)
+            own = Preprocessing(size or run.size, trained.mean, trained.std, run.mirror, is_for_faces)
+            source = Source(run.backbone, run.backbone_args, run.feature_dim, trained.state_dict(), trained.input_names)
+        elif is_onnx:
+            onnx = OnnxModel(path, devices, onnx_output, bgr)
+            own = _preprocessing_of_onnx(onnx, size, is_given=mean is not None and std is not None)
+        elif is_timm:
+            source, own = published(path, backbone_args, feature_dim, size)
+        else:
             source, own = from_weights(path, backbone, backbone_args, feature_dim, size, devices[0])
-    if bgr and source and source.factory(own.size).name.startswith("adaface_"):
+    if bgr and source and source.name.startswith("adaface_"):
         raise UserError("--bgr: AdaFace's backbones put blue first by themselves, so drop that flag")
+    if bgr and not source and onnx.preprocessing():
+        raise UserError(f"--bgr: {path} is from export.py, and takes red first whatever its weights do; drop that flag")
     used = Preprocessing(
         own.size,
         own.mean if mean is None else list(mean),
         own.std if std is None else list(std),
         own.mirror if mirror is None else mirror,
+        own.expects_crops and not detector,
         bgr,
     )
-    statistics = (used.mean[::-1], used.std[::-1]) if bgr else (used.mean, used.std)
 
     workers = loader_workers(num_workers, devices, batch_bytes=batch_size * used.size[0] * used.size[1] * 3)
     network: OnnxModel | Replicas
     with borrowed(devices), explained("the backbone"):
         if source is None:
-            network, factory = onnx, None
+            network = onnx
             if not (raw_pixels or onnx.preprocessing()):
-                _warn_if_scaled_twice(onnx, used.size, *statistics)
-            onnx.set_pixel_statistics(*statistics)
+                _warn_if_scaled_twice(onnx, used.size, used.mean, used.std)
+            onnx.set_pixel_statistics(used.mean, used.std)
         else:
-            factory = partial(source.build, used.size, *statistics)
-            network = Replicas(factory, devices, freeze_bn=True).eval()
-        embedder = Embedder(network, used.size, used.mirror, batch_size, workers, bgr=bgr)
-    return Model(os.path.abspath(path), embedder, used, run, factory)
+            network = Replicas(partial(source.build, used), devices, freeze_bn=True).eval()
+        embedder = Embedder(network, used.size, used.mirror, batch_size, workers)
+    if source and source.only_the_trunk and feature_dim not in (None, embedder.feature_dim):
+        cause = f"{path} has no such layer that {source.name} can load, and its trunk gives {embedder.feature_dim}"
+        raise UserError(f"--feature_dim {feature_dim}: {cause}; drop the flag, or export it as ONNX from its own code")
+    return Model(path if is_timm else os.path.abspath(path), embedder, used, run, source, finder)
 
 
 def _as_flag(value: str | int | Sequence[int] | None, separator: str) -> str | None:
@@ -210,14 +270,15 @@ def _preprocessing_of_onnx(model: OnnxModel, size: Size | None, is_given: bool) 
     if size is None:
         raise UserError(f"{model.path} leaves the size of its input open: give --image_size")
     if stored := model.preprocessing():
-        return Preprocessing(size, stored["mean"], stored["std"], stored["add_mirror"])
+        expects_crops = stored.get("expects_crops", is_small_square(size))
+        return Preprocessing(size, stored["mean"], stored["std"], stored["add_mirror"], expects_crops)
     if not is_given:
         raise UserError(
             f"{model.path} does not say how its pixels are scaled: pass --raw_pixels if it takes 0 to 255 and scales "
             "them itself, as fast-reid's exports do; or else both --mean R G B and --std R G B, "
             "all 0.5 for InsightFace's"
         )
-    return Preprocessing(size, [], [])
+    return Preprocessing(size, [], [], expects_crops=is_small_square(size))
 
 
 def _warn_if_scaled_twice(model: OnnxModel, size: Size, mean: Sequence[float], std: Sequence[float]) -> None:

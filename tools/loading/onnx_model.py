@@ -17,12 +17,13 @@ _INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "ten
 
 
 class OnnxModel:
-    def __init__(self, path: str, devices: list[torch.device]) -> None:
+    def __init__(self, path: str, devices: list[torch.device], output: str | None = None, bgr: bool = False) -> None:
         try:
             import onnxruntime
         except ImportError:
             raise UserError(f"{path}: ONNX needs an optional package: pip install onnxruntime") from None
         self.path, self.devices = path, devices  # scoring uses all the devices, and the model only the first
+        self._channels = slice(None, None, -1 if bgr else 1)
         providers: list[Any] = ["CPUExecutionProvider"]
         if devices[0].type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": devices[0].index, "use_tf32": 0}))
@@ -54,15 +55,16 @@ class OnnxModel:
         self._channels_first, self._batch_size = shape[1] == 3, shape[0]
         height, width = shape[2:] if self._channels_first else shape[1:3]
         self.size = (height, width) if height and width else None
-        self._output, *unused = (output.name for output in self._session.get_outputs())
-        if unused:
-            note(f"the features are {path}'s first output, {self._output}, and not {' or '.join(unused)}")
+        names = [each.name for each in self._session.get_outputs()]
+        if output and output not in names:
+            raise UserError(f"--onnx_output {output}: {path} has no such output; name one of {', '.join(names)}")
+        self._outputs = [output] if output else names  # the first pass leaves one of them
 
     def preprocessing(self) -> dict[str, Any]:
         """The preprocessing that export.py has stored in the file. It is empty for any other file."""
         stored = self._session.get_modelmeta().custom_metadata_map
         is_ours = stored.keys() >= {"format_version", "divide_by", "add_mirror", "mean", "std", "channels"}
-        wanted = stored.keys() & {"mean", "std", "add_mirror", "inputs"}
+        wanted = stored.keys() & {"mean", "std", "add_mirror", "inputs", "expects_crops"}
         return {key: json.loads(stored[key]) for key in wanted} if is_ours else {}
 
     def trained(self) -> list[Identities]:
@@ -77,7 +79,7 @@ class OnnxModel:
         self._mean, self._std = np.array(mean, np.float32), np.array(std, np.float32)
 
     def embed(self, images: Tensor, mirror: bool, columns: Mapping[str, Tensor]) -> Tensor:
-        inputs = (images.numpy() / np.float32(255) - self._mean) / self._std
+        inputs = ((images.numpy() / np.float32(255) - self._mean) / self._std)[..., self._channels]
         views = [inputs, inputs[:, :, ::-1]] if mirror else [inputs]
         return torch.from_numpy(np.sum([self._run(view, columns) for view in views], axis=0))
 
@@ -89,13 +91,25 @@ class OnnxModel:
             feed = {self._input.name: np.ascontiguousarray(inputs[rows], _INPUT_TYPES[self._input.type])}
             feed |= {title: columns[title].numpy()[rows] for title in self._fed}
             try:
-                (features,) = self._session.run([self._output], feed)
+                names = self._outputs
+                outputs = dict(zip(names, self._session.run(names, feed), strict=True))
             except Exception as error:
                 raise UserError(f"{self.path} fails ({_gist(error)}): try --batch_size 1, or --image_size") from None
-            if features.ndim < 2 or len(features) != size or features[0].size != max(features.shape[1:]):
-                raise UserError(f"{self.path} gives {list(features.shape)}: export it with one vector for each image")
-            parts.append(features.reshape(size, -1).astype(np.float32))
+            parts.append(self._features_in(outputs, size).reshape(size, -1).astype(np.float32))
         return np.concatenate(parts)[: len(inputs)]
+
+    def _features_in(self, outputs: dict[str, np.ndarray], images: int) -> np.ndarray:
+        """The only output that is a vector for each image."""
+        shapes = {name: np.shape(each) for name, each in outputs.items()}
+        vectors = [
+            name for name, shape in shapes.items() if shape[:1] == (images,) and sum(n > 1 for n in shape[1:]) == 1
+        ]
+        if len(vectors) != 1:
+            found = " and ".join(f"{name} {list(shapes[name])}" for name in vectors or shapes)
+            way_out = "name the embedding with --onnx_output" if vectors else "export it with one vector for each image"
+            raise UserError(f"{self.path} gives {found}: {way_out}")
+        self._outputs = vectors
+        return outputs[vectors[0]]
 
 
 def _gist(error: Exception) -> str:

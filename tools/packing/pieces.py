@@ -23,6 +23,8 @@ from data.images import ImageFiles, as_png, decode
 from data.joining import with_one_spelling
 from data.sets import Column, Names
 from data.shaping import encoded_image, innermost
+from tools.detecting.detector import Detector
+from tools.detecting.faces import by_prominence, cut, find_faces
 from utils.errors import UserError
 from utils.messages import note
 
@@ -43,6 +45,7 @@ class Piece:
     cameras: Column = field(default_factory=Column)
     sizes: Counter[tuple[int, int]] = field(default_factory=Counter)  # height and width
     left_out: list[str] = field(default_factory=list)
+    unclear: list[str] = field(default_factory=list)  # sound photos that show no face, or no clear subject
     checksums: array = field(default_factory=lambda: array("q"))  # of the images as their source has them
     strays: int = 0
     a_stray: str = ""
@@ -53,8 +56,9 @@ class Piece:
 
 @dataclass
 class PieceMaker(Dataset):
-    data: Labelled | None
     landmarks: Landmarks | None
+    detector: Detector | None
+    data: Labelled | None = None
 
     def __getitem__(self, request: tuple[Path, Job]) -> Piece | UserError | OSError:
         """Writes a job's images to a file. It returns an error, since a DataLoader would add a traceback to it."""
@@ -69,8 +73,8 @@ class PieceMaker(Dataset):
                         piece.left_out.append(entry.message)
                     else:
                         try:
-                            encoded = self._add(entry, piece)
-                            file.writelines([len(encoded).to_bytes(4), encoded])
+                            if encoded := self._add(entry, piece):
+                                file.writelines([len(encoded).to_bytes(4), encoded])
                         except DataError as error:
                             piece.left_out.append(str(error))
         except (UserError, OSError) as error:
@@ -96,12 +100,21 @@ class PieceMaker(Dataset):
         label, is_crop = str(self.data.labels[index]), isinstance(images, CroppedImages)
         return Sample(name, path, encoded, label, self.data.camera_name(index), known, is_crop)
 
-    def _add(self, sample: Sample, piece: Piece) -> bytes:
+    def _add(self, sample: Sample, piece: Piece) -> bytes | None:
         """Checks and aligns an image, notes it in `piece`, and gives the bytes for its record."""
         image, encoded = decode(sample.encoded, sample.name), sample.encoded
+        if sample.is_crop and (self.landmarks or self.detector):
+            cause = f"--{'landmarks' if self.landmarks else 'detector'} and a table's box both say where the face is"
+            raise UserError(f"{cause}: write box = {{}} in a description, or drop the flag")
         if self.landmarks:
             image = _aligned(image, sample, self.landmarks, piece)
-        if self.landmarks or not encoded.startswith(_OPENCV_READS):
+        if self.detector:
+            faces, doubt = by_prominence(find_faces(image, self.detector), np.r_[0, 0, image.size])
+            if doubt:
+                piece.unclear.append(f"{sample.name} {doubt}")
+                return None
+            image = cut(image, faces[0])
+        if self.landmarks or self.detector or not encoded.startswith(_OPENCV_READS):
             encoded = as_png(image)
         if len(encoded) > MAX_IMAGE_BYTES:
             raise DataError(f"{sample.name} is too large for a record")
@@ -120,10 +133,6 @@ def images_in(piece: Path) -> Iterator[bytes]:
 
 
 def _aligned(image: Image.Image, sample: Sample, landmarks: Landmarks, piece: Piece) -> Image.Image:
-    if sample.is_crop:
-        raise UserError(
-            "--landmarks and a description's box both say where the face is: write box = {}, or drop the flag"
-        )
     if not sample.path:
         raise DataError(f"{sample.name} has no file name by which to find its landmarks")
     if (row := landmarks.row_of(sample.path)) is None:
@@ -145,11 +154,11 @@ class Tally:
         self._strays, self._a_stray = 0, ""
         self.sizes: Counter[tuple[int, int]] = Counter()
         self.left_out = DamagedImages("packed", max_damaged, _MOST_NAMED)
-        self.encoded_anew = 0
+        self.encoded_anew = self.unclear = 0
 
     @property
     def seen(self) -> int:
-        return len(self._labels) + len(self.left_out)
+        return len(self._labels) + len(self.left_out) + self.unclear
 
     def add(self, piece: Piece) -> None:
         self._labels.extend(piece.labels)
@@ -160,7 +169,8 @@ class Tally:
         self._strays, self._a_stray = self._strays + piece.strays, self._a_stray or piece.a_stray
         for message in piece.left_out:
             self.left_out.add(len(self.left_out), message)
-            print(message, file=self._log)
+        self.unclear += len(piece.unclear)
+        self._log.writelines(f"{message}\n" for message in piece.left_out + piece.unclear)
         if self._source.total:
             self.left_out.require_few(self._source.total, round_up=False)
         if self.left_out.max_share == 0 or len(self.left_out) == self.seen >= _HOPELESS:
@@ -172,6 +182,8 @@ class Tally:
         if self._strays:
             note(f"{path}: passed over {self._strays:,} hidden, stray or non-image files, such as {self._a_stray}")
         self.left_out.require_few(self.seen, round_up=False)
+        if self.unclear:
+            note(f"{path}: passed over {self.unclear:,} photos that show no face, or no clear subject")
         if not len(self._labels):
             raise UserError(f"{path} holds no usable images: check --data_path")
         labels, names = self._labels.numbered()

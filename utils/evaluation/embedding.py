@@ -1,8 +1,8 @@
 """The one loop that embeds images: for validation, the scripts, `load_model`, the audit and --keep_centers."""
 
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -48,8 +48,8 @@ class Embedder:
     batch_size: int
     workers: Workers
     nodes: Nodes = field(default_factory=Nodes)
-    bgr: bool = False
     feature_dim: int = 0  # of the embedding, which may differ from that of the features in training
+    read: Callable[..., AbstractContextManager[Iterator[tuple[Tensor, list[int]]]]] = plain_batches  # or a detector's
 
     def __post_init__(self) -> None:
         if not self.feature_dim:
@@ -65,12 +65,12 @@ class Embedder:
 
         def embedded() -> Iterator[EmbeddedBatch]:
             for pixels, read in batches:
-                features = self._embed(self._in_its_order(pixels), inputs.rows(read).tensors())
+                features = self._embed(pixels, inputs.rows(read).tensors())
                 yield EmbeddedBatch(read, pixels, features)
-                bar.update(len(read))
+                bar.update(len(set(read)))
 
         bar = progress(desc="embedding", total=len(indices), unit=" images", disable=not self.nodes.is_main)
-        with bar, plain_batches(images, indices, self.size, self.batch_size, self.workers, damaged) as batches:
+        with bar, self.read(images, indices, self.size, self.batch_size, self.workers, damaged) as batches:
             yield embedded()
 
     def whole_set(self, images: Images, columns: Columns, unit: bool = True) -> tuple[Tensor, int]:
@@ -84,10 +84,7 @@ class Embedder:
     def made_up_features(self) -> Tensor:
         """[IMAGES, D] of any length, as a `Probe` holds them."""
         inputs = Columns(made_up_inputs(self.network.input_names, IMAGES))
-        return self._embed(self._in_its_order(made_up_images(self.size)), inputs).float()
-
-    def _in_its_order(self, pixels: Tensor) -> Tensor:
-        return pixels.flip(3) if self.bgr else pixels
+        return self._embed(made_up_images(self.size), inputs).float()
 
     def _my_share(self, images: Images, columns: Columns, mine: range) -> tuple[Tensor, Tensor]:
         features, checksums = torch.empty(len(mine), self.feature_dim), torch.empty(len(mine), dtype=torch.long)

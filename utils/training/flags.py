@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from models.backbones.from_timm import with_hub_config
 from utils.checkpoint.run_folder import checkpoint_steps, read_options, require_nothing_to_lose
 from utils.checkpoint.trained import stored_backbone
 from utils.errors import UserError
@@ -118,14 +119,16 @@ def _all_backbone_args(values: Mapping[str, Any], given: list[str]) -> list[str]
     """The command line's settings add to the recipe's, and both to those that the pretrained weights belong to."""
     earlier = values.get("backbone_args", [])
     stored = None if values["resume"] else stored_backbone(values.get("pretrained") or "")
-    if stored and stored.name == values.get("backbone", DEFAULTS["backbone"]):
+    backbone = values.get("backbone", DEFAULTS["backbone"])
+    if stored and stored.name == backbone:
         earlier = merge_backbone_args(stored.args, earlier)
     names = [text.partition("=")[0] for text in earlier]
     for text in given:
         name, _, value = text.partition("=")
         if value.lower() == "none" and name not in names:
             raise UserError(f"--backbone_args {text} drops nothing: remove it, or name one of the settings {names}")
-    return merge_backbone_args(earlier, given)
+    args = merge_backbone_args(earlier, given)
+    return args if values["resume"] else with_hub_config(backbone, args)
 
 
 def _require_free(run: Path, values: Mapping[str, Any], may_restart: bool) -> None:

@@ -35,7 +35,8 @@ def print_plan(options: Options, datasets: Datasets, order: Order, devices: list
     given = {name: getattr(options, name) for name in ("lr", "body_lr", "head_lr")}
     given |= {name: getattr(options, name) for name in ("layer_decay", "bias_lr_scale") if getattr(options, name) != 1}
     rates = ", ".join(f"{name} {rate}" for name, rate in given.items() if rate is not None)
-    backbone = " ".join([options.backbone, *(f"{key}={value}" for key, value in options.backbone_settings.items())])
+    settings = (f"{key}={value}" for key, value in options.backbone_settings.items() if key != "hub_config")
+    backbone = " ".join([options.backbone, *settings])
     more = f"up to {size_text(working)} more"
     if options.workspace_mib is None and working >= options.own_workspace_mib * 2**20:
         more += "; if it leaves half of its device free, it may take an eighth of that device to save time"

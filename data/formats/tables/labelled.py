@@ -25,7 +25,7 @@ from .columns import NAMED, Purpose, find_columns, image_columns, label_from_pat
 from .pairs import read_pairs
 from .rows import ImagePaths, boxes_of, chosen_rows
 from .table import Table
-from .titles import SCOPES
+from .titles import BOX, SCOPES
 
 _HASH = re.compile(r"(?!\d+$)[\da-f-]{12,}")  # such a label can't recur by chance
 
@@ -67,6 +67,8 @@ def read_table_to_search(description: Description, purpose: Purpose) -> Labelled
 
 
 def _index(table: Table, purpose: Purpose) -> Index:
+    if table.description.box is None and BOX in table.titles:
+        table.description = replace(table.description, box={"xyxy": BOX})
     description = table.description
     settings = "table", purpose, os.path.abspath(table.path), os.path.abspath(description.folder), description
     shared_names = READING.get().shared_names if set(SCOPES) & set(table.titles) else None

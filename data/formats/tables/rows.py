@@ -113,6 +113,7 @@ def boxes_of(table: Table, chunk: Chunk) -> np.ndarray:
             x2, y2 = x1 + x2, y1 + y2
         if not (x2 - x1 > 1 and y2 - y1 > 1 and max(map(abs, numbers)) < 1e9):
             cause = f"{', '.join(cells)[:80]!r} is no box of {', '.join(sides)} in pixels, larger than one pixel"
-            raise UserError(f"{table.path}, line {chunk[0][row]}: {cause}; mend it, or box in {table.description.file}")
+            or_else = f", or box in {table.description.file}" if table.description.file else ""
+            raise UserError(f"{table.path}, line {chunk[0][row]}: {cause}; mend it{or_else}")
         boxes[row] = np.floor(np.array([x1, y1, x2, y2]) + 0.5)
     return boxes

@@ -14,6 +14,7 @@ SPLITS = ["split", "subset", "partition", "set", "phase", "original_split", "is_
 HARMLESS = ["image_id", "index", "unnamed_0", "super_class_id", "species", "dataset", "date", "time", "timestamp",
             "orientation", "viewpoint", "keypoints", "segmentation", "cluster_id", "quality", "score", "confidence",
             "width", "height", "fold", "url", "note", "notes", "comment", "comments", "remarks", "description"]
+BOX = "box_xyxy"
 SCOPES = ["dataset", "species"]  # harmless, unless a label recurs under two of their values
 
 # Columns with these titles need a description. The titles let the refusal offer its lines.
@@ -32,4 +33,4 @@ def plain_title(title: str) -> str:
 
 
 def is_listed(title: str) -> bool:
-    return plain_title(title) in (*IMAGES, *LABELS, *FLAGS, *CAMERAS, *SPLITS, *HARMLESS)
+    return plain_title(title) in (*IMAGES, *LABELS, *FLAGS, *CAMERAS, *SPLITS, *HARMLESS, BOX)

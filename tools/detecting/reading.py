@@ -1,0 +1,117 @@
+"""Whole photos on their way to the network: as the faces in them, or refused if a face model has no detector."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from data import DamagedImages, DataError, Images, Workers
+from data.formats.ijb import AlignedFaces
+from data.images import RESAMPLING, scale_of, size_of
+from data.jpeg import Size
+from data.loader import pass_over
+from data.shaping import box_of, encoded_image, photo_of
+from utils.errors import UserError
+from utils.evaluation.pictures import evenly_spaced
+
+from .detector import Detector
+from .faces import NO_FACE, by_prominence, cut, find_faces
+
+# Every face; the subject, if it is clear; or for a score, which needs every image, the likeliest face or the photo.
+Wanted = Literal["all", "subject", "any"]
+LARGEST_CROP = 448  # pixels on the shorter side
+
+
+@dataclass
+class _Cut:
+    index: int
+    faces: np.ndarray  # [n, 15] in the file's pixels
+    pixels: list[np.ndarray]  # [n][H, W, 3]
+    doubt: str
+
+
+@dataclass
+class _Cutter(Dataset):
+    """Decodes a photo once, in a worker, and cuts out its faces."""
+
+    images: Images
+    detector: Detector
+    wanted: Wanted
+    size: Size
+
+    def __getitem__(self, index: int) -> _Cut | tuple[int, str]:
+        try:
+            photo = photo_of(self.images, index)
+        except DataError as error:  # raised in a worker, it would arrive wrapped in a traceback
+            return index, str(error)
+        frame = np.array(box_of(self.images, index)) * scale_of(photo)
+        faces, doubt = by_prominence(find_faces(photo, self.detector), frame if len(frame) else np.r_[0, 0, photo.size])
+        if self.wanted == "all":
+            doubt = "" if len(faces) else doubt
+        else:
+            faces = faces[: 0 if doubt and self.wanted == "subject" else 1]
+        crops = [cut(photo, face, max(self.size)) for face in faces]
+        if self.wanted == "any" and doubt == NO_FACE:
+            crops = [photo.crop(tuple(frame)) if len(frame) else photo]
+        pixels = [np.asarray(crop.resize(self.size[::-1], RESAMPLING).convert("RGB")) for crop in crops]
+        faces[:, :14] /= scale_of(photo)
+        return _Cut(index, faces, pixels, doubt)
+
+
+@dataclass
+class FaceReader:
+    """Takes the place of `plain_batches` in an `Embedder`. A photo's index comes once for each of its faces."""
+
+    detector: Detector
+    wanted: Wanted
+    faces: array = field(default_factory=lambda: array("f"))  # 15 numbers for each
+    doubts: dict[int, str] = field(default_factory=dict)  # NO_FACE or DOUBTFUL, by the photo's index
+
+    @contextmanager
+    def __call__(
+        self,
+        images: Images,
+        indices: Iterable[int],
+        size: Size,
+        batch_size: int,
+        workers: Workers,
+        damaged: DamagedImages | None,
+    ) -> Iterator[Iterator[tuple[Tensor, list[int]]]]:
+        def batches() -> Iterator[tuple[Tensor, list[int]]]:
+            pixels, read = list[np.ndarray](), list[int]()
+            for photo in photos:
+                if not isinstance(photo, _Cut):
+                    pass_over(photo[0], photo[1], damaged, len(images))
+                    continue
+                self.faces.frombytes(photo.faces.astype(np.float32).tobytes())
+                self.doubts |= {photo.index: photo.doubt} if photo.doubt else {}
+                pixels, read = pixels + photo.pixels, read + [photo.index] * len(photo.pixels)
+                while len(read) >= batch_size:
+                    yield torch.from_numpy(np.stack(pixels[:batch_size])), read[:batch_size]
+                    pixels, read = pixels[batch_size:], read[batch_size:]
+            if read:
+                yield torch.from_numpy(np.stack(pixels)), read
+
+        with workers.map(_Cutter(images, self.detector, self.wanted, size), map(int, indices)) as photos:
+            yield batches()
+
+
+def require_crops(images: Images, source: object) -> None:
+    """Refuses a set in which most images are too large to be a face alone, by an even sample of their headers."""
+    are_large = []
+    for index in [] if isinstance(images, AlignedFaces) else evenly_spaced(len(images), 101):
+        with suppress(DataError):  # it is named when it is embedded
+            is_whole = not box_of(images, index)
+            are_large.append(is_whole and min(size_of(encoded_image(images, index))) > LARGEST_CROP)
+    if 2 * sum(are_large) > len(are_large):
+        raise UserError(
+            f"{source}: most images are over {LARGEST_CROP} pixels high and wide, like whole photos, and this model "
+            "expects cropped faces: pass --detector FILE to find them, as docs/photos.md shows, or --detector none if "
+            "the images are crops"
+        )
