@@ -119,18 +119,19 @@ def race(contenders: dict[str, Callable[[bytes], np.ndarray | None]], photos: li
 
 
 def name_them(checkpoint: str, detector: str, portraits: list[Path], photos: list[Photo]) -> None:
-    """Each portrait in turn is a query against all the other portraits, as it is and as it was pasted."""
+    """One portrait of each person is enrolled. Each of the others is a query, as it is and as it was pasted."""
     model, names = load_model(checkpoint, detector=detector), np.array([path.parent.name for path in portraits])
-    gallery, as_it_is, as_pasted = model.embed(portraits), list[bool](), list[bool]()
+    originals, enrolled = model.embed(portraits), np.unique(names, return_index=True)[1]
+    as_it_is, as_pasted = list[bool](), list[bool]()
     with tempfile.NamedTemporaryFile(suffix=".jpg") as file:
         for photo in photos:
             Path(file.name).write_bytes(photo.jpeg)
             faces = model.embed_faces([file.name])
             for path, found in zip(photo.portraits, hits(photo, faces.boxes), strict=True):
                 own = portraits.index(path)
-                for right, vectors in ((as_it_is, gallery[[own]]), (as_pasted, faces.embeddings[found][:1])):
-                    cosines = np.where(np.arange(len(gallery)) == own, -1, vectors @ gallery.T)
-                    right += list(names[cosines.argmax(1)] == names[own])
+                for right, vectors in ((as_it_is, originals[[own]]), (as_pasted, faces.embeddings[found][:1])):
+                    if own not in enrolled:
+                        right += list(names[enrolled][(vectors @ originals[enrolled].T).argmax(1)] == names[own])
     print(f"rightly named: {np.mean(as_it_is):.1%} of the portraits, and {np.mean(as_pasted):.1%} of those found")
 
 
@@ -148,7 +149,7 @@ def main() -> None:
     cv2.setNumThreads(1)
     create = partial(cv2.FaceDetectorYN.create, args.detector, "", (32, 32), LEAST_SCORE**0.5, 0.4)  # it takes a root
 
-    small = [decode(photo.jpeg, "the photo").reduce(3) for photo in photos]
+    small = [decode(photo.jpeg, "the photo").reduce(7) for photo in photos]  # one tile
     compare_decodings(detector, create(), [*map(Image.open, portraits), *small])
     contenders: dict[str, Any] = {"ours": partial(ours, detector), "Pillow's decoding alone": pillow}
     race(contenders | {f"OpenCV at 1/{n} of the size": partial(opencv, create(), n) for n in (1, 2, 4)}, photos)

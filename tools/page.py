@@ -50,9 +50,11 @@ def thumbnail(load: Callable[[], Image.Image], name: str, box: np.ndarray | None
     box = box * scale_of(photo)
     margin = 2 * (box[2:] - box[:2]).max() * np.array([-1.5, -1, 1.5, 1])
     around = (box + margin).clip(0, photo.size * 2)
-    context = photo.crop(tuple(around)).convert("RGB")
-    ImageDraw.Draw(context).rectangle(list(box - np.tile(around[:2], 2)), None, "yellow", 1 + context.height // _SIDE)
-    return f"<nobr>{_picture(photo.crop(tuple(box.clip(0, photo.size * 2))), name)}{_picture(context, name)}</nobr>"
+    context = photo.crop(around.tolist()).convert("RGB")
+    ImageDraw.Draw(context).rectangle(
+        (box - np.tile(around[:2], 2)).tolist(), None, "yellow", 1 + context.height // _SIDE
+    )
+    return f"<nobr>{_picture(photo.crop(box.clip(0, photo.size * 2).tolist()), name)}{_picture(context, name)}</nobr>"
 
 
 def _picture(image: Image.Image, name: str) -> str:

@@ -95,7 +95,7 @@ def test_every_script_respects_the_boxes(flags, smooth, tmp_path):
         boxes = {(row["label"], os.path.basename(row["path"])): row["box"] for row in csv.DictReader(file)}
     assert boxes["1", "0_1.png"] == "[16, 8, 32, 24]"
     points = write(tmp_path / "points.txt", b"0_0.png 10 14 21 14 16 20 11 26 20 26")
-    with refused("--landmarks and a description's box"):
+    with refused("--landmarks and a table's box"):
         call(prepare, "--data_path", path, "--landmarks", points, "--out", tmp_path / "aligned", "--num_workers", 0)
 
 

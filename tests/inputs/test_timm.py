@@ -93,7 +93,7 @@ def test_a_file_for_another_size_gives_the_features_of_timm_s_own_loading(name, 
     torch.save({key: value + 0.1 * torch.randn_like(value) for key, value in weights.items()}, tmp_path / "timm.pth")
     overlay = {"file": str(tmp_path / "timm.pth"), "custom_load": False}
     own = timm.create_model(name, True, num_classes=0, img_size=size, pretrained_cfg_overlay=overlay, **settings).eval()
-    args = [f"{key}={value}" for key, value in settings.items()]
+    args = [f"{key}={value}" for key, value in settings.items()] + ["trained_size=224"] * (size == (448, 112))
     model = load_model(tmp_path / "timm.pth", backbone=f"timm:{name}", backbone_args=args, image_size=size, gpus="cpu")
     assert "is for another size of image, so its positions were resized" in capsys.readouterr().out
     pixels = torch.randint(256, (2, *size, 3), dtype=torch.uint8)
@@ -103,14 +103,27 @@ def test_a_file_for_another_size_gives_the_features_of_timm_s_own_loading(name, 
     assert_identical(dict(model.backbone().body.trunk.state_dict()), dict(own.state_dict()))
 
 
-def test_a_file_whose_grid_is_unknown_fits_only_its_own_size(flags, tmp_path):
-    weights = timm.create_model("test_vit", img_size=(64, 32), depth=2).state_dict()
+@pytest.mark.parametrize(
+    ("trained", "size", "grid"),
+    [
+        ("64x32", "64", (4, 4)),
+        ("128x32", "48", (3, 3)),  # sixteen patches, which could also be a square
+        ("400x64", "400x64", (25, 4)),  # as many as at the model's usual 160x160
+    ],
+)
+def test_a_file_whose_grid_is_in_doubt_needs_its_size(trained, size, grid, flags, tmp_path):
+    height, width = map(int, trained.split("x"))
+    weights = timm.create_model("test_vit", img_size=(height, width), depth=2).state_dict()
     torch.save(weights, tmp_path / "reid.pth")
-    flags += [*small_vit(), "--pretrained", tmp_path / "reid.pth", "--max_steps", 0]
-    with refused(r"its pos_embed is \[1, 9, 64\].*--image_size"):
-        run_train(*flags, "--image_size", 64)
-    run_train(*flags, "--image_size", "64x32")
-    assert_identical(saved(tmp_path / "run")["backbone/body.trunk.pos_embed"], weights["pos_embed"])
+    flags += [*small_vit(), "--pretrained", tmp_path / "reid.pth", "--max_steps", 0, "--image_size", size]
+    with refused("don't show their rows and columns: .*--backbone_args trained_size=256x128"):
+        run_train(*flags)
+    with refused("which don't fit images of 48x16"):
+        run_train(*flags, "--backbone_args", "trained_size=48x16")
+    run_train(*flags, "--backbone_args", f"trained_size={trained}")
+    theirs = weights["pos_embed"][:, 1:].mT.view(1, 64, height // 16, width // 16)
+    expected = F.interpolate(theirs, grid, mode="bicubic", antialias=True).flatten(2).mT
+    torch.testing.assert_close(saved(tmp_path / "run")["backbone/body.trunk.pos_embed"][:, 1:], expected)
 
 
 @pytest.mark.parametrize("source", ["run", "run/checkpoints/step-000000001/backbone.pt", "model.pt"])

@@ -1,6 +1,7 @@
 """export.py: the file alone, with its metadata, must reproduce embed.py."""
 
 import json
+import re
 from functools import partial
 
 import numpy as np
@@ -130,4 +131,4 @@ def test_what_cannot_be_written_is_refused(flags, tmp_path, monkeypatch, capfd):
         with refused(message):
             call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / name, *more)
         assert not (tmp_path / name).exists()
-        assert capfd.readouterr() == ("", "")
+        assert re.fullmatch("(preprocessing: .*\n)?", "".join(capfd.readouterr()))

@@ -404,7 +404,7 @@ def test_damaged_images_are_named_and_the_others_are_answered(run, model, capsys
     assert damaged == [("known/guest5/0.png", "gallery"), ("new/guest1/11.png", "query")]
     errors = capsys.readouterr().err
     assert errors.count("note: passed over") == 3
-    assert "warning: no image of 'guest5' can be read" in errors
+    assert "warning: no image of 'guest5' can be used" in errors
     with refused("new/guest1/11.png is damaged .* --query has no image that can be read"):
         run_identify(run, "--threshold", 0.5, query="new/guest1/11.png")
     assert len(table("out/matches.csv")) == len(queries)
@@ -480,8 +480,8 @@ def test_a_saved_gallery_has_a_version_and_no_pickle_and_damage_is_refused(run, 
     np.savez("bad.npz", **arrays | {"names": np.array([{}])})
     with refused("bad.npz can't be read .Object arrays"):
         Gallery.load("bad.npz", model)
-    np.savez("bad.npz", **arrays | {"gallery": np.array('{"format_version": 2}')})
-    with refused("has format 2, and this release reads format 1: upgrade"):
+    np.savez("bad.npz", **arrays | {"gallery": np.array('{"format_version": 3}')})
+    with refused("has format 3, and this release reads up to format 2: upgrade"):
         Gallery.load("bad.npz", model)
 
 
@@ -627,7 +627,9 @@ def test_a_saved_gallery_shows_its_records_and_its_boxes_and_says_what_is_gone(r
     Path("boxes.toml").write_text('path = "boxes.csv"\nbox = { x = "x", y = "y", w = "w", h = "h" }')
     run_identify(run, "--add", "boxes.toml", "--save", "g.npz", gallery="packed", query=None)
     gallery = Gallery.load("g.npz", model)
-    pictures = [gallery.rows.load(row) for row in range(len(gallery.rows))]
+    pictures = [
+        gallery.rows.load(row).crop(box if any(box) else None) for row, box in enumerate(gallery.rows.boxes.tolist())
+    ]
     np.testing.assert_allclose(model.embed(pictures), gallery.rows.vectors, atol=1e-5)
     gallery.add(pictures[:1], "no file")
     gallery.save("g.npz")

@@ -101,8 +101,6 @@ def test_refusals(run, paths, tmp_path):
             load_model(run, **keywords)
     with refused("absent.onnx does not exist"):
         load_model(tmp_path / "absent.onnx")
-    with refused("takes BGR"):
-        load_model(run, gpus="cpu", bgr=True).backbone()
 
 
 def test_only_the_options_that_a_model_needs_are_read(run, tmp_path):

@@ -122,7 +122,7 @@ def test_photos_that_can_t_be_read_are_named(suffix, advice, monkeypatch, capsys
     (row,) = table("out/damaged.csv")
     assert row["path"] == f"known/eve/1.{suffix}"
     assert advice in row["reason"]
-    assert "warning: no image of 'eve' can be read" in capsys.readouterr().err
+    assert "warning: no image of 'eve' can be used" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("folders", [["query"], ["query", "test"], ["query", "gallery", "May"]])

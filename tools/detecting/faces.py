@@ -46,14 +46,15 @@ def by_prominence(faces: np.ndarray, frame: np.ndarray) -> tuple[np.ndarray, str
 
 
 def cut(photo: Image.Image, face: np.ndarray, side: int = SIZE) -> Image.Image:
-    """The aligned face. It is warped at the photo's resolution, or at least twice the crop's, and only then shrunk."""
+    """The aligned face. A warp samples at points, so a large face is warped at twice that side, and then shrunk."""
     factor, shift = fit_similarity(face[4:14])
     extent = SIZE / abs(factor)  # the crop's side in the photo
     patch, corner = _square(photo, (SIZE * (0.5 + 0.5j) - shift) / factor, 1.5 * extent + 4)
-    shrunk = max(1, int(extent / side / 2))
-    landmarks = (face[4:14].reshape(5, 2) - corner + 0.5) / shrunk - 0.5
-    aligned = align(patch.reduce(shrunk), landmarks, max(side, round(extent / shrunk)))
-    return aligned.resize((side, side), RESAMPLING)
+    warped = min(max(side, round(extent)), 2 * side)
+    width = round(patch.width * min(1, warped / extent))
+    landmarks = (face[4:14].reshape(5, 2) - corner + 0.5) * width / patch.width - 0.5
+    patch = patch.resize((width, width), RESAMPLING, reducing_gap=2)
+    return align(patch, landmarks, warped).resize((side, side), RESAMPLING)
 
 
 def _closer(photo: Image.Image, face: np.ndarray, detector: Detector, least_score: float) -> np.ndarray:

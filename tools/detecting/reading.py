@@ -58,7 +58,7 @@ class _Cutter(Dataset):
             faces = faces[: 0 if doubt and self.wanted == "subject" else 1]
         crops = [cut(photo, face, max(self.size)) for face in faces]
         if self.wanted == "any" and doubt == NO_FACE:
-            crops = [photo.crop(tuple(frame)) if len(frame) else photo]
+            crops = [photo.crop(frame.tolist()) if len(frame) else photo]
         pixels = [np.asarray(crop.resize(self.size[::-1], RESAMPLING).convert("RGB")) for crop in crops]
         faces[:, :14] /= scale_of(photo)
         return _Cut(index, faces, pixels, doubt)
