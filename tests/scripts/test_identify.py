@@ -485,12 +485,13 @@ def test_a_saved_gallery_has_a_version_and_no_pickle_and_damage_is_refused(run, 
         Gallery.load("bad.npz", model)
 
 
-def test_a_gallery_that_was_stored_in_format_1(tmp_path, monkeypatch):
-    """Never make that file anew: a later format gets a file of its own."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_gallery(version, tmp_path, monkeypatch):
+    """Never make those files anew: a later format gets a file of its own."""
     monkeypatch.setitem(BACKBONES, "speck", speck)
     model, people = load_model(ROOT / "tests/stored/format-3", gpus="cpu"), write_specks(tmp_path / "people")
     known, strangers = sorted(people.glob("person[02]/*")), sorted(people.glob("person[357]/*"))
-    gallery = Gallery.load(ROOT / "tests/stored/gallery-format-1.npz", model)
+    gallery = Gallery.load(ROOT / f"tests/stored/gallery-format-{version}.npz", model)
     assert gallery.threshold == threshold_of(model, strangers, known, 0.25)
     matches = gallery.identify(strangers)
     assert_dense_matches(matches, cosines(model, strangers, known), names_of(known), 2, gallery.threshold)

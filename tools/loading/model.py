@@ -16,6 +16,7 @@ from data.images import GivenImages
 from data.jpeg import Size
 from data.shaping import box_of, has_boxes
 from models import Backbone, Replicas
+from models.backbones.from_timm import with_hub_config
 from models.pretrained import file_of
 from models.probe import made_up_images
 from tools.detecting.detector import Detector, open_detector
@@ -218,7 +219,8 @@ def load_model(
             trained, run = load_backbone(path, averaged, size, backbone, devices[0])
             is_for_faces = run.backbone.startswith(FACE_BACKBONES)
             own = Preprocessing(size or run.size, trained.mean, trained.std, run.mirror, is_for_faces)
-            source = Source(run.backbone, run.backbone_args, run.feature_dim, trained.state_dict(), trained.input_names)
+            args = with_hub_config(run.backbone, run.backbone_args)  # for an export, if the run does not hold it
+            source = Source(run.backbone, args, run.feature_dim, trained.state_dict(), trained.input_names)
         elif is_onnx:
             onnx = OnnxModel(path, devices, onnx_output, bgr)
             own = _preprocessing_of_onnx(onnx, size, is_given=mean is not None and std is not None)
