@@ -15,6 +15,7 @@ from gallery_helpers import (
     write_people,
 )
 from helpers import call, refused, run_train
+from photo_helpers import photo_with, write_detector
 from scoring_helpers import random_set
 
 import identify
@@ -49,6 +50,25 @@ def test_names_candidates_and_thresholds_equal_the_dense_reference(count, flags,
     gallery.add(known, names_of(known))
     gallery.calibrate(0.25)
     assert gallery.threshold == threshold_of(model, known, known, 0.25)
+
+
+def test_the_faces_of_photos_get_the_cpu_s_embeddings_also_with_blue_first(flags, smooth, gpus, tmp_path):
+    pytest.importorskip("onnxruntime")
+    run_train(*flags, *smooth, "--gpus", "cpu", "--max_steps", 1)
+    photos = [tmp_path / f"{number}.png" for number in range(10)]
+    for number, path in enumerate(photos):
+        photo_with([(number + n, 10 + 90 * n, 20, 60) for n in range(number % 3)], (200, 100), path)
+    settings = {"detector": write_detector(tmp_path / "d.onnx", "yunet"), "batch_size": 4, "bgr": True}
+    expected = load_model(tmp_path / "run", gpus="cpu", num_workers=0, **settings).embed_faces(photos)
+    model = load_model(tmp_path / "run", gpus=[gpu.index for gpu in gpus], num_workers=2, **settings)
+    found = model.embed_faces(photos)
+    assert found.indices.tolist() == [1, 2, 2, 4, 5, 5, 7, 8, 8]
+    torch.testing.assert_close(found.embeddings, expected.embeddings, atol=5e-3, rtol=0)
+    gallery = Gallery(model)
+    gallery.add([photos[1]], "ada")
+    gallery.threshold = 0.999
+    assert gallery.match(found.embeddings)[0].name == "ada"
+    assert gallery.match(model.embed_faces(photos[:1]).embeddings) == []
 
 
 def test_each_gpu_holds_its_share_and_a_tile_whatever_the_gallery_s_size(gpus, four_gpus, monkeypatch):
