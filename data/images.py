@@ -82,12 +82,6 @@ def decode(encoded: bytes, name: str, size: Size | None = None) -> Image.Image:
         return _as_it_looks(_open(io.BytesIO(encoded)), size)
 
 
-def size_of(encoded: bytes) -> tuple[int, int]:
-    """The width and the height as they are stored, without decoding."""
-    with _naming_damage("the image"):
-        return _open(io.BytesIO(encoded)).size
-
-
 def _open(file: IO[bytes]) -> Image.Image:
     try:
         return Image.open(file, formats=_formats())

@@ -78,7 +78,8 @@ def require_known_grid(backbone: Backbone, weights: Mapping[str, Tensor], size: 
         return
     patch = trunk.patch_embed.patch_size
     likely = {tuple(trunk.patch_embed.grid_size), grid_of(trunk.pretrained_cfg["input_size"][1:], patch, patch)}
-    if not (_old_grid(trunk, positions, size) if size else list(map(math.prod, likely)).count(count) == 1):
+    is_known = _old_grid(trunk, positions, size) if size else sum(math.prod(grid) == count for grid in likely) == 1
+    if not is_known:
         doubt = f"don't fit images of {size[0]}x{size[1]}" if size else "don't show their rows and columns"
         way_out = "give the size of image that it was trained on, as in --backbone_args trained_size=256x128"
         raise UserError(f"{source} has positions for {count} patches, which {doubt}: {way_out}")

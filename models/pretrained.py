@@ -178,7 +178,7 @@ class Loaded:
     @property
     def resizing(self) -> str:
         names = listed([self.keys[key] for key in self.resized], most=1)
-        guess = "" if self.size else "; the file is taken to be for square images"
+        guess = "" if self.size else "; it is taken to be for the model's usual size, or else a square"
         return f"{self.source} is for another size of image, so its positions were resized ({names}){guess}"
 
 

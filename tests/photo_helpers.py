@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from torch.utils._python_dispatch import _disable_current_modes
 
 from data.alignment import TEMPLATE
 
@@ -72,7 +73,7 @@ class Squares(torch.nn.Module):
 
 
 def write_onnx(network, path, size, axes, outputs=None):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), _disable_current_modes():  # tracing fails under vgpu's mode
         names = {"input_names": ["input"], "output_names": outputs, "dynamic_axes": {"input": axes}}
         torch.onnx.export(network, (torch.zeros(1, 3, *size),), path, dynamo=False, opset_version=13, **names)
     return path

@@ -78,7 +78,7 @@ def find_images(root: Path) -> ImageFiles:
     walk = FolderWalk(root)
     paths = Names.pack(walk)
     if not len(paths):
-        raise UserError(f"{root} holds no images: check the path")
+        raise UserError(f"{root} holds no images: check the path, and for a packed set name the images themselves")
     for message in walk.notes():
         note(message)
     return ImageFiles(str(root), paths)

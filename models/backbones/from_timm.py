@@ -11,6 +11,7 @@ from torch import nn
 from torch.torch_version import TorchVersion
 
 from utils.errors import UserError, first_sentence
+from utils.options import parse_size
 
 from ..backbone import Backbone
 from ..patches import Size, grid_of
@@ -67,9 +68,7 @@ def from_timm(
         imagenet=lambda: create(name, True, resizing).state_dict(),
     )
     backbone.embed_before_neck = embed_before_neck
-    if trained_size:
-        height, _, across = str(trained_size).partition("x")
-        backbone.trained_size = int(height), int(across or height)
+    backbone.trained_size = parse_size(str(trained_size)) if trained_size else None
     return backbone
 
 
@@ -102,10 +101,8 @@ def _explaining(name: str, settings: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # timm, its models and the hub raise every kind
-        way_out = "timm.list_models() gives the names"
-        if ":" in name:
-            example = "timm:hf-hub:timm/vit_small_patch14_dinov2.lvd142m"
-            way_out = f"name a model that can be reached and is in timm's format, such as {example}"
+        others = "timm:hf-hub:OWNER/NAME or timm:local-dir:PATH any other model that is there and in timm's format"
+        way_out = f"timm.list_models() gives the names, and {others}"
         if settings:
             way_out = f"check --backbone_args, where NAME=none drops a recipe's setting; or {way_out}"
         if "embed_layer" in str(error):

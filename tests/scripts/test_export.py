@@ -11,9 +11,9 @@ from helpers import ROOT, assert_identical, call, examples, jpeg, picture, refus
 
 import embed
 import export
+from embed import load_model
 from models import BACKBONES, Backbone, build_backbone
 from models.backbones.iresnet import iresnet
-from tools.loading.run import load_backbone
 
 
 def assert_portable(path, opset, ir_version):
@@ -60,7 +60,7 @@ def test_a_state_dict_and_a_failed_check(flags, tmp_path, monkeypatch):
     build_backbone("tiny", 16, (16, 16)).load_state_dict(weights)
 
     monkeypatch.setattr(
-        "tools.exporting.script.as_state_dict", lambda backbone, *_: (b"", lambda images, _: 1.001 * backbone(images))
+        "tools.exporting.script.as_state_dict", lambda model: (b"", lambda images, _: 1.001 * model.backbone()(images))
     )
     with refused("was not written: it differs from PyTorch"):
         call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / "wrong.pt")
@@ -100,7 +100,9 @@ def test_insightface_feeds_an_old_opset_rightly(flags, tmp_path, monkeypatch, ca
         return values.astype(np.float32).transpose(0, 3, 1, 2).copy()
 
     pixels = np.random.default_rng(0).integers(256, size=(3, 112, 112, 3))
-    expected = load_backbone(run)[0](torch.from_numpy(planes((pixels / 255 - mean) / std))).detach().numpy()
+    expected = (
+        load_model(run, gpus="cpu").backbone()(torch.from_numpy(planes((pixels / 255 - mean) / std))).detach().numpy()
+    )
     for fed in ((pixels - 127.5) / 127.5, (pixels / meta["divide_by"] - meta["mean"]) / meta["std"]):
         features = session.run(None, {images.name: planes(fed)})[0]
         assert np.linalg.norm(features - expected) < 1e-4 * np.linalg.norm(expected)

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -20,6 +21,7 @@ import identify
 from data import open_training_set
 from identify import Gallery
 from tools import prepare
+from utils.errors import UserError
 
 pytest.importorskip("onnxruntime")
 MODEL = ["--checkpoint", "model.onnx", *HALVES, "--gpus", "cpu", "--num_workers", 0]
@@ -79,7 +81,9 @@ def test_every_face_is_embedded_with_its_box_in_every_orientation(more, capsys):
 def test_a_photo_that_is_decoded_at_half_its_size_has_boxes_in_the_file_s_pixels(monkeypatch):
     monkeypatch.setattr("data.images.MAX_PIXELS", 100_000)
     photo_with(GROUP).save("large.jpg", quality=100, subsampling=0)
-    np.testing.assert_allclose(model().embed_faces(["large.jpg"]).boxes, boxes_of(GROUP), atol=2)
+    found = model().embed_faces(["large.jpg"])
+    np.testing.assert_allclose(found.boxes, boxes_of(GROUP), atol=2)
+    assert_are(found.embeddings[:2], [2, 0])
 
 
 def test_identifying_names_every_face_and_lists_the_photos_that_it_passes_over(capsys):
@@ -95,6 +99,9 @@ def test_identifying_names_every_face_and_lists_the_photos_that_it_passes_over(c
         ("new/landscape.png", "query", "shows no fa"),
     ]
     assert table("out/damaged.csv") == []
+    with pytest.raises(UserError) as refusal:
+        call(embed, *MODEL, "--data_path", shutil.copy("out/matches.csv", "."), "--out", "e.npz")
+    assert 'box = { xyxy = "box" }' in refusal.value.__notes__[1]
     output = capsys.readouterr()
     assert "4 identities in 8 images" in output.out
     assert "not enrolled: known/p1/couple.png" in output.err
@@ -154,6 +161,9 @@ def test_from_python_a_list_keeps_its_order_or_is_refused():
         with refused(words):
             gallery.add(["new/group.png", *images], "ada")
     assert gallery.names == []
+    gallery.add(["new/group.png"], "ada")
+    gallery.threshold = 0.9
+    assert [match.name for match in gallery.match(10 * found.embeddings.astype(float))] == ["ada", *[None] * 4]
     with refused("embed_faces needs a face detector"):
         model(detector=None).embed_faces(["new/group.png"])
 
@@ -173,7 +183,7 @@ def test_scoring_keeps_every_photo_and_counts_the_doubtful_ones(capsys):
     photo_with(COUPLE, path=Path("known/p1/couple.png"))
     scores = scores_of(*MODEL[1:], *DETECTOR, "--val_path", "known")
     assert [scores[key] for key in ("queries", "map", "doubtful", "without_face")] == [9, 1, 1, 0]
-    assert re.search("the likeliest is scored: .*known/p1/couple.png", capsys.readouterr().err)
+    assert re.search("the most prominent is scored: .*known/p1/couple.png", capsys.readouterr().err)
     photo_with([], path=Path("known/p1/landscape.png"))
     scores = scores_of(*MODEL[1:], *DETECTOR, "--val_path", "known")
     assert [scores[key] for key in ("queries", "doubtful", "without_face")] == [10, 1, 1]
@@ -187,6 +197,12 @@ def test_a_table_s_box_chooses_among_the_faces():
     assert_are(np.load("g.npz")["vectors"], [3, 0, 0])
     with refused("--detector and a table's box both say where the face is"):
         call(prepare, *DETECTOR, "--data_path", "t.csv", "--out", "packed", "--num_workers", 0)
+    Path("t.csv").write_text(Path("t.csv").read_text().replace("100, 100, 300, 480", "0, 0, 90, 90"))
+    call(identify, *MODEL, *DETECTOR, "--gallery", "g.npz", "--query", "t.csv", "--out", "out")
+    assert table("out/passed_over.csv")[0]["reason"] == "shows no face (in the box [0, 0, 90, 90])"
+    Path("t.csv").write_text(Path("t.csv").read_text().replace("0, 0, 90, 90", "700, 0, 800, 100"))
+    with refused("its box .* lies outside"):
+        scores_of(*MODEL[1:], *DETECTOR, "--val_path", "t.csv")
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -202,6 +218,10 @@ def test_packing_aligns_each_subject_and_lists_the_rest(workers, flags, capsys):
     packed = open_training_set(Path("packed"))
     for index, label in enumerate(packed.labels):
         assert np.abs(np.asarray(packed.images.load(index), float) - face_of(label)).mean() < 4
+    crops = list(map(packed.images.load, range(8)))
+    np.testing.assert_array_equal(model().embed(crops), model(detector=None).embed(crops))  # no second warp
+    with refused("packed holds no images: .*a packed set"):
+        call(embed, *MODEL, "--data_path", "packed", "--out", "e.npz")
     run_train(*flags, "--data_path", "packed", "--batch_size", 4, "--max_steps", 1)
     with refused("both say where the face is"):
         call(prepare, *DETECTOR, "--data_path", "known", "--out", "other", "--landmarks", "points.txt")
@@ -231,7 +251,7 @@ def test_whole_photos_are_refused_for_a_model_that_expects_crops():
         (identify, "--query", ["--gallery", "crops", "--query", "new/group.png", *searching]),
         (identify, "known", ["--gallery", "crops", "--strangers", "known", "--fpir", 0.5, "--save", "g.npz"]),
     ]:
-        with refused(f"{source}: most images are over 448 pixels.*pass --detector FILE.*or --detector none"):
+        with refused(f"{source}: most images are over 448 pixels.*pass --detector FILE.*or pass --detector none"):
             call(script, *MODEL, *flags)
     with refused("validation set known: most images"):
         scores_of(*MODEL[1:], "--val_path", "known")
@@ -250,7 +270,7 @@ def test_a_run_and_its_exports_know_whether_they_expect_crops(is_for_faces, flag
     call(export, "--checkpoint", "run.pt", "--out", "run.onnx")
     for name in ("run", "run.pt", "run.onnx"):
         if is_for_faces:
-            with refused("expects cropped faces"):
+            with refused("expects crops"):
                 scores_of(name, "--val_path", "known")
         else:
             assert scores_of(name, "--val_path", "known")["queries"] == 8

@@ -14,8 +14,8 @@ import embed
 import evaluate
 from data.alignment import TEMPLATE
 from data.builtin import DrawnImages
+from embed import load_model
 from tools.evaluating import reranking
-from tools.loading.run import load_backbone
 from utils.evaluation import verification
 from utils.evaluation.retrieval import Embedded, retrieve
 from utils.evaluation.verification import ALL_POWERS, Roc, verify
@@ -112,7 +112,8 @@ def test_ijb(flags, tmp_path, monkeypatch, capsys):
         run_train(*flags, "--val_path", tmp_path / "IJBC", "--num_epochs", 3, "--eval_every", 99)
     assert "can't be drawn" not in capsys.readouterr().err
     call(evaluate, "--checkpoint", tmp_path / "run", "--num_workers", 0, "--json", tmp_path / "scores.json")
-    scores, (backbone, _) = json.loads((tmp_path / "scores.json").read_text()), load_backbone(tmp_path / "run")
+    scores = json.loads((tmp_path / "scores.json").read_text())
+    backbone = load_model(tmp_path / "run", gpus="cpu").backbone()
 
     by_template = {}
     for crop, template, media, weight in rows:

@@ -77,13 +77,13 @@ def test_a_model_by_its_name_in_every_script(faces, monkeypatch):
             load_model(name, **more)
     with refused("has no centres"):
         call(audit, "--checkpoint", name, "--out", "audit")
-    with refused("can't become a PyTorch network"):
+    with refused("is ONNX already"):
         call(export, "--checkpoint", "model.onnx", "--out", "again.pt")
     with refused("timm:nope: .*list_models"):
         load_model("timm:nope")
     published("hub", 0)
     Path("hub/model.safetensors").unlink()
-    with refused("its weights can't be downloaded"):
+    with refused("its weights can't be fetched"):
         load_model("timm:local-dir:hub")
 
 

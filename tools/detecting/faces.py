@@ -6,7 +6,7 @@ import math
 import numpy as np
 from PIL import Image
 
-from data.alignment import SIZE, align, fit_similarity
+from data.alignment import SIZE, TEMPLATE, align, fit_similarity
 from data.images import RESAMPLING
 
 from .detector import OVERLAP, Detector
@@ -16,6 +16,7 @@ NEARLY = 2 / 3  # another face with this share of the subject's prominence leave
 _HINT = 0.03  # the score that earns a closer look; a small face in a shrunken photo scores little
 _LARGE = 2_500_000  # pixels; a larger photo is searched at half its size
 _VIEW, _ROOM = 160, 1.5  # a closer look has this many pixels, and is this many times the face's size
+_JITTER = 4  # pixels by which a detector may misplace an aligned face
 NO_FACE, DOUBTFUL = "shows no face", "shows several faces, and none of them is clearly its subject"
 
 
@@ -48,6 +49,8 @@ def by_prominence(faces: np.ndarray, frame: np.ndarray) -> tuple[np.ndarray, str
 def cut(photo: Image.Image, face: np.ndarray, side: int = SIZE) -> Image.Image:
     """The aligned face. A warp samples at points, so a large face is warped at twice that side, and then shrunk."""
     factor, shift = fit_similarity(face[4:14])
+    if photo.size == (SIZE, SIZE) and np.abs((factor - 1) * (TEMPLATE @ [1, 1j]) + shift).mean() < _JITTER:
+        return photo.resize((side, side), RESAMPLING)  # it is aligned already, and a second warp would only blur it
     extent = SIZE / abs(factor)  # the crop's side in the photo
     patch, corner = _square(photo, (SIZE * (0.5 + 0.5j) - shift) / factor, 1.5 * extent + 4)
     warped = min(max(side, round(extent)), 2 * side)
@@ -80,7 +83,9 @@ def _closer(photo: Image.Image, face: np.ndarray, detector: Detector, least_scor
 def _square(photo: Image.Image, center: complex, side: float) -> tuple[Image.Image, tuple[int, int]]:
     """With black beyond the photo's edge; and its upper left corner."""
     left, top, whole = round(center.real - side / 2), round(center.imag - side / 2), math.ceil(side)
-    return photo.crop((left, top, left + whole, top + whole)), (left, top)
+    patch = photo.crop((left, top, left + whole, top + whole))
+    patch.info.clear()  # its points count in its own pixels, whatever `scale_of` the photo is
+    return patch, (left, top)
 
 
 def _distinct(faces: np.ndarray) -> np.ndarray:

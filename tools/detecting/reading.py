@@ -13,17 +13,17 @@ from torch.utils.data import Dataset
 
 from data import DamagedImages, DataError, Images, Workers
 from data.formats.ijb import AlignedFaces
-from data.images import RESAMPLING, scale_of, size_of
+from data.images import RESAMPLING, scale_of
 from data.jpeg import Size
 from data.loader import pass_over
-from data.shaping import box_of, encoded_image, photo_of
+from data.shaping import box_of, photo_of
 from utils.errors import UserError
 from utils.evaluation.pictures import evenly_spaced
 
 from .detector import Detector
 from .faces import NO_FACE, by_prominence, cut, find_faces
 
-# Every face; the subject, if it is clear; or for a score, which needs every image, the likeliest face or the photo.
+# Every face; the subject, if it is clear; or for a score, which needs every image, the first face or the image.
 Wanted = Literal["all", "subject", "any"]
 LARGEST_CROP = 448  # pixels on the shorter side
 
@@ -47,9 +47,12 @@ class _Cutter(Dataset):
 
     def __getitem__(self, index: int) -> _Cut | tuple[int, str]:
         try:
-            photo = photo_of(self.images, index)
+            return self._cut(index)
         except DataError as error:  # raised in a worker, it would arrive wrapped in a traceback
             return index, str(error)
+
+    def _cut(self, index: int) -> _Cut:
+        photo = photo_of(self.images, index)
         frame = np.array(box_of(self.images, index)) * scale_of(photo)
         faces, doubt = by_prominence(find_faces(photo, self.detector), frame if len(frame) else np.r_[0, 0, photo.size])
         if self.wanted == "all":
@@ -58,7 +61,7 @@ class _Cutter(Dataset):
             faces = faces[: 0 if doubt and self.wanted == "subject" else 1]
         crops = [cut(photo, face, max(self.size)) for face in faces]
         if self.wanted == "any" and doubt == NO_FACE:
-            crops = [photo.crop(frame.tolist()) if len(frame) else photo]
+            crops = [self.images.load(index)]
         pixels = [np.asarray(crop.resize(self.size[::-1], RESAMPLING).convert("RGB")) for crop in crops]
         faces[:, :14] /= scale_of(photo)
         return _Cut(index, faces, pixels, doubt)
@@ -90,7 +93,8 @@ class FaceReader:
                     pass_over(photo[0], photo[1], damaged, len(images))
                     continue
                 self.faces.frombytes(photo.faces.astype(np.float32).tobytes())
-                self.doubts |= {photo.index: photo.doubt} if photo.doubt else {}
+                if photo.doubt:
+                    self.doubts[photo.index] = photo.doubt
                 pixels, read = pixels + photo.pixels, read + [photo.index] * len(photo.pixels)
                 while len(read) >= batch_size:
                     yield torch.from_numpy(np.stack(pixels[:batch_size])), read[:batch_size]
@@ -103,15 +107,14 @@ class FaceReader:
 
 
 def require_crops(images: Images, source: object) -> None:
-    """Refuses a set in which most images are too large to be a face alone, by an even sample of their headers."""
+    """Refuses a set in which most images are too large to be a face alone, by an even sample."""
     are_large = []
-    for index in [] if isinstance(images, AlignedFaces) else evenly_spaced(len(images), 101):
+    for index in [] if isinstance(images, AlignedFaces) else evenly_spaced(len(images), 31):
         with suppress(DataError):  # it is named when it is embedded
-            is_whole = not box_of(images, index)
-            are_large.append(is_whole and min(size_of(encoded_image(images, index))) > LARGEST_CROP)
+            are_large.append(not box_of(images, index) and min(photo_of(images, index).size) > LARGEST_CROP)
     if 2 * sum(are_large) > len(are_large):
         raise UserError(
             f"{source}: most images are over {LARGEST_CROP} pixels high and wide, like whole photos, and this model "
-            "expects cropped faces: pass --detector FILE to find them, as docs/photos.md shows, or --detector none if "
-            "the images are crops"
+            "expects crops: pass --detector FILE to find the faces (see docs/photos.md), give boxes in a table, or "
+            "pass --detector none if the images are crops"
         )

@@ -94,7 +94,10 @@ def scored(model: Model, name: str, images: data.ValidationSet, rerank: Rerankin
         return validate(model.embedder, {name: images}, rerank)[0]
     reader = FaceReader(model.detector, "any")
     (result,) = validate(replace(model.embedder, read=reader), {name: images}, rerank)
-    for key, doubt, used in (("doubtful", DOUBTFUL, "the likeliest"), ("without_face", NO_FACE, "the whole photo")):
+    for key, doubt, used in (
+        ("doubtful", DOUBTFUL, "the most prominent"),
+        ("without_face", NO_FACE, "the image as it is"),
+    ):
         photos = [images.images.name(index) for index, why in reader.doubts.items() if why == doubt]
         result.scores[key] = len(photos)
         if photos:

@@ -82,8 +82,8 @@ def as_onnx(backbone: Backbone, used: Preprocessing, trained_on: np.ndarray, ops
     return content, run
 
 
-def as_state_dict(backbone: Backbone, model: Model, trained_on: np.ndarray) -> Exported:
-    source, used = model.source, model.preprocessing
+def as_state_dict(model: Model) -> Exported:
+    source, used, backbone, trained_on = model.source, model.preprocessing, model.backbone(), trained_images(model)
     assert source
     if used.bgr or source.only_the_trunk:
         cause = "--bgr" if used.bgr else f"a {source.name} without its embedding layer"
@@ -141,6 +141,8 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     parser.add_argument("--opset", type=int, metavar="N", help=f"of the ONNX file, {opsets} (default: {DEFAULT_OPSET})")
     parser.add_argument("--for", dest="package", choices=["insightface"], help="suit the input that this package feeds")
     args = parser.parse(argv)
+    if args.checkpoint.lower().endswith(".onnx"):
+        raise UserError(f"--checkpoint {args.checkpoint} is ONNX already: name its run, or its file of weights")
     if args.out.suffix not in (".onnx", ".pt", ".pth"):
         raise UserError(f"--out {args.out}: end the name in .onnx, or in .pt or .pth for a state dict")
     for flag, value in (("--opset", args.opset), ("--for", args.package)):
@@ -171,7 +173,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.out.suffix == ".onnx":
         content, exported = as_onnx(shipped, used, trained_images(model), args.opset or DEFAULT_OPSET)
     else:
-        content, exported = as_state_dict(shipped, model, trained_images(model))
+        content, exported = as_state_dict(model)
     difference = largest_difference(backbone, exported, shipped.normalize, used.size)
     if not difference <= TOLERANCE:
         way_out = "try another --opset" if args.opset else "export a .pt instead"

@@ -21,6 +21,7 @@ from tools.identifying.sets import partly_named
 from tools.loading.model import ImageList, Model
 from tools.search import ClassSearch
 from utils.errors import UserError, is_out_of_memory
+from utils.evaluation.embedding import to_unit_length
 from utils.messages import listed, note, warn
 from utils.options import COSINE, Limit
 
@@ -93,8 +94,6 @@ class Gallery:
                 note(f"these are spelt as they are enrolled: {listed(respelt, 3)}")
             unsure = self._not_surely_enrolled(data)
         found = self.model.embed_set(data.images, data.columns, damaged, unsure, wanted="subject")
-        for index, doubt in found.passed_over.items() if damaged is None else ():
-            raise UserError(f"{data.images.name(index)} {doubt}: leave it out, or crop it")
         rows = Rows.of(found, data)
         with self._lock:
             if any(repeats := [self._has(rows, row) for row in range(len(rows))]):
@@ -103,7 +102,8 @@ class Gallery:
                 note(f"{known:,} of {len(data.labels):,} images are enrolled under their names already")
             if not len(rows):
                 return found.passed_over
-            if set(rows.names) - self._numbers.keys() and self.calibration.unseen and not self.calibration.are_given:
+            are_new = self._numbers and set(rows.names) - self._numbers.keys()
+            if are_new and self.calibration.unseen and not self.calibration.are_given:
                 note("as --unseen said of the others, the new identities are taken for ones that training never saw")
             self._keep(self.rows.joined(rows))
             self._warn_of_twins(set(rows.names))
@@ -175,12 +175,13 @@ class Gallery:
         """A `Match` for each image, in their order."""
         return self.match(self.model.embed(images, **inputs), k)
 
-    def match(self, vectors: np.ndarray, k: int = 5) -> list[Match]:
-        """A `Match` for each of the float32 `vectors` [n, D] of unit length, with up to k candidates."""
+    def match(self, embeddings: np.ndarray, k: int = 5) -> list[Match]:
+        """A `Match` for each of the `embeddings` [n, D], with up to k candidates."""
+        vectors = to_unit_length(torch.tensor(embeddings, dtype=torch.float32))
         with self._searching() as search:
             if (threshold := self.threshold) is None:
                 raise UserError("the gallery has no threshold for strangers: call calibrate, or set its threshold")
-            cosines, classes = search.nearest(torch.from_numpy(vectors), min(k, len(self._names)))
+            cosines, classes = search.nearest(vectors, min(k, len(self._names)))
             names = self._names
         matches = []
         for row_cosines, row_classes in zip(cosines.clamp(-1, 1).tolist(), classes.tolist(), strict=True):

@@ -9,7 +9,7 @@ import numpy as np
 from data import Images
 from data.shaping import has_boxes, photo_of
 from tools import page
-from tools.loading.model import Embedded
+from tools.loading.model import Embeddings
 from tools.spreadsheet import Row
 from utils.messages import progress
 
@@ -25,7 +25,7 @@ class Answers:
     gallery: Gallery
     threshold: float
     images: Images
-    found: Embedded  # [n]
+    found: Embeddings  # [n]
     matches: list[Match]  # [n]
     k: int  # candidates in each
     lists: Lists

@@ -13,7 +13,7 @@ from data.formats.recordio import Records
 from data.images import GivenImages, ImageFiles
 from data.sets import Names, number_classes
 from data.shaping import innermost
-from tools.loading.model import Embedded
+from tools.loading.model import Embeddings
 
 _TEXTS = ("names", "files")
 
@@ -30,7 +30,7 @@ class Rows:
     boxes: np.ndarray  # [N, 4], and zeros for a whole photo
 
     @classmethod
-    def of(cls, found: Embedded, data: Labelled) -> "Rows":
+    def of(cls, found: Embeddings, data: Labelled) -> "Rows":
         indices = found.indices
         files, offsets = np.empty(len(indices), object), np.empty(len(indices), np.int64)
         for row, index in enumerate(indices.tolist()):

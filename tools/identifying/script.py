@@ -9,6 +9,7 @@ from pathlib import Path
 
 from data import Columns, DamagedImages, Images, Labelled, reading
 from data.reading import READING
+from data.shaping import box_of
 from tools.identifying import report
 from tools.identifying.gallery import RATE, Gallery
 from tools.identifying.gallery_file import SUFFIX, require_gallery_file
@@ -98,7 +99,9 @@ def identify(args: argparse.Namespace, warnings: list[str]) -> None:
     for each in sets:
         enrol(gallery, each, lists)
     if not gallery.rows and (queries or calibration or not is_saved):
-        raise UserError(f"--gallery {args.gallery} is empty, so nobody can be named: enrol identities with --add")
+        raise UserError(
+            f"--gallery {args.gallery} has no usable image, so nobody can be named: enrol identities with --add"
+        )
     if calibration:
         gallery.calibrate_with(calibration)
     summary = [f"gallery: {len(gallery.names):,} identities in {len(gallery.rows):,} images"]
@@ -150,7 +153,9 @@ def enrol(gallery: Gallery, data: Labelled, lists: report.Lists) -> None:
 
 def add_to(lists: report.Lists, kind: str, images: Images, damaged: DamagedImages, doubts: dict[int, str]) -> None:
     for name, reasons in ((report.DAMAGED, damaged.complaints), (report.PASSED_OVER, doubts)):
-        lists[name] += [(images.name(index), kind, reason) for index, reason in reasons.items()]
+        for index, reason in reasons.items():
+            box = box_of(images, index)
+            lists[name].append((images.name(index), kind, f"{reason} (in the box {box})" if box else reason))
 
 
 def answer(

@@ -5,10 +5,7 @@ import inspect
 
 from tools.detecting.detector import DETECTOR_HELP
 from utils.devices import parse_devices, prepare_devices
-from utils.options import (
-    WORKERS_HELP,
-    Parser,
-)
+from utils.options import WORKERS_HELP, Parser
 from utils.user_code import add_code_flag
 
 from .model import Model, load_model

@@ -16,7 +16,6 @@ from data.images import GivenImages
 from data.jpeg import Size
 from data.shaping import box_of, has_boxes
 from models import Backbone, Replicas
-from models.backbones.from_timm import with_hub_config
 from models.pretrained import file_of
 from models.probe import made_up_images
 from tools.detecting.detector import Detector, open_detector
@@ -32,15 +31,15 @@ from utils.options import POSITIVE, SETTINGS, SIZE, parse_size, require_pixel_st
 from utils.user_code import Code, import_code
 
 from .onnx_model import OnnxModel
-from .run import load_backbone
-from .weights import FACE_BACKBONES, RAW_PIXELS, Preprocessing, Source, from_weights, is_small_square, published
+from .run import from_run
+from .weights import RAW_PIXELS, Preprocessing, Source, from_weights, is_small_square, published
 
 ImageList = Iterable[str | os.PathLike[str] | Image.Image]
 _FEW_PHOTOS = 8
 
 
 @dataclass
-class Embedded:
+class Embeddings:
     """A row for each image that was read, or with a detector for each face."""
 
     embeddings: np.ndarray  # float32 [n, D] of unit length
@@ -88,13 +87,9 @@ class Model:
 
     def embed(self, images: ImageList, **inputs: Any) -> np.ndarray:
         """Paths and PIL images, and a list for each of the model's inputs -> float32 [N, D] of unit length."""
-        given, columns = self.given(images, inputs)
-        found = self.embed_set(given, columns, wanted="subject")
-        for index, doubt in found.passed_over.items():
-            raise UserError(f"{given.name(index)} {doubt}: leave it out, or call embed_faces, which takes any photo")
-        return found.embeddings
+        return self.embed_set(*self.given(images, inputs), wanted="subject").embeddings
 
-    def embed_faces(self, images: ImageList, **inputs: Any) -> Embedded:
+    def embed_faces(self, images: ImageList, **inputs: Any) -> Embeddings:
         """As `embed`, but with a row for every face."""
         if not self.detector:
             raise UserError("embed_faces needs a face detector: pass its file to load_model as detector")
@@ -122,8 +117,11 @@ class Model:
         damaged: DamagedImages | None = None,
         indices: np.ndarray | None = None,
         wanted: Wanted = "all",
-    ) -> Embedded:
-        """The images at `indices`, as `Embedder.batches` reads them. A detector takes the `wanted` faces of each."""
+    ) -> Embeddings:
+        """The images at `indices`, as `Embedder.batches` reads them. A detector takes the `wanted` faces of each.
+
+        Without `damaged`, a damaged image is an error, and so is a photo without the subject that is wanted.
+        """
         indices, embedder = np.arange(len(images)) if indices is None else indices, self.embedder
         holds_pixels = isinstance(images, GivenImages) and not all(map(images.is_a_path, range(len(images))))
         if len(indices) <= (_FEW_PHOTOS if self.detector else embedder.batch_size) or holds_pixels:
@@ -137,14 +135,17 @@ class Model:
                 read += batch.indices
         vectors, rows = np.frombuffer(features, np.float32).reshape(-1, self.feature_dim), np.array(read, np.int64)
         to_unit_length(torch.from_numpy(vectors))
+        if reader and reader.doubts and wanted == "subject" and damaged is None:
+            index, doubt = min(reader.doubts.items())
+            raise UserError(f"{images.name(index)} {doubt}: crop it or leave it out; only embed_faces takes any photo")
         if reader:
             faces = np.reshape(reader.faces, (-1, 15))
             boxes, landmarks = faces[:, :4].round().astype(np.int32), faces[:, 4:14].reshape(-1, 5, 2)
-            return Embedded(vectors, rows, boxes, landmarks, reader.doubts)
+            return Embeddings(vectors, rows, boxes, landmarks, reader.doubts)
         boxes = np.zeros((len(rows), 4), np.int32)
         for row, index in enumerate(read if has_boxes(images) else ()):
             boxes[row] = box_of(images, index) or 0
-        return Embedded(vectors, rows, boxes, None, {})
+        return Embeddings(vectors, rows, boxes, None, {})
 
     def made_up_features(self) -> Tensor:
         """They tell this model, with its preprocessing, from any other."""
@@ -216,11 +217,7 @@ def load_model(
     run, source = None, None
     with borrowed(devices), explained("the backbone"):
         if is_run:
-            trained, run = load_backbone(path, averaged, size, backbone, devices[0])
-            is_for_faces = run.backbone.startswith(FACE_BACKBONES)
-            own = Preprocessing(size or run.size, trained.mean, trained.std, run.mirror, is_for_faces)
-            args = with_hub_config(run.backbone, run.backbone_args)  # for an export, if the run does not hold it
-            source = Source(run.backbone, args, run.feature_dim, trained.state_dict(), trained.input_names)
+            source, own, run = from_run(path, averaged, size, backbone, devices[0])
         elif is_onnx:
             onnx = OnnxModel(path, devices, onnx_output, bgr)
             own = _preprocessing_of_onnx(onnx, size, is_given=mean is not None and std is not None)

@@ -7,37 +7,35 @@ from pathlib import Path
 import torch
 
 import data
-from models import Backbone, load_weights
+from models import Backbone, build_backbone, load_weights
+from models.backbones.from_timm import with_hub_config
 from models.patches import require_whole_patches
 from utils.checkpoint.history import history_of, stored_history
 from utils.checkpoint.trained import RunOptions, another_network, read_trained
 from utils.datasets import join_training_sets, open_training_sets
 from utils.errors import UserError
 from utils.messages import note
+from utils.options import parse_backbone_args
+
+from .weights import FACE_BACKBONES, Preprocessing, Source
 
 
-def load_backbone(
-    path: str | Path,
-    averaged: bool = True,
-    size: tuple[int, int] | None = None,
-    name: str | None = None,
-    device: torch.device | str = "cpu",
-) -> tuple[Backbone, RunOptions]:
-    """The one way from a run to its network, which is on the CPU, in evaluation mode.
-
-    It is checked on `device` to compute what it did in the run. `size` and `name` override the run's.
-    """
+def from_run(
+    path: str, averaged: bool, size: tuple[int, int] | None, name: str | None, device: torch.device
+) -> tuple[Source, Preprocessing, RunOptions]:
+    """Its network is checked on `device` to compute what it did in the run. `size` and `name` override the run's."""
     options, weights, probe, trainer = read_trained(path, averaged)
     if name and name != options.backbone:
         if probe is None:
             raise UserError(f"--backbone {name}: {path} is too old to check another network against; drop that flag")
         options = replace(options, backbone=name, backbone_args=[])  # they were for the other factory
+    args = with_hub_config(options.backbone, options.backbone_args)  # for an export, if the run does not hold it
 
     def built(size: tuple[int, int]) -> Backbone:
-        backbone = options.build(size)
+        backbone = build_backbone(options.backbone, options.feature_dim, size, parse_backbone_args(args))
         if size != options.size:
             require_whole_patches(backbone, size)
-        loaded = load_weights(backbone, weights, str(path), options.size)
+        loaded = load_weights(backbone, weights, path, options.size)
         if loaded.untrained:
             way_out = "restore the backbone that it was trained with"
             raise UserError(f"{path} doesn't fit: it lacks {loaded.untrained[0]}; {way_out}")
@@ -50,7 +48,10 @@ def load_backbone(
     backbone = built(options.size)
     if probe and not probe.fits(backbone.to(device)):
         raise another_network(path, options.backbone, trainer)
-    return built(size) if size and size != options.size else backbone.cpu(), options
+    backbone = built(size) if size and size != options.size else backbone.cpu()
+    size, is_for_faces = size or options.size, options.backbone.startswith(FACE_BACKBONES)
+    source = Source(options.backbone, args, options.feature_dim, backbone.state_dict(), backbone.input_names)
+    return source, Preprocessing(size, backbone.mean, backbone.std, options.mirror, is_for_faces), options
 
 
 def held_out_set(source: Path, run: RunOptions, paths: Sequence[str]) -> data.Labelled:

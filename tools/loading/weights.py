@@ -87,8 +87,8 @@ def published(name: str, args: list[str], feature_dim: int | None, size: Size | 
     try:
         weights = backbone.imagenet()
     except Exception as error:  # each downloader has errors of its own
-        way_out = f"fetch them elsewhere, and pass --checkpoint FILE --backbone {name}"
-        raise UserError(f"{name}: its weights can't be downloaded ({first_sentence(error)}); {way_out}") from None
+        way_out = f"get their file in another way, and pass --checkpoint FILE --backbone {name}"
+        raise UserError(f"{name}: its weights can't be fetched ({first_sentence(error)}); {way_out}") from None
     load_weights(backbone, weights, f"--checkpoint {name}")
     return Source(name, args, width, backbone.state_dict()), Preprocessing(size, backbone.mean, backbone.std)
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 import data
-from models import Backbone, Probe, build_backbone, read_file
+from models import Probe, read_file
 from utils.errors import UserError
 from utils.messages import warn
-from utils.options import DEFAULTS, list_of_paths, parse_backbone_args, parse_size
+from utils.options import DEFAULTS, list_of_paths, parse_size
 
 from .keeping import best_checkpoints
 from .run_folder import checkpoint_path, checkpoint_steps, read_class_names
@@ -51,9 +51,6 @@ class RunOptions:
     def reading(self, flag: str = "data_path") -> AbstractContextManager[None]:
         """Inside it, sets are read as the run read those of that flag."""
         return data.reading(shared_names=self.shared_names, lenient=flag in self.lenient_reading)
-
-    def build(self, size: tuple[int, int]) -> Backbone:
-        return build_backbone(self.backbone, self.feature_dim, size, parse_backbone_args(self.backbone_args))
 
     @property
     def size(self) -> tuple[int, int]:

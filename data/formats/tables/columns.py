@@ -211,7 +211,8 @@ def _box(table: Table) -> dict[str, int]:
     for i in range(table.width):
         cells = [numbers_in(cell) for cell in set(table.column(i)) - JUNK]
         if cells and all(len(cell) == 4 and all(map(is_number, cell)) for cell in cells):
-            return {"xyxy" if "xyxy" in titles[i] else "xywh": i}
+            is_ours = titles[i] == "box" and {"candidate1", "cosine1"} <= set(titles)  # identify.py's matches.csv
+            return {"xyxy" if is_ours or "xyxy" in titles[i] else "xywh": i}
     return {}
 
 
