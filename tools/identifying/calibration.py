@@ -133,7 +133,7 @@ class Calibration:
                 shortfalls.append(f"{source} have {len(choice.usable()):,}{choice.without()}")
                 most = max(most, len(choice.usable()))
             if choice == _UNKNOWN:
-                hint = "; or use its run, if it has one, as --checkpoint; or, if training never saw those individuals, pass --unseen"
+                hint = "; or use its run as --checkpoint; or, if training never saw those individuals, pass --unseen"
             elif isinstance(choice, _Choice) and np.any(choice.left_out.get(_NAMESAKES, False)):
                 hint = "; if training never saw those individuals, pass --unseen"
         higher = f"raise --fpir to {math.ceil(1000 / most) / 1000:g}, " if most > 1 else ""

@@ -203,6 +203,8 @@ def _parts(table: Table, splits: list[int], purpose: Purpose, doubts: Doubts) ->
 def _box(table: Table) -> dict[str, int]:
     """The box's columns by side, found by their titles, or as one column with four numbers in each cell."""
     titles = [title.replace("_", "") for title in table.titles]
+    if {"box", "cosine"} <= set(titles):  # as our own results have them
+        return {"xyxy": titles.index("box")}
     for sides, spellings in BOXES.items():
         for endings in map(str.split, spellings):
             for prefix in (title.removesuffix(endings[0]) for title in titles if title.endswith(endings[0])):
@@ -211,8 +213,7 @@ def _box(table: Table) -> dict[str, int]:
     for i in range(table.width):
         cells = [numbers_in(cell) for cell in set(table.column(i)) - JUNK]
         if cells and all(len(cell) == 4 and all(map(is_number, cell)) for cell in cells):
-            is_ours = titles[i] == "box" and {"candidate1", "cosine1"} <= set(titles)  # identify.py's matches.csv
-            return {"xyxy" if is_ours or "xyxy" in titles[i] else "xywh": i}
+            return {"xyxy" if "xyxy" in titles[i] else "xywh": i}
     return {}
 
 
