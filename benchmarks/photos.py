@@ -119,20 +119,24 @@ def race(contenders: dict[str, Callable[[bytes], np.ndarray | None]], photos: li
 
 
 def name_them(checkpoint: str, detector: str, portraits: list[Path], photos: list[Photo]) -> None:
-    """One portrait of each person is enrolled. Each of the others is a query, as it is and as it was pasted."""
+    """The portraits that are found are queries, as they were pasted and as they are. None is matched with itself."""
     model, names = load_model(checkpoint, detector=detector), np.array([path.parent.name for path in portraits])
-    originals, enrolled = model.embed(portraits), np.unique(names, return_index=True)[1]
-    as_it_is, as_pasted = list[bool](), list[bool]()
+    originals, own, pasted = model.embed(portraits), [], []
     with tempfile.NamedTemporaryFile(suffix=".jpg") as file:
         for photo in photos:
             Path(file.name).write_bytes(photo.jpeg)
             faces = model.embed_faces([file.name])
-            for path, found in zip(photo.portraits, hits(photo, faces.boxes), strict=True):
-                own = portraits.index(path)
-                for right, vectors in ((as_it_is, originals[[own]]), (as_pasted, faces.embeddings[found][:1])):
-                    if own not in enrolled:
-                        right += list(names[enrolled][(vectors @ originals[enrolled].T).argmax(1)] == names[own])
-    print(f"rightly named: {np.mean(as_it_is):.1%} of the portraits, and {np.mean(as_pasted):.1%} of those found")
+            for portrait, face in np.argwhere(hits(photo, faces.boxes)):
+                own.append(portraits.index(photo.portraits[portrait]))
+                pasted.append(faces.embeddings[face])
+    turns = np.array([np.sum(names[:index] == name) for index, name in enumerate(names)])
+    for title, queries in (("as they are", originals[own]), ("as pasted", np.stack(pasted))):
+        cosines, right = queries @ originals.T, list[bool]()
+        cosines[np.arange(len(own)), own] = -np.inf
+        for turn in np.unique(turns):  # each person's first portrait is enrolled, then the second, and so on
+            right += list((names[turns == turn][cosines[:, turns == turn].argmax(1)] == names[own])[turns[own] != turn])
+        of_all = np.mean(names[cosines.argmax(1)] == names[own])
+        print(f"named rightly {title}: {of_all:.1%} with all other portraits enrolled, {np.mean(right):.1%} with one")
 
 
 def main() -> None:

@@ -57,13 +57,16 @@ def test_a_tilted_face_is_looked_at_upright_and_its_landmarks_are_turned_back(de
         ImageDraw.Draw(photo).ellipse([*(point - 9), *(point + 9)], tuple(colour))
 
     def dots(image, least_score):
+        if image.width < 99:
+            return np.zeros((0, 15))
         masks = np.abs(np.asarray(image)[None] - colours[:, None, None]).max(axis=3) < 100
         points = np.array([np.argwhere(mask).mean(0)[::-1] + 0.5 for mask in masks])
         eye_lines.append(points[1] - points[0])
         half = 1.5 * np.linalg.norm(eye_lines[-1])
         return np.array([[*(points[2] - half), *(points[2] + half), *points.flatten(), 0.9]])
 
-    (face,) = find_faces(photo, lambda image, score: dots(image, score) if image.width > 99 else np.zeros((0, 15)))
+    dots.hint = 0
+    (face,) = find_faces(photo, dots)
     np.testing.assert_allclose(face[4:14].reshape(5, 2), landmarks, atol=1.5)
     np.testing.assert_allclose((face[:2] + face[2:4]) / 2, landmarks[2], atol=1.5)
     assert abs(eye_lines[-1][1]) < 1

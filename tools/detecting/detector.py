@@ -39,6 +39,8 @@ class Detector:
             widths = [each.shape[-1] for each in self._run(np.zeros((1, 1, 3), np.uint8))[0]]
         except Exception as error:  # its errors share no other class
             raise UserError(f"--detector {path} can't be run ({first_sentence(error)[-200:]}): {way_out}") from None
+        # The score that earns a closer look. YuNet's is a product of two, and so far lower for a small face.
+        self.hint = 0.03 if self._is_yunet else 0.2
         if widths == _SCRFD_WIDTHS[:6]:
             raise UserError(f"--detector {path} gives no landmarks to align by: name one that does, such as det_10g")
         if widths not in (_YUNET_WIDTHS, _SCRFD_WIDTHS):

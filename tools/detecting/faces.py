@@ -13,7 +13,6 @@ from .detector import OVERLAP, Detector
 
 LEAST_SCORE = 0.5
 NEARLY = 2 / 3  # another face with this share of the subject's prominence leaves a doubt
-_HINT = 0.03  # the score that earns a closer look; a small face in a shrunken photo scores little
 _LARGE = 2_500_000  # pixels; a larger photo is searched at half its size
 _VIEW, _ROOM = 160, 1.5  # a closer look has this many pixels, and is this many times the face's size
 _JITTER = 4  # pixels by which a detector may misplace an aligned face
@@ -25,7 +24,7 @@ def find_faces(photo: Image.Image, detector: Detector) -> np.ndarray:
     shrunk = 2 if photo.width * photo.height > _LARGE else 1
     copy, hints = photo.reduce(shrunk), []
     while True:
-        hints.append(detector(copy, _HINT) * ([shrunk] * 14 + [1]))
+        hints.append(detector(copy, detector.hint) * ([shrunk] * 14 + [1]))
         if min(copy.size) <= OVERLAP:
             break
         copy, shrunk = copy.reduce(4), 4 * shrunk

@@ -29,11 +29,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     found = model.embed_set(images, columns)
     files = images.photos if isinstance(images, CroppedImages) else images
     paths = np.fromiter(files.paths, f"U{max(map(len, files.paths))}", len(files))
-    arrays: dict[str, Any] = {"paths": paths[found.indices], "embeddings": found.embeddings}
+    arrays: dict[str, Any] = {"paths": paths, "embeddings": found.embeddings}
     if model.detector or isinstance(images, CroppedImages):
         arrays["boxes"] = found.boxes
     if model.detector:
-        arrays |= {"landmarks": found.landmarks, "without_face": paths[list(found.passed_over)]}
+        arrays["paths"], arrays["without_face"] = paths[found.indices], paths[list(found.passed_over)]
+        arrays["landmarks"] = found.landmarks
     write_outputs({args.out: partial(np.savez, **arrays)})
     print(f"wrote {len(found.indices):,} embeddings of {model.feature_dim} features to {args.out}")
     if found.passed_over:

@@ -1,6 +1,7 @@
 """`load_model`: from a run, an ONNX file, a file of weights or timm:NAME to embeddings."""
 
 import os
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -128,12 +129,12 @@ class Model:
             embedder = replace(embedder, workers=Workers())  # starting them, or sending them images, would cost more
         if reader := self.detector and FaceReader(self.detector, wanted):
             embedder = replace(embedder, read=reader)
-        features, read = bytearray(), list[int]()  # which grows in place
+        features, read = bytearray(), array("q")  # which grow in place
         with borrowed(self.devices), embedder.batches(images, columns, indices, damaged) as batches:
             for batch in batches:
                 features += batch.features.float().numpy().tobytes()
-                read += batch.indices
-        vectors, rows = np.frombuffer(features, np.float32).reshape(-1, self.feature_dim), np.array(read, np.int64)
+                read.extend(batch.indices)
+        vectors, rows = np.frombuffer(features, np.float32).reshape(-1, self.feature_dim), np.asarray(read)
         to_unit_length(torch.from_numpy(vectors))
         if reader and reader.doubts and wanted == "subject" and damaged is None:
             index, doubt = min(reader.doubts.items())

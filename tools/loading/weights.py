@@ -120,10 +120,8 @@ def from_weights(
     rows = [len(weights[key]) for key in classifiers if key in weights]
     if rows and name.startswith("timm:") and "neck.weight" in loaded.untrained:
         args = _with_num_classes(path, args, feature_dim, timm_model(backbone).head_hidden_size, rows[0])
-        if parse_backbone_args(args)["num_classes"]:
-            backbone, width, loaded = _best_fit(
-                path, rows[:1], partial(build, settings=parse_backbone_args(args)), load
-            )
+        if (settings := parse_backbone_args(args))["num_classes"]:
+            backbone, width, loaded = _best_fit(path, rows[:1], partial(build, settings=settings), load)
     if size != trained_size:
         require_whole_patches(backbone, size)
     if not stored or loaded.dropped or loaded.untrained or loaded.resized:  # a whole export of ours needs no word
