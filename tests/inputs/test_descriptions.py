@@ -225,7 +225,7 @@ def test_embedding_takes_every_row_of_a_table(tmp_path):
 
 
 def test_the_page_s_programs_write_tables_that_are_read(tmp_path):
-    from_xml, from_two_files = examples("own-table.md")
+    from_xml, from_two_files = examples("own-table.md")[:2]  # test_photos.py runs the third
     items = "".join(f'<Item imageName="{p}_{s}.png" vehicleID="{p}" cameraID="c00{s}" />' for p, s in GRID)
     xml = ['<?xml version="1.0" encoding="gb2312" ?>', f"<TrainingImages><Items>{items}</Items></TrainingImages>"]
     make(tmp_path / "cars", xml, "image_train/{p}_{s}.png", "train_label.xml")

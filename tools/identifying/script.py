@@ -99,9 +99,8 @@ def identify(args: argparse.Namespace, warnings: list[str]) -> None:
     for each in sets:
         enrol(gallery, each, lists)
     if not gallery.rows and (queries or calibration or not is_saved):
-        raise UserError(
-            f"--gallery {args.gallery} has no usable image, so nobody can be named: enrol identities with --add"
-        )
+        cause = "is empty, or none of its images can be used"
+        raise UserError(f"--gallery {args.gallery} {cause}, so nobody can be named: enrol identities with --add")
     if calibration:
         gallery.calibrate_with(calibration)
     summary = [f"gallery: {len(gallery.names):,} identities in {len(gallery.rows):,} images"]
