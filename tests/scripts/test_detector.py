@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from helpers import refused
-from photo_helpers import boxes_of, photo_with, write_detector, write_model
+from photo_helpers import boxes_of, face_of, photo_with, write_detector, write_model
 from PIL import Image, ImageDraw
 
 from data.alignment import TEMPLATE
@@ -41,6 +41,14 @@ def test_a_portrait_that_is_all_face(side, tmp_path):
     detector = Detector(write_detector(tmp_path / "d.onnx", "yunet"))
     (face,) = find_faces(photo_with([(0, 0, 0, side)], (side, side)), detector)
     np.testing.assert_allclose(face[:4], [0, 0, side, side], atol=1 + side / 80)
+
+
+def test_a_close_up_needs_no_image_larger_than_its_photo(tmp_path, monkeypatch):
+    photo = photo_with([(0, 0, 0, 1000)], (1000, 1000))
+    detector = Detector(write_detector(tmp_path / "d.onnx", "yunet"))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000 * 1000)  # as a phone's largest photos are near Pillow's limit
+    (face,) = find_faces(photo, detector)
+    assert np.abs(np.asarray(cut(photo, face), float) - face_of(0)).mean() < 4
 
 
 def tilted(degrees, scale, center):

@@ -51,21 +51,23 @@ def cut(photo: Image.Image, face: np.ndarray, side: int = SIZE) -> Image.Image:
     if photo.size == (SIZE, SIZE) and np.abs((factor - 1) * (TEMPLATE @ [1, 1j]) + shift).mean() < _JITTER:
         return photo.resize((side, side), RESAMPLING)  # it is aligned already, and a second warp would only blur it
     extent = SIZE / abs(factor)  # the crop's side in the photo
-    patch, corner = _square(photo, (SIZE * (0.5 + 0.5j) - shift) / factor, 1.5 * extent + 4)
     warped = min(max(side, round(extent)), 2 * side)
-    width = round(patch.width * min(1, warped / extent))
-    landmarks = (face[4:14].reshape(5, 2) - corner + 0.5) * width / patch.width - 0.5
-    patch = patch.resize((width, width), RESAMPLING, reducing_gap=2)
-    return align(patch, landmarks, warped).resize((side, side), RESAMPLING)
+    shrunk = max(1, int(extent / warped / 2))
+    patch, corner = _square(photo, (SIZE * (0.5 + 0.5j) - shift) / factor, 1.5 * extent + 4, shrunk)
+    whole = patch.width * shrunk
+    width = round(whole * min(1, warped / extent))
+    landmarks = (face[4:14].reshape(5, 2) - corner + 0.5) * width / whole - 0.5
+    return align(patch.resize((width, width), RESAMPLING), landmarks, warped).resize((side, side), RESAMPLING)
 
 
 def _closer(photo: Image.Image, face: np.ndarray, detector: Detector, least_score: float) -> np.ndarray:
     """The face [1, 15] as it is found again, upright and at the size that suits the detector; or none [0, 15]."""
     x1, y1, x2, y2 = face[:4].tolist()
     center, size = complex(x1 + x2, y1 + y2) / 2, min(max(x2 - x1, y2 - y1, 1), 2 * max(photo.size))
-    patch, corner = _square(photo, center, _ROOM * size)
+    shrunk = max(1, int(_ROOM * size / _VIEW))
+    patch, corner = _square(photo, center, _ROOM * size, shrunk)
     angle = -cmath.phase(fit_similarity(face[4:14])[0])
-    view = patch.resize((_VIEW, _VIEW), Image.Resampling.BILINEAR, reducing_gap=1)
+    view = patch.resize((_VIEW, _VIEW), Image.Resampling.BILINEAR)
     found = detector(view.rotate(math.degrees(angle), Image.Resampling.BILINEAR), least_score)
     found[:, :14] -= _VIEW / 2
     found = found[np.abs(found[:, :2] + found[:, 2:4]).max(axis=1) < _VIEW / 3]  # a neighbour is off the centre
@@ -75,16 +77,18 @@ def _closer(photo: Image.Image, face: np.ndarray, detector: Detector, least_scor
     points = np.average(found[:, :14], axis=0, weights=found[:, 14]).astype(float).view(complex)  # [7]
     middle, turn = points[:2].mean(), cmath.exp(1j * angle)
     points = np.concatenate([points[:2] + middle * (turn - 1), points[2:] * turn])  # the box moves, and stays upright
-    points = (points / _VIEW + 0.5 + 0.5j) * patch.width + complex(*corner)
+    points = (points / _VIEW + 0.5 + 0.5j) * patch.width * shrunk + complex(*corner)
     return np.append(points.view(float), found[:, 14].max())[None]
 
 
-def _square(photo: Image.Image, center: complex, side: float) -> tuple[Image.Image, tuple[int, int]]:
-    """With black beyond the photo's edge; and its upper left corner."""
-    left, top, whole = round(center.real - side / 2), round(center.imag - side / 2), math.ceil(side)
-    patch = photo.crop((left, top, left + whole, top + whole))
-    patch.info.clear()  # its points count in its own pixels, whatever `scale_of` the photo is
-    return patch, (left, top)
+def _square(photo: Image.Image, center: complex, side: float, shrunk: int) -> tuple[Image.Image, np.ndarray]:
+    """That part of the photo, `shrunk` times smaller and black beyond the edge; and its upper left corner there."""
+    corner = np.round((np.array([center.real, center.imag]) - side / 2) / shrunk).astype(int) * shrunk
+    patch = Image.new(photo.mode, (math.ceil(side / shrunk),) * 2)
+    inside = np.r_[corner, corner + patch.width * shrunk].clip(0, photo.size * 2)
+    if (inside[:2] < inside[2:]).all():
+        patch.paste(photo.reduce(shrunk, tuple(inside.tolist())), tuple(((inside[:2] - corner) // shrunk).tolist()))
+    return patch, corner
 
 
 def _distinct(faces: np.ndarray) -> np.ndarray:
