@@ -46,7 +46,7 @@ def thumbnail(load: Callable[[], Image.Image], name: str, box: np.ndarray | None
     except DataError as error:  # it has changed since it was embedded
         return small(str(error))
     if box is None or not box.any():
-        return _picture(photo.copy(), name)
+        return _picture(photo, name)
     box = box * scale_of(photo)
     margin = 2 * (box[2:] - box[:2]).max() * np.array([-1.5, -1, 1.5, 1])
     around = (box + margin).clip(0, photo.size * 2)

@@ -60,7 +60,7 @@ def test_a_state_dict_and_a_failed_check(flags, tmp_path, monkeypatch):
     build_backbone("tiny", 16, (16, 16)).load_state_dict(weights)
 
     monkeypatch.setattr(
-        "tools.exporting.script.as_state_dict", lambda model: (b"", lambda images, _: 1.001 * model.backbone()(images))
+        "tools.exporting.script.as_state_dict", lambda backbone, *_: (b"", lambda images, _: 1.001 * backbone(images))
     )
     with refused("was not written: it differs from PyTorch"):
         call(export, "--checkpoint", tmp_path / "run", "--out", tmp_path / "wrong.pt")

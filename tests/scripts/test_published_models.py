@@ -79,6 +79,8 @@ def test_a_model_by_its_name_in_every_script(faces, monkeypatch):
         call(audit, "--checkpoint", name, "--out", "audit")
     with refused("is ONNX already"):
         call(export, "--checkpoint", "model.onnx", "--out", "again.pt")
+    with refused("can't become a PyTorch network"):
+        load_model("model.onnx", gpus="cpu").backbone()
     with refused("timm:nope: .*list_models"):
         load_model("timm:nope")
     published("hub", 0)

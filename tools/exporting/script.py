@@ -82,8 +82,8 @@ def as_onnx(backbone: Backbone, used: Preprocessing, trained_on: np.ndarray, ops
     return content, run
 
 
-def as_state_dict(model: Model) -> Exported:
-    source, used, backbone, trained_on = model.source, model.preprocessing, model.backbone(), trained_images(model)
+def as_state_dict(backbone: Backbone, model: Model) -> Exported:
+    source, used, trained_on = model.source, model.preprocessing, trained_images(model)
     assert source
     if used.bgr or source.only_the_trunk:
         cause = "--bgr" if used.bgr else f"a {source.name} without its embedding layer"
@@ -173,7 +173,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.out.suffix == ".onnx":
         content, exported = as_onnx(shipped, used, trained_images(model), args.opset or DEFAULT_OPSET)
     else:
-        content, exported = as_state_dict(model)
+        content, exported = as_state_dict(backbone, model)
     difference = largest_difference(backbone, exported, shipped.normalize, used.size)
     if not difference <= TOLERANCE:
         way_out = "try another --opset" if args.opset else "export a .pt instead"
