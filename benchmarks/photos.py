@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from data.alignment import fit_similarity
+from data.alignment import cut, fit_similarity
 from data.images import decode
 from embed import load_model
 from tools.detecting.detector import Detector
-from tools.detecting.faces import LEAST_SCORE, cut, find_faces
+from tools.detecting.faces import LEAST_SCORE, find_faces
 
 WIDTH, HEIGHT = 4000, 3000
 _TO_STORED = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 2, 6, 4)), strict=True))  # by EXIF orientation
@@ -64,7 +64,7 @@ def ours(detector: Detector, jpeg: bytes) -> np.ndarray:
     photo = decode(jpeg, "the photo")
     faces = find_faces(photo, detector)
     for face in faces:
-        cut(photo, face)
+        cut(photo, face[4:14])
     return faces
 
 

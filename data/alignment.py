@@ -1,11 +1,14 @@
 """The standard 112x112 face crop, from five landmarks. Points are complex numbers x + iy here."""
 
+import math
+
 import numpy as np
 from PIL import Image
 
-from .images import scale_of
+from .images import RESAMPLING, scale_of
 
 SIZE = 112
+_JITTER = 4  # pixels by which a detector may misplace an aligned face
 # The eye on the image's left, the other eye, the nose and the mouth's corners. Whole numbers are pixels' centres.
 TEMPLATE = np.array(
     [[38.2946, 51.6963], [73.5318, 51.5014], [56.0252, 71.7366], [41.5493, 92.3655], [70.7299, 92.2041]]
@@ -31,6 +34,31 @@ def align(image: Image.Image, landmarks: np.ndarray, side: int = SIZE) -> Image.
         warped = band.convert("F").transform((side, side), Image.Transform.AFFINE, to_source, Image.Resampling.BILINEAR)
         bands.append(Image.fromarray(np.asarray(warped).round().astype(np.uint8)))
     return Image.merge(image.mode, bands)
+
+
+def cut(photo: Image.Image, landmarks: np.ndarray, side: int = SIZE) -> Image.Image:
+    """The aligned face. A warp samples at points, so a large face is warped at twice that side, and then shrunk."""
+    factor, shift = fit_similarity(landmarks)
+    if photo.size == (SIZE, SIZE) and np.abs((factor - 1) * (TEMPLATE @ [1, 1j]) + shift).mean() < _JITTER:
+        return photo.resize((side, side), RESAMPLING)  # it is aligned already, and a second warp would only blur it
+    extent = SIZE / abs(factor)  # the crop's side in the photo
+    warped = min(max(side, round(extent)), 2 * side)
+    shrunk = max(1, int(extent / warped / 2))
+    patch, corner = square_around(photo, (SIZE * (0.5 + 0.5j) - shift) / factor, 1.5 * extent + 4, shrunk)
+    whole = patch.width * shrunk
+    width = round(whole * min(1, warped / extent))
+    landmarks = (landmarks.reshape(5, 2) - corner + 0.5) * width / whole - 0.5
+    return align(patch.resize((width, width), RESAMPLING), landmarks, warped).resize((side, side), RESAMPLING)
+
+
+def square_around(photo: Image.Image, center: complex, side: float, shrunk: int) -> tuple[Image.Image, np.ndarray]:
+    """That part of the photo, `shrunk` times smaller and black beyond the edge; and its upper left corner there."""
+    corner = np.round((np.array([center.real, center.imag]) - side / 2) / shrunk).astype(int) * shrunk
+    patch = Image.new(photo.mode, (math.ceil(side / shrunk),) * 2)
+    inside = np.r_[corner, corner + patch.width * shrunk].clip(0, photo.size * 2)
+    if (inside[:2] < inside[2:]).all():
+        patch.paste(photo.reduce(shrunk, tuple(inside.tolist())), tuple(((inside[:2] - corner) // shrunk).tolist()))
+    return patch, corner
 
 
 def fit_similarity(landmarks: np.ndarray) -> tuple[complex, complex]:

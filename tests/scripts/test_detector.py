@@ -8,9 +8,9 @@ from helpers import refused
 from photo_helpers import boxes_of, face_of, photo_with, write_detector, write_model
 from PIL import Image, ImageDraw
 
-from data.alignment import TEMPLATE
+from data.alignment import TEMPLATE, cut
 from tools.detecting.detector import Detector
-from tools.detecting.faces import DOUBTFUL, NO_FACE, by_prominence, cut, find_faces
+from tools.detecting.faces import DOUBTFUL, NO_FACE, by_prominence, find_faces
 
 pytest.importorskip("onnxruntime")
 
@@ -48,7 +48,7 @@ def test_a_close_up_needs_no_image_larger_than_its_photo(tmp_path, monkeypatch):
     detector = Detector(write_detector(tmp_path / "d.onnx", "yunet"))
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000 * 1000)  # as a phone's largest photos are near Pillow's limit
     (face,) = find_faces(photo, detector)
-    assert np.abs(np.asarray(cut(photo, face), float) - face_of(0)).mean() < 4
+    assert np.abs(np.asarray(cut(photo, face[4:14]), float) - face_of(0)).mean() < 4
 
 
 def tilted(degrees, scale, center):
@@ -89,7 +89,7 @@ def test_a_cut_keeps_the_detail_that_it_can_hold_and_invents_none(scale, side):
     back = (x + 1j * y - (560 + 540j)) / (scale * np.exp(1j * np.radians(15))) + (55.5 + 55.5j)
     too_fine = 40 * np.sin(x * 2.5) if scale * 112 > 1.5 * side else 0  # sampling at points would leave it
     photo = Image.fromarray((waves(back.real, back.imag) + too_fine).round().astype(np.uint8))
-    crop = cut(photo, np.r_[0, 0, 0, 0, tilted(15, scale, 560 + 540j).flatten(), 1], side)
+    crop = cut(photo, tilted(15, scale, 560 + 540j), side)
     y, x = (np.mgrid[:side, :side] + 0.5) * 112 / side - 0.5
     assert np.abs(np.asarray(crop) - waves(x, y))[2:-2, 2:-2].mean() < 3
 

@@ -6,8 +6,7 @@ import math
 import numpy as np
 from PIL import Image
 
-from data.alignment import SIZE, TEMPLATE, align, fit_similarity
-from data.images import RESAMPLING
+from data.alignment import fit_similarity, square_around
 
 from .detector import OVERLAP, Detector
 
@@ -15,7 +14,6 @@ LEAST_SCORE = 0.5
 NEARLY = 2 / 3  # another face with this share of the subject's prominence leaves a doubt
 _LARGE = 2_500_000  # pixels; a larger photo is searched at half its size
 _VIEW, _ROOM = 160, 1.5  # a closer look has this many pixels, and is this many times the face's size
-_JITTER = 4  # pixels by which a detector may misplace an aligned face
 NO_FACE, DOUBTFUL = "shows no face", "shows several faces, and none of them is clearly its subject"
 
 
@@ -45,27 +43,12 @@ def by_prominence(faces: np.ndarray, frame: np.ndarray) -> tuple[np.ndarray, str
     return faces[order], DOUBTFUL if is_doubtful else "" if len(order) else NO_FACE
 
 
-def cut(photo: Image.Image, face: np.ndarray, side: int = SIZE) -> Image.Image:
-    """The aligned face. A warp samples at points, so a large face is warped at twice that side, and then shrunk."""
-    factor, shift = fit_similarity(face[4:14])
-    if photo.size == (SIZE, SIZE) and np.abs((factor - 1) * (TEMPLATE @ [1, 1j]) + shift).mean() < _JITTER:
-        return photo.resize((side, side), RESAMPLING)  # it is aligned already, and a second warp would only blur it
-    extent = SIZE / abs(factor)  # the crop's side in the photo
-    warped = min(max(side, round(extent)), 2 * side)
-    shrunk = max(1, int(extent / warped / 2))
-    patch, corner = _square(photo, (SIZE * (0.5 + 0.5j) - shift) / factor, 1.5 * extent + 4, shrunk)
-    whole = patch.width * shrunk
-    width = round(whole * min(1, warped / extent))
-    landmarks = (face[4:14].reshape(5, 2) - corner + 0.5) * width / whole - 0.5
-    return align(patch.resize((width, width), RESAMPLING), landmarks, warped).resize((side, side), RESAMPLING)
-
-
 def _closer(photo: Image.Image, face: np.ndarray, detector: Detector, least_score: float) -> np.ndarray:
     """The face [1, 15] as it is found again, upright and at the size that suits the detector; or none [0, 15]."""
     x1, y1, x2, y2 = face[:4].tolist()
     center, size = complex(x1 + x2, y1 + y2) / 2, min(max(x2 - x1, y2 - y1, 1), 2 * max(photo.size))
     shrunk = max(1, int(_ROOM * size / _VIEW))
-    patch, corner = _square(photo, center, _ROOM * size, shrunk)
+    patch, corner = square_around(photo, center, _ROOM * size, shrunk)
     angle = -cmath.phase(fit_similarity(face[4:14])[0])
     view = patch.resize((_VIEW, _VIEW), Image.Resampling.BILINEAR)
     found = detector(view.rotate(math.degrees(angle), Image.Resampling.BILINEAR), least_score)
@@ -79,16 +62,6 @@ def _closer(photo: Image.Image, face: np.ndarray, detector: Detector, least_scor
     points = np.concatenate([points[:2] + middle * (turn - 1), points[2:] * turn])  # the box moves, and stays upright
     points = (points / _VIEW + 0.5 + 0.5j) * patch.width * shrunk + complex(*corner)
     return np.append(points.view(float), found[:, 14].max())[None]
-
-
-def _square(photo: Image.Image, center: complex, side: float, shrunk: int) -> tuple[Image.Image, np.ndarray]:
-    """That part of the photo, `shrunk` times smaller and black beyond the edge; and its upper left corner there."""
-    corner = np.round((np.array([center.real, center.imag]) - side / 2) / shrunk).astype(int) * shrunk
-    patch = Image.new(photo.mode, (math.ceil(side / shrunk),) * 2)
-    inside = np.r_[corner, corner + patch.width * shrunk].clip(0, photo.size * 2)
-    if (inside[:2] < inside[2:]).all():
-        patch.paste(photo.reduce(shrunk, tuple(inside.tolist())), tuple(((inside[:2] - corner) // shrunk).tolist()))
-    return patch, corner
 
 
 def _distinct(faces: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from data import DamagedImages, DataError, Images, Workers
+from data.alignment import cut
 from data.formats.ijb import AlignedFaces
 from data.images import RESAMPLING, scale_of
 from data.jpeg import Size
@@ -21,7 +22,7 @@ from utils.errors import UserError
 from utils.evaluation.pictures import evenly_spaced
 
 from .detector import Detector
-from .faces import NO_FACE, by_prominence, cut, find_faces
+from .faces import NO_FACE, by_prominence, find_faces
 
 # Every face; the subject, if it is clear; or for a score, which needs every image, the first face or the image.
 Wanted = Literal["all", "subject", "any"]
@@ -59,7 +60,7 @@ class _Cutter(Dataset):
             doubt = "" if len(faces) else doubt
         else:
             faces = faces[: 0 if doubt and self.wanted == "subject" else 1]
-        crops = [cut(photo, face, max(self.size)) for face in faces]
+        crops = [cut(photo, face[4:14], max(self.size)) for face in faces]
         if self.wanted == "any" and doubt == NO_FACE:
             crops = [self.images.load(index)]
         pixels = [np.asarray(crop.resize(self.size[::-1], RESAMPLING).convert("RGB")) for crop in crops]

@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from data import DamagedImages, DataError, Labelled
-from data.alignment import align
+from data.alignment import align, cut
 from data.boxes import CroppedImages
 from data.checksums import checksum
 from data.columns import CAMERAS
@@ -24,7 +24,7 @@ from data.joining import with_one_spelling
 from data.sets import Column, Names
 from data.shaping import encoded_image, innermost
 from tools.detecting.detector import Detector
-from tools.detecting.faces import by_prominence, cut, find_faces
+from tools.detecting.faces import by_prominence, find_faces
 from utils.errors import UserError
 from utils.messages import note
 
@@ -113,7 +113,7 @@ class PieceMaker(Dataset):
             if doubt:
                 piece.unclear.append(f"{sample.name} {doubt}")
                 return None
-            image = cut(image, faces[0])
+            image = cut(image, faces[0, 4:14])
         if self.landmarks or self.detector or not encoded.startswith(_OPENCV_READS):
             encoded = as_png(image)
         if len(encoded) > MAX_IMAGE_BYTES:
