@@ -1,12 +1,14 @@
-"""Images that are cropped from photos by boxes."""
+"""Images that are cropped from photos by boxes, or aligned by landmarks."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
+from .alignment import SIZE, cut
 from .checksums import checksum
 from .images import ImageFiles, scale_of
+from .jpeg import Size
 from .sets import DataError
 
 # Large odd numbers that hash a box's four sides. Stored checksums depend on them.
@@ -19,6 +21,7 @@ class CroppedImages:
 
     photos: ImageFiles
     boxes: np.ndarray  # int32 [N, 4] of x1, y1, x2 and y2 in the upright photo; zeros for all of it
+    landmarks: np.ndarray | None = None  # float32 [N, 5, 2]; NaN for an image that has none
 
     def __len__(self) -> int:
         return len(self.photos)
@@ -36,8 +39,12 @@ class CroppedImages:
     def checksum(self, index: int) -> int:
         return checksum(self.photos.read(index)) ^ int((self.boxes[index : index + 1] @ _SCATTER)[0])
 
-    def load(self, index: int) -> Image.Image:
-        """The crop, which ends at the photo's edge."""
+    def face(self, index: int) -> np.ndarray | None:
+        """The image's landmarks, if it has any."""
+        return None if self.landmarks is None or np.isnan(self.landmarks[index, 0, 0]) else self.landmarks[index]
+
+    def load(self, index: int, resized_to: Size | None = None) -> Image.Image:
+        """The aligned face; or else the crop, which ends at the photo's edge."""
         photo, box = self.photos.load(index), self.boxes[index]
         if not box.any():
             return photo
@@ -45,4 +52,9 @@ class CroppedImages:
         if x1 == x2 or y1 == y2:
             cause = f"its box {box.tolist()} lies outside its {photo.width}x{photo.height} pixels"
             raise DataError(f"{self.name(index)} can't be cropped, because {cause}")
-        return photo.crop((x1, y1, x2, y2))
+        if (face := self.face(index)) is None:
+            return photo.crop((x1, y1, x2, y2))
+        try:
+            return cut(photo, face * scale_of(photo), max(resized_to or [SIZE]))
+        except ValueError as error:
+            raise DataError(f"{self.name(index)} can't be aligned, because {error}") from None

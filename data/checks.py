@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .sets import Labelled, QueryGallery
+from .sets import Labelled, QueryGallery, sightings_in
 
 
 def describe_labels(data: Labelled) -> str:
@@ -28,18 +28,23 @@ def label_warnings(data: Labelled) -> Iterator[str]:
 
 
 def queries_without_match(data: Labelled | QueryGallery) -> tuple[int, int]:
-    """The number of queries with no gallery image of their identity from another camera, and of all queries."""
+    """How many queries have no match from another camera and sighting, and how many queries there are."""
     if isinstance(data, Labelled):
         identities, cameras, queries, gallery = data.labels, data.ranking_cameras(), slice(None), slice(None)
     else:
         identities, cameras, gallery = data.identities, data.cameras, slice(data.num_queries, None)
         queries = np.flatnonzero(identities[: data.num_queries] >= 0)  # type: ignore[assignment]
     cameras = np.arange(len(identities)) if cameras is None else cameras
-    views = identities.astype(np.int64) * (int(cameras.max()) + 1) + cameras
+
+    def within(keys: np.ndarray, views: np.ndarray) -> np.ndarray:
+        return keys.astype(np.int64) * (int(views.max()) + 1) + views
 
     def in_the_gallery(keys: np.ndarray) -> np.ndarray:
         ascending = np.sort(keys[gallery])
         return ascending.searchsorted(keys[queries], "right") - ascending.searchsorted(keys[queries])
 
+    views = within(identities, cameras)
     matches = in_the_gallery(identities) - in_the_gallery(views)
+    if (sightings := sightings_in(data.columns)) is not None:
+        matches += in_the_gallery(within(views, sightings)) - in_the_gallery(within(identities, sightings))
     return int(np.count_nonzero(matches == 0)), len(matches)

@@ -1,4 +1,4 @@
-"""What a set knows of each image beside its identity: its camera, and the columns that a description keeps."""
+"""What a set knows of each image beside its identity: its camera, its sighting, and a description's columns."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,8 @@ import torch
 from utils.errors import UserError
 from utils.messages import listed, warn
 
-CAMERAS = "cameras"
+CAMERAS, SIGHTINGS = "cameras", "sightings"
+VIEWS = {CAMERAS: "camera", SIGHTINGS: "sighting"}  # the columns that need no listing, and their titles in a table
 Kinds = Mapping[str, list[str] | None]  # for each title, the names of a column of text, or None for one of numbers
 
 _CAMERA = re.compile(r"(^|(?<=/))(c|cam|camera)?[_ ]?0*(\d+)([.,]0*)?$")
@@ -59,6 +60,10 @@ class Columns(dict[str, Any]):
     def __or__(self, other: Mapping[str, Any]) -> "Columns":  # type: ignore[override]
         other = other if isinstance(other, Columns) else Columns(other)
         return Columns({**self, **other}, self.names | other.names, self.source or other.source)
+
+    def name_at(self, title: str, index: int) -> str | None:
+        """An image's text in that column, if it has any."""
+        return self.names[title][self[title][index]] if title in self and self[title][index] >= 0 else None
 
     def map(self, function: Callable[[Any], Any]) -> "Columns":
         return Columns({title: function(values) for title, values in self.items()}, self.names, self.source)
@@ -161,9 +166,9 @@ def plain_camera(name: str) -> str:
 
 
 def joined_columns(parts: Sequence[Columns], sizes: Sequence[int], prefixes: Sequence[str]) -> Columns:
-    """Of several sets, end to end. Equal text has one index in all of them, but their cameras stay apart."""
+    """Of several sets, end to end. Equal text has one index in all of them, but cameras and sightings stay apart."""
     joined = Columns()
-    for title in dict.fromkeys(title for part in parts for title in part if title != CAMERAS):
+    for title in dict.fromkeys(title for part in parts for title in part if title not in VIEWS):
         for part in parts:
             if title not in part:
                 raise UserError(f"{part._lack(title)}, as another set does: give all sets the same columns")
@@ -174,13 +179,14 @@ def joined_columns(parts: Sequence[Columns], sizes: Sequence[int], prefixes: Seq
             joined.names[title] = sorted({name for part in parts for name in part.names[title]})
         joined[title] = np.concatenate([part.like({title: joined.names.get(title)})[title] for part in parts])
 
-    cameras, names = [], list[str]()
-    for part, size, prefix in zip(parts, sizes, prefixes, strict=True):
-        own = part.get(CAMERAS, np.broadcast_to(np.int32(-1), size))
-        cameras.append(np.where(own < 0, own, own + len(names)))
-        names += [f"{prefix}/{name}" for name in part.names.get(CAMERAS, [])[: own.max() + 1]]
-    if names:
-        joined[CAMERAS], joined.names[CAMERAS] = np.concatenate(cameras), names
+    for title in (title for title in VIEWS if any(title in part for part in parts)):
+        numbers, names = [], list[str]()
+        for part, size, prefix in zip(parts, sizes, prefixes, strict=True):
+            own = part.get(title, np.broadcast_to(np.int32(-1), size))
+            numbers.append(np.where(own < 0, own, own + len(names)))
+            names += [f"{prefix}/{name}" for name in part.names.get(title, [])[: own.max() + 1]]
+        if names:
+            joined[title], joined.names[title] = np.concatenate(numbers), names
     return joined
 
 

@@ -12,7 +12,7 @@ from utils.messages import note
 
 from .identities import Identities, Known, compare, first_equal, groups_of, loosely, own_names
 from .reading import READING
-from .sets import Labelled, image_checksums
+from .sets import Labelled, image_checksums, sightings_in
 from .shaping import encoded_image, with_classes, with_images
 
 
@@ -45,9 +45,11 @@ def _once(data: Labelled) -> Labelled:
 def hold_out(data: Labelled, count: int, trained: Sequence[Identities] = (), shared_names: str | None = None) -> Split:
     """Takes `count` identities out of training, and avoids those in `trained`, which the weights have seen."""
     sizes = np.bincount(data.labels, minlength=len(data.class_names))
-    usable = np.flatnonzero(sizes > 1)
+    if (sightings := sightings_in(data.columns)) is not None:  # a score needs a match from another one
+        sizes = np.bincount(np.unique(data.labels.astype(np.int64) << 32 | sightings) >> 32, minlength=len(sizes))
+    usable, what = np.flatnonzero(sizes > 1), "images" if sightings is None else "sightings"
     if not 2 <= count <= (most := len(usable) - 2):
-        cause = f"{len(usable):,} of the {len(sizes):,} identities have two images or more, and training needs two such"
+        cause = f"{len(usable):,} of the {len(sizes):,} identities have two {what} or more, and training needs two such"
         raise UserError(f"--hold_out {count}: {cause}; " + (f"choose from 2 to {most:,}" if most > 1 else "drop it"))
 
     # Of the classes that may be one identity, one is held out, and the others are set aside.

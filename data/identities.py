@@ -102,6 +102,12 @@ def groups_of(data: Labelled, names: Iterable[object], checksums: np.ndarray | N
     checksums, labels = _telling(checksums[rows], data.labels[rows])
     repeats, groups = np.flatnonzero(checksums[1:] == checksums[:-1]), first_equal(names)
     one, other = np.append(labels[repeats], np.arange(len(groups))), np.append(labels[repeats + 1], groups)
+    return connected(len(groups), one, other)
+
+
+def connected(count: int, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """[count] the lowest node that each can reach, along the edges between `one` [E] and `other` [E]."""
+    groups = np.arange(count)
     while (groups[one] != groups[other]).any():
         lowest = np.minimum(groups[one], groups[other])
         np.minimum.at(groups, one, lowest)

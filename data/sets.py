@@ -16,7 +16,7 @@ from PIL import Image
 
 from utils.errors import UserError
 
-from .columns import CAMERAS, Columns
+from .columns import CAMERAS, SIGHTINGS, Columns
 
 
 class DataError(UserError):
@@ -56,11 +56,6 @@ class Labelled:
     @property
     def num_cameras(self) -> int:
         return len(self.columns.names.get(CAMERAS, ()))
-
-    def camera_name(self, index: int) -> str | None:
-        if self.cameras is None or self.cameras[index] < 0:
-            return None
-        return self.columns.names[CAMERAS][self.cameras[index]]
 
     def ranking_cameras(self) -> np.ndarray | None:
         """The cameras that a match must differ in. None unless all images have one, and some identity has two."""
@@ -205,6 +200,15 @@ def number_classes(labels: Iterable[object]) -> tuple[np.ndarray, Names]:
 def camera_column(names: Iterable[str | None]) -> Columns:
     """The cameras' column, from the name of each image's camera."""
     return Column(names).titled(CAMERAS)
+
+
+def sightings_in(columns: Columns) -> np.ndarray | None:
+    """[N] numbers, if the set names sightings. An image that has none is a sighting of its own."""
+    if SIGHTINGS not in columns:
+        return None
+    return np.where(
+        columns[SIGHTINGS] < 0, columns[SIGHTINGS].max() + 1 + np.arange(len(columns[SIGHTINGS])), columns[SIGHTINGS]
+    )
 
 
 def image_keys(images: Images) -> np.ndarray:

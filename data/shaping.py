@@ -100,6 +100,12 @@ def box_of(images: Images, index: int) -> list[int]:
     return images.boxes[index].tolist() if isinstance(images, CroppedImages) and images.boxes[index].any() else []
 
 
+def face_of(images: Images, index: int) -> np.ndarray | None:
+    """The landmarks [5, 2] that a table gives an image, if any."""
+    images, index = innermost(images, index)
+    return images.face(index) if isinstance(images, CroppedImages) else None
+
+
 def photo_of(images: Images, index: int) -> Image.Image:
     """The image, or the whole photo if it is a box in one."""
     images, index = innermost(images, index)

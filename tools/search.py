@@ -108,3 +108,14 @@ class ClassSearch:
         """As `nearest`, but without each query's `own` class [n]."""
         products, classes = self.nearest(queries, k + 1)
         return largest([products.masked_fill(classes == own[:, None], -torch.inf)], [classes], k)
+
+    def nearest_apart(self, queries: Tensor, query_keys: Tensor, class_keys: Tensor) -> tuple[Tensor, Tensor]:
+        """As `nearest` with k = 1, but only of classes whose keys [C, m] all differ from the query's [n, m]."""
+        best, classes = torch.empty(len(queries), 1), torch.empty(len(queries), 1, dtype=torch.long)
+        waiting, k = torch.arange(len(queries)), 16
+        while len(waiting):
+            products, found = self.nearest(queries[waiting], k)
+            products = products.masked_fill((class_keys[found] == query_keys[waiting, None]).any(2), -torch.inf)
+            best[waiting], classes[waiting] = largest([products], [found], 1)
+            waiting, k = waiting[best[waiting, 0].isinf() & (k < len(class_keys))], 4 * k
+        return best, classes

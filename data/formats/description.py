@@ -12,7 +12,7 @@ from typing import Any
 
 from utils.errors import UserError
 
-from ..columns import CAMERAS
+from ..columns import VIEWS
 
 FOLDER = "folder"  # as a label, unless a column has that title: each image's own folder
 OWN_TABLE = "write a CSV as docs/own-table.md shows"
@@ -26,6 +26,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "encoding": (str,),
     "label": (str, int),
     "camera": (str, int),
+    "sighting": (str, int),
     "where": (dict,),
     "skip_labels": (list, str, int),
     "name_pattern": (str,),
@@ -45,6 +46,7 @@ class Description:
     encoding: str | None = None  # of a table
     label: str | int | None = None  # a column's title, or its number from 1
     camera: str | int | None = None
+    sighting: str | int | None = None
     where: Rows = field(default_factory=dict)
     skip_labels: list[str] = field(default_factory=list)
     name_pattern: str | None = None
@@ -72,8 +74,8 @@ class Description:
 
     def named_columns(self) -> list[str | int]:
         rows = [key for each in (self.where, self.query, self.gallery) if isinstance(each, dict) for key in each]
-        keys = [self.label, self.camera, *rows, *(self.box or {}).values(), *self.columns, *self.template_fields()]
-        return [key for key in keys if key and key != FOLDER]
+        keys = [self.label, self.camera, self.sighting, *rows, *(self.box or {}).values(), *self.columns]
+        return [key for key in keys + self.template_fields() if key and key != FOLDER]
 
     def allow_only(self, kind: str, *keys: str) -> None:
         for key in _TYPES.keys() - {"path", "encoding", *keys}:
@@ -150,8 +152,8 @@ def _require_consistent_keys(description: Description) -> None:
     kind, example = (str, 'query = "query"') if path.is_dir() else (dict, 'query = { split = "test" }')
     if {type(description.query), type(description.gallery)} not in ({kind}, {NoneType}):
         raise UserError(f"{file}: query and gallery go together, and for {path} each is written as {example}")
-    if CAMERAS in description.columns:
-        raise UserError(f'{file}: the set\'s cameras are a column already; take "{CAMERAS}" out of columns')
+    for title in VIEWS.keys() & description.columns:
+        raise UserError(f'{file}: the set\'s {title} are a column already; take "{title}" out of columns')
     if description.template and not description.template_fields():
         raise UserError(f'{file}: images is a template, but it names no column; write one such as "train/{{c1}}.jpg"')
 
@@ -168,8 +170,9 @@ def _require_groups(pattern: str, path: Path) -> None:
         groups = set(re.compile(pattern).groupindex)
     except re.error as error:
         raise UserError(f"{path}: name_pattern is not a regular expression ({error}): correct it") from None
-    if not groups or groups - {"identity", "camera"}:
-        raise UserError(f"{path}: name_pattern needs a group (?P<identity>...) or (?P<camera>...), and no other")
+    if not groups or groups - {"identity", *VIEWS.values()}:
+        wanted = "(?P<identity>...), (?P<camera>...) or (?P<sighting>...)"
+        raise UserError(f"{path}: name_pattern needs a group {wanted}, and no other")
 
 
 def _texts(values: Any) -> list[str]:

@@ -21,9 +21,9 @@ from ..images import ImageFiles
 from ..reading import READING
 from ..sets import Labelled, Names
 
-VERSION = 6
+VERSION = 7
 WORTH_CACHING = 100_000  # images
-_ARRAYS = ("places", "text", "labels", "checksums", "boxes")
+_ARRAYS = ("places", "text", "labels", "checksums", "boxes", "landmarks")
 _NAMES = ("class_names", "watched", "notes")
 _FACTS = ("root", "source", "num_queries", "has_camera_column", "set_names", "numbers_itself")
 
@@ -42,6 +42,7 @@ class Index:
     checksums: np.ndarray | None = None  # [N], if the scan read the images anyway
     checksum_cache: Path | None = None  # the file for checksums that are read later
     boxes: np.ndarray | None = None  # [N, 4]
+    landmarks: np.ndarray | None = None  # [N, 5, 2]
     num_queries: int = 0  # the first images, if the rest are their gallery
     has_camera_column: bool = False
     set_names: Sequence[str] = ()  # as in Labelled
@@ -49,7 +50,7 @@ class Index:
 
     def files(self, root: str | None = None) -> ImageFiles | CroppedImages:
         files = ImageFiles(root or self.root, Names(self.text, self.places), self.checksum_cache)
-        return files if self.boxes is None else CroppedImages(files, self.boxes)
+        return files if self.boxes is None else CroppedImages(files, self.boxes, self.landmarks)
 
     def labelled_files(self, root: str | None = None) -> Labelled:
         data = Labelled(self.files(root), self.labels, self.class_names, self.columns, self.source)

@@ -1,16 +1,17 @@
 """Recognises what `--data_path` and `--val_path` point at. A new format gets a line here."""
 
 import os
+import re
 from pathlib import Path
 
 from utils.errors import UserError
 
 from ..boxes import CroppedImages
 from ..checks import queries_without_match
-from ..columns import Columns
+from ..columns import SIGHTINGS, Columns
 from ..images import ImageFiles, is_image_name
 from ..joining import with_one_spelling
-from ..sets import Labelled, QueryGallery, ValidationSet, camera_column
+from ..sets import Column, Images, Labelled, QueryGallery, ValidationSet, camera_column
 from ..shaping import AnySet, parts_of, without_labels
 from .archives import kind_of, require_packed
 from .description import Description, describe
@@ -54,15 +55,27 @@ def open_images(path: Path, inside: str = "") -> tuple[ImageFiles | CroppedImage
     else:
         images, columns = read_table_of_images(description)
     columns.source = os.path.abspath(path)
-    return images, columns
+    return images, columns | named_sightings(images, description)
 
 
 def finish_reading(found: AnySet, description: Description) -> AnySet:
     """Applies `skip_labels`, joins names that are spelt in two ways, and records the set's path for messages."""
     path = description.file or description.path
     found = with_one_spelling(without_labels(found, description.skip_labels, path), path)
+    found.columns = found.columns | named_sightings(found.images, description)
     found.columns.source = os.path.abspath(path)
     return found
+
+
+def named_sightings(images: Images, description: Description) -> Columns:
+    """Their column, if a name_pattern takes the sightings from the files' names."""
+    if "(?P<sighting>" not in (pattern := description.name_pattern or "") or description.sighting:
+        return Columns()
+    matches = (re.search(pattern, os.path.basename(images.name(index))) for index in range(len(images)))
+    if not (columns := Column(match and (match["sighting"] or None) for match in matches).titled(SIGHTINGS)):
+        cause = f"name_pattern finds a sighting in no file's name, such as {os.path.basename(images.name(0))!r}"
+        raise UserError(f"{description.file}: {cause}; correct it")
+    return columns
 
 
 def has_query_and_gallery(path: Path) -> bool:
@@ -85,7 +98,9 @@ def _require_matches(found: Labelled | QueryGallery, description: Description) -
     is_table = description.path.is_file() and isinstance(parts_of(found.images)[0], ImageFiles | CroppedImages)
     if is_table and isinstance(found, Labelled) and (lines := closed_set_lines(description)):
         raise description.incomplete(f"{cause}, unless they search the training rows", lines)
-    way_out = "check its labels and cameras, or say with query and gallery in a .toml which images search which"
+    way_out = (
+        "check its labels, cameras and sightings, or say with query and gallery in a .toml which images search which"
+    )
     raise UserError(f"{description.path}: {cause}; {way_out}")
 
 

@@ -19,7 +19,7 @@ from utils.files import write_durably
 from utils.messages import progress
 
 from ..checksums import checksum
-from ..columns import CAMERAS, Columns
+from ..columns import VIEWS, Columns
 from ..images import MAX_BYTES, decode
 from ..jpeg import Size
 from ..sets import DataError, Labelled, Names, image_checksums
@@ -175,35 +175,38 @@ def _scan(path: Path) -> Index:
         images = "images that its .idx lists" if idx.exists() else "images"
         raise UserError(f"{path} holds no {images}: check the path")
     classes, numbers = np.unique(raw_labels[wanted], return_inverse=True)
-    known_names, cameras, originals = _read_side_files(path, raw_labels[is_image])
+    known_names, columns, originals = _read_side_files(path, raw_labels[is_image])
     names = Names.pack(known_names[label] if known_names else str(label) for label in classes.tolist())
-    cameras = cameras.rows(wanted[is_image])
+    columns = columns.rows(wanted[is_image])
     checksums = np.frombuffer(content, np.int64)[wanted] if originals is None else originals[wanted[is_image]]
     watched = Names.pack(map(os.path.abspath, [path, idx, *side_files(path)]))
     numbers, no_paths = numbers.astype(np.int32), np.zeros(0, np.uint8)
-    return Index(offsets[wanted], no_paths, numbers, names, watched, Names.pack(notes), cameras, checksums=checksums)
+    return Index(offsets[wanted], no_paths, numbers, names, watched, Names.pack(notes), columns, checksums=checksums)
 
 
 def side_files(rec: Path) -> list[Path]:
-    """The manifest, the class names, the cameras and the checksums of the images as they were before packing."""
-    return [manifest_of(rec), *map(rec.with_suffix, (".classes.jsonl", ".cameras.int32", ".checksums.int64"))]
+    """The manifest, the class names, the checksums of the images before packing, their cameras and sightings."""
+    endings = ".classes.jsonl", ".checksums.int64", *(f".{title}.int32" for title in VIEWS)
+    return [manifest_of(rec), *map(rec.with_suffix, endings)]
 
 
 def write_side_files(rec: Path, data: Labelled, rec_bytes: int) -> None:
-    manifest, classes, cameras, checksums = side_files(rec)
-    facts = {"format": FORMAT, "bytes": rec_bytes, "classes": len(data.class_names), "cameras": data.num_cameras}
-    names = {"camera_names": data.columns.names.get(CAMERAS, []), "sets": list(data.set_names)}
+    manifest, classes, checksums, *views = side_files(rec)
+    facts = {"format": FORMAT, "bytes": rec_bytes, "classes": len(data.class_names), "sets": list(data.set_names)}
     facts |= {"checksums": True, "numbers_itself": data.numbers_itself}
-    write_durably(manifest, [json.dumps(facts | names).encode() + b"\n"])
+    for (title, word), file in zip(VIEWS.items(), views, strict=True):
+        names = data.columns.names.get(title, [])
+        facts |= {title: len(names), f"{word}_names": names}
+        if names:
+            write_durably(file, [data.columns[title].astype("<i4").tobytes()])
+    write_durably(manifest, [json.dumps(facts).encode() + b"\n"])
     write_durably(checksums, [image_checksums(data.images).astype("<i8").tobytes()])
     write_durably(classes, (json.dumps(name).encode() + b"\n" for name in data.class_names))
-    if data.cameras is not None:
-        write_durably(cameras, [data.cameras.astype("<i4").tobytes()])
 
 
 def _read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names | None, Columns, np.ndarray | None]:
-    """Each label's name, and each image's camera and checksum. `labels` are those of all the images in `rec`."""
-    manifest, classes, cameras, checksums = side_files(rec)
+    """Each label's name, and each image's columns and checksum. `labels` are those of all the images in `rec`."""
+    manifest, classes, checksums, *views = side_files(rec)
     if not manifest.exists() and not classes.exists():
         return None, Columns(), None
     try:
@@ -215,9 +218,10 @@ def _read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names | None, Colum
             raise ValueError(f"they describe a file of {facts['bytes']:,} bytes")
         with open(classes, "rb") as lines:
             names = Names.pack(map(json.loads, lines))
-        numbers = np.frombuffer(cameras.read_bytes(), "<i4") if facts["cameras"] else None
+        files = {title: file for title, file in zip(VIEWS, views, strict=True) if facts.get(title)}
+        numbers = {title: np.frombuffer(file.read_bytes(), "<i4") for title, file in files.items()}
         originals = np.frombuffer(checksums.read_bytes(), "<i8") if facts.get("checksums") else None
-        lengths = {len(each) for each in (labels, numbers, originals) if each is not None}
+        lengths = {len(each) for each in (labels, *numbers.values(), originals) if each is not None}
         if not labels.max() < len(names) == facts["classes"] or len(lengths) > 1:
             raise ValueError("they have too few or too many entries")
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -226,5 +230,5 @@ def _read_side_files(rec: Path, labels: np.ndarray) -> tuple[Names | None, Colum
             "or delete those two to train without the class names"
         ) from None
     # Where only their numbers were packed, the cameras must not pass for others that are called 1, 2 and so on.
-    camera_names = facts.get("camera_names") or [f"packed as {number}" for number in range(facts["cameras"])]
-    return names, Columns() if numbers is None else Columns({CAMERAS: numbers}, {CAMERAS: camera_names}), originals
+    texts = {t: facts.get(f"{VIEWS[t]}_names") or [f"packed as {n}" for n in range(facts[t])] for t in numbers}
+    return names, Columns(numbers, texts), originals

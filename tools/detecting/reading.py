@@ -8,16 +8,17 @@ from typing import Literal
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from data import DamagedImages, DataError, Images, Workers
 from data.alignment import cut
 from data.formats.ijb import AlignedFaces
-from data.images import RESAMPLING, scale_of
+from data.images import RESAMPLING, load_for_resizing, scale_of
 from data.jpeg import Size
 from data.loader import pass_over
-from data.shaping import box_of, photo_of
+from data.shaping import box_of, face_of, photo_of
 from utils.errors import UserError
 from utils.evaluation.pictures import evenly_spaced
 
@@ -53,6 +54,9 @@ class _Cutter(Dataset):
             return index, str(error)
 
     def _cut(self, index: int) -> _Cut:
+        if (known := face_of(self.images, index)) is not None:  # a table has its landmarks
+            face = np.r_[box_of(self.images, index), known.flatten(), 1]
+            return _Cut(index, face[None], [self._resized(load_for_resizing(self.images, index, self.size))], "")
         photo = photo_of(self.images, index)
         frame = np.array(box_of(self.images, index)) * scale_of(photo)
         faces, doubt = by_prominence(find_faces(photo, self.detector), frame if len(frame) else np.r_[0, 0, photo.size])
@@ -63,9 +67,11 @@ class _Cutter(Dataset):
         crops = [cut(photo, face[4:14], max(self.size)) for face in faces]
         if self.wanted == "any" and doubt == NO_FACE:
             crops = [self.images.load(index)]
-        pixels = [np.asarray(crop.resize(self.size[::-1], RESAMPLING).convert("RGB")) for crop in crops]
         faces[:, :14] /= scale_of(photo)
-        return _Cut(index, faces, pixels, doubt)
+        return _Cut(index, faces, list(map(self._resized, crops)), doubt)
+
+    def _resized(self, crop: Image.Image) -> np.ndarray:
+        return np.asarray(crop.resize(self.size[::-1], RESAMPLING).convert("RGB"))
 
 
 @dataclass

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from data import DamagedImages, Identities, Labelled
 from data.identities import compare, groups_of, loosely, own_names
 from data.reading import READING
-from data.sets import Names
+from data.sets import Column, Names
 from tools.loading.model import Model
 from tools.loading.run import held_out_set
 from tools.search import ClassSearch
@@ -90,11 +91,10 @@ class Calibration:
         if choice.source == OWN:
             count = min(len(indices), max(MOST_OWN, 100 * needed))
             indices = indices[np.linspace(0, len(indices) - 1, count).round().astype(int)]
-            own = torch.from_numpy(gallery.labels[indices])
-            cosines, classes = search.nearest_others(torch.from_numpy(rows.vectors[indices]), own, k=1)
-        else:
-            assert isinstance(self.strangers, Rows)
-            cosines, classes = search.nearest(torch.from_numpy(self.strangers.vectors[indices]), k=1)
+        strangers = rows if choice.source == OWN else self.strangers
+        assert isinstance(strangers, Rows)
+        own = gallery.labels[indices] if choice.source == OWN else np.full(len(indices), -1)
+        cosines, classes = self._nearest(strangers.chosen(indices), own, rows, gallery.labels, search)
 
         sample, identities = f"{len(indices):,} images of {choice.source}", len(np.unique(choice.data.labels[indices]))
         if len(indices) < FEW * needed or identities < FEW:
@@ -108,7 +108,7 @@ class Calibration:
             f"the nearest stranger is {choice.data.images.name(int(indices[first]))}, with a cosine of "
             f"{float(cosines[first]):.4f} to {gallery.class_names[int(classes[first])]!r}"
         )
-        if doubt := _why_too_high(threshold, rows.vectors, gallery.labels):
+        if doubt := _why_too_high(threshold, rows, gallery.labels):
             cause = "either the model is weak here, or some strangers are enrolled under other names"
             warn(f"{doubt}, so {cause}; {nearest}; if that is one identity, pass --strangers without it")
         passes = (cosines[:, 0] > threshold).numpy()
@@ -141,6 +141,25 @@ class Calibration:
             f"--fpir {self.fpir:g} needs at least {needed:,} images of strangers, but {', and '.join(shortfalls)}: "
             f"pass that many as --strangers, {higher}or set --threshold by hand{hint}"
         )
+
+    def _nearest(
+        self, strangers: Rows, own: np.ndarray, rows: Rows, labels: np.ndarray, search: ClassSearch
+    ) -> tuple[Tensor, Tensor]:
+        """Each stranger's best cosine [n, 1] and class, outside its `own` class [n] and its own sighting."""
+        vectors = torch.from_numpy(strangers.vectors)
+        if any(set(strangers.sightings).intersection(rows.sightings)):
+            sightings = Column(name or None for name in (*rows.sightings, *strangers.sightings)).numbered()[0]
+            ours, theirs = np.split(sightings.astype(np.int64), [len(rows)])
+            identities = np.bincount(np.unique((ours << 32 | labels)[ours >= 0]) >> 32)
+            if 2 * identities.max() <= labels.max() + 1:
+                keys = np.c_[own, np.where(theirs < 0, -2, theirs)], np.c_[labels, ours]
+                by_image = ClassSearch(torch.from_numpy(rows.vectors), self.model.devices)
+                cosines, nearest = by_image.nearest_apart(vectors, *map(torch.from_numpy, keys))
+                return cosines.clamp(min=-1), torch.from_numpy(labels)[nearest]
+            note(
+                "a sighting shows most identities, as if each counted its own, so the threshold takes none into account"
+            )
+        return search.nearest_others(vectors, torch.from_numpy(own), k=1)
 
     def _strangers(self) -> Labelled | str:
         """The given or held-out ones, or a phrase for why there are none."""
@@ -222,14 +241,17 @@ def likely_range(passes: np.ndarray, identities: np.ndarray) -> tuple[float, flo
     return float(np.quantile(named / total, 0.05)), float(np.quantile((named + missed) / total, 0.95))
 
 
-def _why_too_high(threshold: float, vectors: np.ndarray, labels: np.ndarray) -> str:
+def _why_too_high(threshold: float, rows: Rows, labels: np.ndarray) -> str:
     """A phrase for why the threshold seems too high, or "". One image of each identity serves as a query."""
     if threshold >= 1:
         return "the threshold is 1, which no query passes"
     counts = np.bincount(labels)
     several, ends = np.flatnonzero(counts > 1), counts.cumsum()
-    own_rows = (vectors[ends[each] - counts[each] : ends[each]] for each in several[:: 1 + len(several) // 2000])
-    are_named = [(rows[1:] @ rows[0]).max() > threshold for rows in own_rows]
+    are_named = []
+    for each in several[:: 1 + len(several) // 2000]:
+        first, others = ends[each] - counts[each], np.arange(ends[each] - counts[each] + 1, ends[each])
+        if len(others := others[rows.sightings[others] != (rows.sightings[first] or None)]):
+            are_named.append((rows.vectors[others] @ rows.vectors[first]).max() > threshold)
     if not are_named or np.mean(are_named) >= 1 / 3:
         return ""
     return f"only {np.mean(are_named):.0%} of the enrolled identities pass the threshold with one of their own images"

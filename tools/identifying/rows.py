@@ -9,13 +9,14 @@ from PIL import Image
 
 from data import DataError, Images, Labelled, image_checksums
 from data.boxes import CroppedImages
+from data.columns import SIGHTINGS
 from data.formats.recordio import Records
 from data.images import GivenImages, ImageFiles
 from data.sets import Names, number_classes
 from data.shaping import innermost
 from tools.loading.model import Embeddings
 
-_TEXTS = ("names", "files")
+_TEXTS = ("names", "files", "sightings")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Rows:
     files: np.ndarray  # [N] of str: absolute paths, and empty for an image that had no file
     offsets: np.ndarray  # [N] of a record in its file, and -1 for a whole file
     boxes: np.ndarray  # [N, 4], and zeros for a whole photo
+    sightings: np.ndarray  # [N] of str, and empty where the set names none
 
     @classmethod
     def of(cls, found: Embeddings, data: Labelled) -> "Rows":
@@ -36,17 +38,19 @@ class Rows:
         for row, index in enumerate(indices.tolist()):
             files[row], offsets[row] = _place_of(data.images, index)
         names = np.array(list(map(str, data.class_names)), object)[data.labels[indices]]
-        return cls(found.embeddings, names, image_checksums(data.images)[indices], files, offsets, found.boxes)
+        sightings = np.array([data.columns.name_at(SIGHTINGS, index) or "" for index in indices.tolist()], object)
+        content = image_checksums(data.images)[indices]
+        return cls(found.embeddings, names, content, files, offsets, found.boxes, sightings)
 
     @classmethod
     def none(cls, feature_dim: int) -> "Rows":
-        texts, numbers = np.zeros(0, object), np.zeros(0, np.int64)
-        return cls(np.zeros((0, feature_dim), np.float32), texts, numbers, texts, numbers, np.zeros((0, 4), np.int32))
+        texts, numbers, boxes = np.zeros(0, object), np.zeros(0, np.int64), np.zeros((0, 4), np.int32)
+        return cls(np.zeros((0, feature_dim), np.float32), texts, numbers, texts, numbers, boxes, texts)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray], prefix: str) -> "Rows":
-        columns = {}
-        for name in (each.name for each in fields(cls)):
+        columns = {"sightings": np.full(len(arrays[prefix + "content"]), "", object)}  # format 1 has none
+        for name in (each.name for each in fields(cls) if each.name not in columns or prefix + each.name in arrays):
             columns[name] = arrays[prefix + name]
             if name in _TEXTS:
                 columns[name] = np.array(list(Names(columns[name], arrays[f"{prefix}{name}_starts"])), object)

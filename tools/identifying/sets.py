@@ -14,7 +14,7 @@ from data.formats.description import Description, Lines, describe
 from data.formats.file_names import look_into, parse_name
 from data.formats.folders import folder_label
 from data.formats.ijb import is_ijb
-from data.formats.recognize import finish_reading, is_recordio, open_images, open_training_set
+from data.formats.recognize import finish_reading, is_recordio, named_sightings, open_images, open_training_set
 from data.formats.reid import read_training_part, reid_layout
 from data.formats.tables.cells import JUNK
 from data.formats.tables.labelled import read_table_to_search
@@ -71,7 +71,7 @@ def open_queries(paths: list[Path]) -> tuple[Images, Columns]:
             found = read_training_part(place, layout[1], description)
         else:
             found = _all_images(paths[0], "the queries", class_depth=1)
-        return found.images, found.columns
+        return found.images, named_sightings(found.images, description) | found.columns
     for path in paths:
         if describe(path).path.is_dir() or not is_image_name(path.name):
             raise UserError(f"{path} is no image: name either image files, or one folder or table")

@@ -36,6 +36,7 @@ class Sample:
     camera: str | None = None
     checksum: int = 0  # of the original, if `encoded` is a crop or was packed before
     is_crop: bool = False  # whether it was cropped to a description's box
+    sighting: str | None = None
 
 
 @dataclass

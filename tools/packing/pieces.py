@@ -17,7 +17,7 @@ from data import DamagedImages, DataError, Labelled
 from data.alignment import align, cut
 from data.boxes import CroppedImages
 from data.checksums import checksum
-from data.columns import CAMERAS
+from data.columns import CAMERAS, SIGHTINGS, VIEWS
 from data.formats.recordio import MAX_IMAGE_BYTES, Records
 from data.images import ImageFiles, as_png, decode
 from data.joining import with_one_spelling
@@ -43,6 +43,7 @@ class Piece:
 
     labels: Column = field(default_factory=Column)
     cameras: Column = field(default_factory=Column)
+    sightings: Column = field(default_factory=Column)
     sizes: Counter[tuple[int, int]] = field(default_factory=Counter)  # height and width
     left_out: list[str] = field(default_factory=list)
     unclear: list[str] = field(default_factory=list)  # sound photos that show no face, or no clear subject
@@ -98,7 +99,8 @@ class PieceMaker(Dataset):
         path = os.path.abspath(name) if isinstance(images, ImageFiles) else ""
         known = int(images.content[inner]) if isinstance(images, Records) else known  # a packed set may be packed again
         label, is_crop = str(self.data.labels[index]), isinstance(images, CroppedImages)
-        return Sample(name, path, encoded, label, self.data.camera_name(index), known, is_crop)
+        camera, sighting = (self.data.columns.name_at(title, index) for title in VIEWS)
+        return Sample(name, path, encoded, label, camera, known, is_crop, sighting)
 
     def _add(self, sample: Sample, piece: Piece) -> bytes | None:
         """Checks and aligns an image, notes it in `piece`, and gives the bytes for its record."""
@@ -120,6 +122,7 @@ class PieceMaker(Dataset):
             raise DataError(f"{sample.name} is too large for a record")
         piece.labels.extend([sample.label])
         piece.cameras.extend([sample.camera])
+        piece.sightings.extend([sample.sighting])
         piece.checksums.append(sample.checksum or checksum(sample.encoded))
         piece.sizes[image.height, image.width] += 1
         piece.encoded_anew += sample.is_crop or encoded is not sample.encoded
@@ -150,7 +153,7 @@ class Tally:
 
     def __init__(self, source: Source, max_damaged: float, log: TextIO) -> None:
         self._source, self._log = source, log
-        self._labels, self._cameras, self._checksums = Column(), Column(), array("q")
+        self._labels, self._cameras, self._sightings, self._checksums = Column(), Column(), Column(), array("q")
         self._strays, self._a_stray = 0, ""
         self.sizes: Counter[tuple[int, int]] = Counter()
         self.left_out = DamagedImages("packed", max_damaged, _MOST_NAMED)
@@ -163,6 +166,7 @@ class Tally:
     def add(self, piece: Piece) -> None:
         self._labels.extend(piece.labels)
         self._cameras.extend(piece.cameras)
+        self._sightings.extend(piece.sightings)
         self._checksums.extend(piece.checksums)
         self.sizes.update(piece.sizes)
         self.encoded_anew += piece.encoded_anew
@@ -177,7 +181,7 @@ class Tally:
             self.left_out.require_few(self.seen, round_up=False)
 
     def finish(self) -> Labelled:
-        """The labels, names and cameras of all the pieces, as a set whose `images` have only checksums."""
+        """The labels, names and columns of all the pieces, as a set whose `images` have only checksums."""
         path, known = self._source.path, self._source.class_names
         if self._strays:
             note(f"{path}: passed over {self._strays:,} hidden, stray or non-image files, such as {self._a_stray}")
@@ -194,6 +198,8 @@ class Tally:
                 note(f"{path}: {len(absent):,} classes have no image and are dropped, such as {known[absent[0]]!r}")
             names = Names.pack(str(known[index]) for index in present)
         images = Records("", np.zeros(0, np.int64), np.frombuffer(self._checksums, np.int64))
-        data = Labelled(images, labels, names, self._cameras.titled(CAMERAS), str(path))
+        data = Labelled(
+            images, labels, names, self._cameras.titled(CAMERAS) | self._sightings.titled(SIGHTINGS), str(path)
+        )
         set_names = self._source.data.set_names if self._source.data else ()
         return with_one_spelling(replace(data, set_names=set_names, numbers_itself=self._source.numbers_itself), path)

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from data import Labelled, has_query_and_gallery, open_training_set
-from data.columns import CAMERAS
+from data.columns import VIEWS
 from data.formats.archives import PARQUET, ZIP, ending_of, find_archives, kind_of
 from data.formats.file_names import QUERY, TEST, VALIDATION
 from data.joining import namesakes_in
@@ -92,7 +92,7 @@ def _open_trainable(path: Path, class_depth: int) -> Source:
     data = open_training_set(path, class_depth)
     if has_query_and_gallery(path):
         note(f"{path}: only the training part is packed; to validate as before, train with --val_path {path}")
-    if others := [title for title in data.columns if title != CAMERAS]:
+    if others := [title for title in data.columns if title not in VIEWS]:
         note(f"{path}: a packed set has no place for the columns {', '.join(others)}, which are left out")
     indices = range(len(data.images))
     jobs = (indices[start : start + JOB_IMAGES] for start in indices[::JOB_IMAGES])

@@ -63,7 +63,8 @@ def _gallery_rows(result: Result, data: Labelled | QueryGallery) -> list[list[tu
     first_in_gallery, rows = len(result.features) - len(gallery.features), []
     for query in evenly_spaced(len(queries.features), 8):
         right = gallery.identities == queries.identities[query]
-        counts = (gallery.identities >= 0) & ~(right & (gallery.cameras == queries.cameras[query]))
+        is_apart = queries.rows(slice(query, query + 1), right.device).in_another_view(gallery)[0]
+        counts = (gallery.identities >= 0) & (~right | is_apart)
         similarity = (gallery.features @ queries.features[query]).masked_fill(~counts, -torch.inf)
         nearest = similarity.topk(min(8, int(counts.sum()))).indices.tolist()
         rows.append([(query, QUERY), *((first_in_gallery + i, RIGHT if right[i] else WRONG) for i in nearest)])

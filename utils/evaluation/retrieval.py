@@ -28,9 +28,15 @@ class Embedded(NamedTuple):
     features: Tensor  # [N, D] of unit length
     identities: Tensor  # [N]; -1 is junk
     cameras: Tensor  # [N]
+    sightings: Tensor | None = None  # [N]
 
     def rows(self, index: Tensor | slice, device: torch.device) -> "Embedded":
-        return Embedded(*(move(field[index], device) for field in self))
+        return Embedded(*(move(field[index], device) for field in self if field is not None))
+
+    def in_another_view(self, others: "Embedded") -> Tensor:
+        """[N, M] whether two images differ in their camera and their sighting. Only then does a match count."""
+        apart = self.cameras[:, None] != others.cameras
+        return apart if self.sightings is None else apart & (self.sightings[:, None] != others.sightings)
 
 
 class Retrieved(NamedTuple):
@@ -47,7 +53,7 @@ def retrieve(
     devices: Sequence[torch.device],
     distances: Callable[[Tensor], Tensor] | None = None,
 ) -> Retrieved:
-    """Scores the queries. Gallery images with both a query's identity and its camera don't count.
+    """Scores the queries. Gallery images with a query's identity and its camera or sighting don't count.
 
     `distances` maps indices of queries to [q, G] on the host, to rank by those and not by the cosines.
     """
@@ -62,7 +68,8 @@ def retrieve(
     nearest_match, nearest_other = -scores[:, 4:].T
     scores = scores[scores[:, 0].isfinite(), :4]
     if not len(scores):
-        raise UserError("no query has a match: an identity needs a second image, from another camera if there are any")
+        cause = "an identity needs a second image, from another camera and sighting if there are any"
+        raise UserError(f"no query has a match: {cause}")
     first_rank, *means = scores.T
     cmc = {f"rank{k}": float((first_rank <= k).double().mean()) for k in (1, 5, 10)}
     averages = {
@@ -104,7 +111,7 @@ def _score_block(queries: Embedded, gallery: Embedded, same_identity: Tensor, gi
     nowhere = torch.full([len(queries.features)], torch.inf, device=device)
     candidates = [nowhere[:, None]]  # so that there is a column even if no query has a match
     for part, to_part in map(distances_to, same_identity.split(step)):
-        is_match = (queries.identities[:, None] == part.identities) & (queries.cameras[:, None] != part.cameras)
+        is_match = (queries.identities[:, None] == part.identities) & queries.in_another_view(part)
         candidates.append(torch.where(is_match, to_part, torch.inf))
     most_matches = max(gallery.identities[same_identity].unique(return_counts=True)[1].tolist(), default=1)
     distances = torch.cat(candidates, 1).topk(most_matches, largest=False).values  # [q, M], nearest first

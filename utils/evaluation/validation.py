@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from data import Labelled, Pairs, QueryGallery, Templates, ValidationSet, Workers
+from data.columns import SIGHTINGS, VIEWS
+from data.sets import sightings_in
 from models import MovingAverage, Replicas
 from utils.devices import tf32
 from utils.errors import UserError
@@ -106,8 +108,8 @@ def validate_during_training(
 
 def _checksum(data: ValidationSet, pixels: int) -> str:
     answers = [array for array in vars(data).values() if isinstance(array, np.ndarray)]
-    if isinstance(data, Labelled) and data.cameras is not None:
-        answers.append(data.cameras)
+    titles = VIEWS if isinstance(data, Labelled) else [SIGHTINGS]  # a QueryGallery's cameras are among its arrays
+    answers += [data.columns[title] for title in titles if title in data.columns]
     return f"{pixels:08x}{zlib.crc32(b''.join(array.tobytes() for array in answers)):08x}"
 
 
@@ -126,6 +128,7 @@ def score(
         protocol = "each image against all others" + ("" if data.ranking_cameras() is None else ", across cameras")
     else:
         protocol = "query against gallery, " + ("across cameras" if data.uses_cameras else "cameras ignored")
+    protocol += ", across sightings" * (SIGHTINGS in data.columns)
     queries, gallery = queries_and_gallery(data, features)
     with tf32(False):  # its three digits would reorder near neighbours
         plain = retrieve(queries, gallery, devices)
@@ -143,11 +146,11 @@ def score(
 
 
 def queries_and_gallery(data: Labelled | QueryGallery, features: Tensor) -> tuple[Embedded, Embedded]:
-    if isinstance(data, Labelled):  # with a camera of its own, an image is no match for itself
-        everything = Embedded(features, torch.from_numpy(data.labels), torch.arange(len(features)))
-        if (cameras := data.ranking_cameras()) is not None:
-            everything = everything._replace(cameras=torch.from_numpy(cameras))
+    cameras = data.ranking_cameras() if isinstance(data, Labelled) else data.cameras
+    cameras = np.arange(len(features)) if cameras is None else cameras  # so that an image is no match for itself
+    arrays = data.labels, cameras, sightings_in(data.columns)
+    everything = Embedded(features, *(torch.from_numpy(array) for array in arrays if array is not None))
+    if isinstance(data, Labelled):
         return everything, everything
-    everything = Embedded(features, torch.from_numpy(data.identities), torch.from_numpy(data.cameras))
     split = data.num_queries
     return everything.rows(slice(split), features.device), everything.rows(slice(split, None), features.device)

@@ -102,7 +102,7 @@ def verify(first: Tensor, second: Tensor, same: Tensor) -> tuple[Scores, Roc]:
 def roc_of_all_pairs(queries: Embedded, gallery: Embedded, devices: Sequence[torch.device]) -> Roc:
     """The ROC of every query with every gallery image, from a histogram of their cosines.
 
-    Junk does not count, nor does one identity in one camera. If `queries is gallery`, each pair counts once.
+    Junk does not count, nor does one identity in one camera or sighting. If `queries is gallery`, a pair counts once.
     """
     counts = {device: torch.zeros(2 * BINS + 1, dtype=torch.long, device=device) for device in devices}
     corners = product(range(0, len(queries.features), SIDE), range(0, len(gallery.features), SIDE))
@@ -112,7 +112,7 @@ def roc_of_all_pairs(queries: Embedded, gallery: Embedded, devices: Sequence[tor
         bins = (left.features @ right.features.T).add_(1).mul_(BINS / 2).clamp_(0, BINS - 1).long()  # [SIDE, SIDE]
         same = left.identities[:, None] == right.identities
         counted = (left.identities[:, None] >= 0) & (right.identities >= 0)
-        counted &= ~(same & (left.cameras[:, None] == right.cameras))
+        counted &= ~same | left.in_another_view(right)
         if queries is gallery and row == column:
             counted.triu_(1)
         places = bins.add_(same, alpha=BINS).masked_fill_(~counted, 2 * BINS).flatten()

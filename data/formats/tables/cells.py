@@ -8,10 +8,13 @@ import numpy as np
 from utils.errors import UserError
 
 from ...columns import CAMERAS, Columns, plain_camera
+from ...reading import READING
 from ...sets import Column, Names
 
 JUNK = frozenset({"", "-1", "-1.0", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "<NA>", "null", "NULL", "None"})
 JUNK |= {"#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!"}  # a spreadsheet's errors
+# A spreadsheet would run the first kind of name, and a table passes over the second. We put an apostrophe before both.
+NEEDS_APOSTROPHE = re.compile(rf"^'*(\s*[=+@-]|({'|'.join(sorted(JUNK - {''})).replace('?', '[?]')})$)")
 YES, NO = ("true", "yes"), ("false", "no")
 SAME = ("same", "match", "genuine", "positive")
 DIFFERENT = ("different", "diff", "mismatch", "impostor", "imposter", "negative")
@@ -48,7 +51,17 @@ def classes_of(labels: Column, source: object, notes: list[str]) -> tuple[np.nda
     if rounded := next(filter(_ROUNDED.fullmatch, names), None):
         notes.append(f"{source}: a spreadsheet has rounded labels such as {rounded}, which may merge identities")
     del names  # a million of them are megabytes
+    if not READING.get().lenient:
+        respelt |= {name: without_apostrophe(respelt.get(name, name)) for name in labels.distinct() if name[:1] == "'"}
     return labels.numbered(respelt)
+
+
+def with_apostrophe(name: str) -> str:
+    return f"'{name}" if NEEDS_APOSTROPHE.match(name) else name
+
+
+def without_apostrophe(cell: str) -> str:
+    return cell.removeprefix("'") if NEEDS_APOSTROPHE.match(cell) else cell
 
 
 def cameras_of(cameras: Column) -> Columns:

@@ -8,13 +8,29 @@ from typing import Literal
 from utils.errors import UserError
 
 from ...images import is_image_name
+from ...reading import READING
 from ...sets import Names
 from ..description import FOLDER, OWN_TABLE, Description, Lines
 from ..file_names import GALLERY, PARTS, QUERY, TEST, TRAINING, VALIDATION, names_a_part, pattern_for
 from .cells import JUNK, is_number, numbers_in, to_flag, to_number
 from .locate import folders_holding, image_folder
 from .table import Table
-from .titles import BOXES, CAMERAS, FLAGS, GALLERY_LABELS, HARMLESS, IMAGES, LABELS, MARKS, SCOPES, SPLITS, is_listed
+from .titles import (
+    BOX,
+    BOXES,
+    CAMERAS,
+    FLAGS,
+    GALLERY_LABELS,
+    HARMLESS,
+    IMAGES,
+    LABELS,
+    LANDMARKS,
+    MARKS,
+    SCOPES,
+    SIGHTINGS,
+    SPLITS,
+    is_listed,
+)
 
 Purpose = Literal["training", "validation", "embedding", "the gallery", "the queries", "the strangers"]
 NAMED = ("training", "validation", "the gallery")  # the purposes for which every image needs a label
@@ -33,6 +49,8 @@ class Roles:
     images: list[int]  # two in a list of pairs, and none with a template
     label: int | None  # or the flag of a pair; None if the paths give the identity
     camera: int | None
+    sighting: int | None
+    landmarks: int | None
     parts: list[Where]  # the rows that count; or the queries, and then the gallery
     scopes: list[int]  # such as the species, within which the labels may be numbered
 
@@ -61,8 +79,13 @@ def find_columns(table: Table, images: list[int], purpose: Purpose) -> Roles:
     label, named, box = _described_label(table), set(map(table.find, description.named_columns())), _box(table)
     free = [i for i in range(table.width) if i not in (*images, label) and (table.titles[i] or any(table.column(i)))]
     cameras = [table.find(description.camera)] if description.camera else _titled(table, free, CAMERAS)
+    sightings = [table.find(description.sighting)] if description.sighting else _titled(table, free, SIGHTINGS)
+    landmarks = _titled(table, free, [LANDMARKS]) if description.box in (None, {"xyxy": BOX}) else []
+    if READING.get().lenient:
+        sightings = landmarks = []
     marks = _titled(table, free, MARKS["query"] + MARKS["gallery"])
-    rest = [i for i in free if i not in (*cameras, *marks, *box.values()) and table.titles[i] not in CAMERAS]
+    taken = *cameras, *sightings, *marks, *box.values()
+    rest = [i for i in free if i not in taken and table.titles[i] not in (*CAMERAS, *SIGHTINGS, LANDMARKS)]
     parts = [_where(table, description.where)]
 
     if description.box is None and (sides := box or _box_by_numbers(table, [i for i in rest if i not in named])):
@@ -76,9 +99,9 @@ def find_columns(table: Table, images: list[int], purpose: Purpose) -> Roles:
     elif not (description.label or description.names_identity):
         label = _label(table, images, rest, named, doubts, GALLERY_LABELS if purpose == "the gallery" else LABELS)
     if purpose in _WORDS:
-        if len(cameras) > 1:
-            offered = table.key(cameras[0]), _examples(table, cameras)
-            doubts["several columns could be the camera"] = {"camera": offered}
+        for key, found in (("camera", cameras), ("sighting", sightings)):
+            if len(found) > 1:
+                doubts[f"several columns could be the {key}"] = {key: (table.key(found[0]), _examples(table, found))}
         if description.query is None and not named.issuperset(marks):
             doubts["it marks queries or a gallery"] = {part: _marked(table, marks, part) for part in MARKS}
         parts = _parts(table, [i for i in rest if _is_split(table, i)], purpose, doubts)
@@ -92,7 +115,8 @@ def find_columns(table: Table, images: list[int], purpose: Purpose) -> Roles:
     if doubts:
         lines = {key: line for each in reversed(doubts.values()) for key, line in each.items()}
         raise description.incomplete(", and ".join(doubts), lines)
-    return Roles(images, label, cameras[0] if len(cameras) == 1 else None, parts, _titled(table, free, SCOPES))
+    camera, sighting, points = (each[0] if len(each) == 1 else None for each in (cameras, sightings, landmarks))
+    return Roles(images, label, camera, sighting, points, parts, _titled(table, free, SCOPES))
 
 
 def closed_set_lines(description: Description) -> Lines:

@@ -10,7 +10,7 @@ import numpy as np
 from utils.errors import UserError
 
 from ...boxes import CroppedImages
-from ...columns import Columns
+from ...columns import SIGHTINGS, Columns
 from ...identities import first_equal, loosely
 from ...images import ImageFiles
 from ...reading import READING, are_the_same
@@ -23,7 +23,7 @@ from ..query_gallery import query_and_gallery
 from .cells import JUNK, cameras_of, classes_of, column_of
 from .columns import NAMED, Purpose, find_columns, image_columns, label_from_paths, require_one_part
 from .pairs import read_pairs
-from .rows import ImagePaths, boxes_of, chosen_rows
+from .rows import ImagePaths, boxes_of, chosen_rows, landmarks_of
 from .table import Table
 from .titles import BOX, SCOPES
 
@@ -80,7 +80,7 @@ def _scan(table: Table, purpose: Purpose) -> Index:
     description, image_paths, image = table.description, ImagePaths(table), next(iter(columns.images), None)
     pattern, kept = description.name_pattern, {key: Column() for key in description.columns}
     text, lengths, labels, cameras = bytearray(), array("q", [0]), Column(), Column()
-    boxes, ends = [np.zeros((0, 4), np.int32)], list[int]()
+    boxes, landmarks, sightings, ends = [np.zeros((0, 4), np.int32)], [], Column(), list[int]()
     by_name = names_camera = False
     is_strict = purpose in NAMED and not READING.get().lenient
     scopes = {column: Column() for column in columns.scopes if is_strict}
@@ -103,8 +103,12 @@ def _scan(table: Table, purpose: Purpose) -> Index:
                 cameras.extend(cells[columns.camera])
             elif names_camera:
                 cameras.extend(parse_name(path, pattern)[1] or "" for path in paths)
-            if description.box:
+            if columns.sighting is not None:
+                sightings.extend(None if cell in JUNK else cell for cell in cells[columns.sighting])
+            if description.box or columns.landmarks is not None:
                 boxes.append(boxes_of(table, chunk))
+            if columns.landmarks is not None:
+                landmarks.append(landmarks_of(table, chunk, columns.landmarks, boxes[-1]))
             for key, column in kept.items():
                 column.extend(cells[table.find(key)])
             for scope, column in scopes.items():
@@ -125,7 +129,7 @@ def _scan(table: Table, purpose: Purpose) -> Index:
     root = os.path.abspath(image_paths.root)
     watched = [os.path.abspath(table.path), *(os.path.join(root, path) for path in image_paths.watched)]
     watched += [] if image_paths.root == table.path.parent else [root]  # beside a table, runs come and go
-    set_columns = cameras_of(cameras)
+    set_columns = cameras_of(cameras) | sightings.titled(SIGHTINGS)
     for key, column in kept.items():
         set_columns = set_columns | column_of(str(key), column, table.separator, table.path, table.notes)
     listed = Names(np.frombuffer(text, np.uint8), np.cumsum(starts, out=starts))
@@ -144,7 +148,8 @@ def _scan(table: Table, purpose: Purpose) -> Index:
         columns=set_columns,
         root=root,
         source=f"{source} of {table.path.name}",
-        boxes=all_boxes if description.box else None,
+        boxes=all_boxes if len(all_boxes) else None,
+        landmarks=np.concatenate(landmarks) if landmarks else None,
         num_queries=ends[0] if len(ends) > 1 else 0,
         has_camera_column=columns.camera is not None,
         set_names=set_names,

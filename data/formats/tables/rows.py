@@ -117,3 +117,20 @@ def boxes_of(table: Table, chunk: Chunk) -> np.ndarray:
             raise UserError(f"{table.path}, line {chunk[0][row]}: {cause}; mend it{or_else}")
         boxes[row] = np.floor(np.array([x1, y1, x2, y2]) + 0.5)
     return boxes
+
+
+def landmarks_of(table: Table, chunk: Chunk, column: int, boxes: np.ndarray) -> np.ndarray:
+    """float32 [n, 5, 2], and NaN for an empty cell. Where `boxes` [n, 4] has none for a face, it gets one."""
+    landmarks = np.full((len(boxes), 5, 2), np.nan, np.float32)
+    for row, cell in enumerate(chunk[1][column]):
+        if cell in JUNK:
+            continue
+        points = np.array([to_number(number, ",") for number in numbers_in(cell)])
+        if len(points) != 10 or not np.abs(points).max() < 1e6 or np.ptp(points[::2]) + np.ptp(points[1::2]) < 4:
+            cause = f"{cell[:80]!r} is not five landmarks in pixels, as [x1, y1, ... x5, y5]"
+            way_out = "mend it, or to use no landmarks, give that column another title"
+            raise UserError(f"{table.path}, line {chunk[0][row]}: {cause}; {way_out}")
+        landmarks[row] = points = points.reshape(5, 2)
+        if not boxes[row].any():
+            boxes[row] = np.tile(points.mean(axis=0), 2) + np.ptp(points, axis=0).max() * np.array([-1, -1, 1, 1])
+    return landmarks

@@ -10,11 +10,12 @@ LABELS = ["label", "identity", "id", "class", "class_id", "pid", "person", "pers
 GALLERY_LABELS = [*LABELS, "name"]  # also of strangers
 FLAGS = ["label", "same", "is_same", "issame", "match", "is_match", "target", "flag", "is_different"]
 CAMERAS = ["camera", "cam", "camera_id", "cam_id", "camid"]
+SIGHTINGS = ["sighting", "sighting_id", "encounter", "encounter_id"]
 SPLITS = ["split", "subset", "partition", "set", "phase", "original_split", "is_train", "is_test", "is_val"]
 HARMLESS = ["image_id", "index", "unnamed_0", "super_class_id", "species", "dataset", "date", "time", "timestamp",
             "orientation", "viewpoint", "keypoints", "segmentation", "cluster_id", "quality", "score", "confidence",
             "width", "height", "fold", "url", "note", "notes", "comment", "comments", "remarks", "description"]
-BOX = "box_xyxy"
+BOX, LANDMARKS = "box_xyxy", "landmarks"
 SCOPES = ["dataset", "species"]  # harmless, unless a label recurs under two of their values
 
 # Columns with these titles need a description. The titles let the refusal offer its lines.
@@ -33,4 +34,4 @@ def plain_title(title: str) -> str:
 
 
 def is_listed(title: str) -> bool:
-    return plain_title(title) in (*IMAGES, *LABELS, *FLAGS, *CAMERAS, *SPLITS, *HARMLESS, BOX)
+    return plain_title(title) in (*IMAGES, *LABELS, *FLAGS, *CAMERAS, *SIGHTINGS, *SPLITS, *HARMLESS, BOX, LANDMARKS)
