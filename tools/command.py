@@ -11,6 +11,7 @@ SCRIPTS = {
     "export": "shardhead.export",
     "prepare": "shardhead.tools.prepare",
     "audit": "shardhead.tools.audit",
+    "cluster": "shardhead.tools.cluster",
     "compare": "shardhead.tools.compare",
 }
 

@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO, BinaryIO
@@ -13,7 +13,7 @@ from data.images import is_image_name
 from utils.checkpoint.trained import exported_facts
 from utils.errors import UserError
 from utils.files import replacing
-from utils.outputs import Inputs, is_one_of, is_same, require_harmless, sources_of
+from utils.outputs import Inputs, is_one_of, is_same, require_harmless, require_output_folder, sources_of
 
 Content = bytes | Callable[[BinaryIO], object]  # or a function that writes it
 Versions = Mapping[Path, list[int] | None]  # the galleries that may be replaced, with `version_of` once they are read
@@ -37,6 +37,15 @@ def write_outputs(contents: Mapping[Path, Content], inputs: Inputs = (), galleri
     except OSError as error:
         cause = f"{' and '.join(map(str, contents))} can't be written ({error.strerror})"
         raise UserError(f"{cause}: make room, or name another place") from None
+
+
+def claim_folder(out: Path, inputs: Inputs, results: Sequence[str], is_ours: bool) -> None:
+    """Makes the folder of --out. Only one that `is_ours` may hold any of the `results` already."""
+    require_output_folder("--out", out, inputs, results, is_ours)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"--out {out} can't be made ({error.strerror}): name another folder") from None
 
 
 def require_output_file(

@@ -40,11 +40,11 @@ class TrainedRun:
         sets = open_training_sets(sources, class_depth or self.options.class_depth)
         return data.join_sets(sets, [Path(path) for path in sources])
 
-    def labels_of(self, dataset: data.Labelled) -> np.ndarray:
-        """[N] each image's class in the run, matched by name, and -1 where the run has no such class."""
+    def labels_of(self, dataset: data.Labelled) -> tuple[np.ndarray, list[str]]:
+        """[N] each image's class, matched by name; and the names, in which those that the run lacks come last."""
         numbers = {name: number for number, name in enumerate(self.names)}
-        classes = np.array([numbers.get(str(name), -1) for name in dataset.class_names])
-        if (classes < 0).all():
+        classes = np.array([numbers.setdefault(str(name), len(numbers)) for name in dataset.class_names])
+        if (classes >= len(self.names)).all():
             way_out = "name the data that it was trained on"
             if len(self.options.data_paths) > 1:
                 way_out = f"name all its sets together, as in --data_path {' '.join(self.options.data_paths)}"
@@ -52,7 +52,7 @@ class TrainedRun:
                 f"--data_path has classes such as {str(dataset.class_names[0])!r}, and the run knows none of them; "
                 f"its own are such as {self.names[0]!r}: {way_out}"
             )
-        return classes[dataset.labels]
+        return classes[dataset.labels], list(numbers)
 
 
 def read_run(path: Path) -> TrainedRun:
@@ -84,8 +84,11 @@ class Features:
 
     rows: np.ndarray  # [M, D] of unit length, in float16, mapped from the disk
     indices: np.ndarray  # [M]
-    labels: np.ndarray  # [M] the run's class numbers, ascending
+    labels: np.ndarray  # [M] ascending
     damaged: dict[Any, str]  # what is wrong with each image that has no row
+
+    def part(self, rows: slice) -> "Features":
+        return Features(self.rows[rows], self.indices[rows], self.labels[rows], self.damaged)
 
     def blocks(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Whole classes at a time: their places, their features [n, D] and their labels [n]."""
@@ -98,8 +101,8 @@ class Features:
 
 
 def compute_features(dataset: data.Labelled, labels: np.ndarray, embedder: Embedder, folder: Path) -> Features:
-    """Embeds the readable images whose label is not -1, into a temporary file in `folder`."""
-    order = np.argsort(labels, kind="stable")[np.count_nonzero(labels < 0) :]
+    """Embeds the readable images into a temporary file in `folder`."""
+    order = np.argsort(labels, kind="stable")
     damaged = data.DamagedImages("audited", most_named=_MOST_NAMED)
     embedded = embedder.batches(dataset.images, dataset.columns, order, damaged)
     with tempfile.TemporaryFile(dir=folder) as file, embedded as batches:

@@ -3,21 +3,21 @@
 import io
 import json
 import os
-from collections.abc import Iterator
 from contextlib import redirect_stderr
 from pathlib import Path
 
 import numpy as np
 
 from data import Labelled, open_training_set, reading
-from data.columns import CAMERAS
+from data.columns import VIEWS
 from data.formats.joined import manifest_of
 from data.formats.recordio import Records, side_files
 from data.images import ImageFiles
 from data.shaping import encoded_image, innermost, parts_of, with_classes, with_images
 from tools.outputs import write_outputs
 from tools.packing.output import unfinished, write_set
-from tools.spreadsheet import Row, csv_of
+from tools.reviewing.tables import set_rows
+from tools.spreadsheet import csv_of
 from utils.errors import UserError
 from utils.files import write_durably
 from utils.messages import note
@@ -26,10 +26,10 @@ TABLE, FOLDER = "passed.csv", "passed"
 SETS = manifest_of(Path(TABLE)).name
 
 
-def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], out: Path) -> Path:
+def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], out: Path, is_relabelled: bool) -> Path:
     """Writes the images at the ascending `indices` as a set, and gives the path to train on."""
     passed = with_images(data, indices)
-    if others := [title for title in data.columns if title != CAMERAS]:
+    if others := [title for title in data.columns if title not in VIEWS]:
         note(f"the list of images that pass leaves out the columns {', '.join(others)}")
     passed = with_classes(passed, np.bincount(passed.labels, minlength=len(data.class_names)) > 0)
 
@@ -37,13 +37,14 @@ def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], 
     if all(isinstance(part, ImageFiles) for part in parts):
         (out / SETS).unlink(missing_ok=True)  # of a list that has been deleted
         sets = {out / SETS: json.dumps({"format": 1, "sets": passed.set_names}).encode()} if passed.set_names else {}
-        write_outputs({**sets, out / TABLE: csv_of(_rows(passed))})
+        labels = (str(passed.class_names[label]) for label in passed.labels)
+        write_outputs({**sets, out / TABLE: csv_of(set_rows(passed.images, passed.columns, labels))})
         if _reads_back(out / TABLE, passed):
             return out / TABLE
         for path in (out / TABLE, *sets):
             path.unlink()
-        note("a table would not read back as it is, as with the name 'NA', so the images that pass are packed instead")
-    elif len(parts) == 1 and isinstance(parts[0], Records):
+        note("a table would change names such as 7 and 7.0, so the images that pass are packed instead")
+    elif len(parts) == 1 and isinstance(parts[0], Records) and not is_relabelled:
         offsets = [innermost(data.images, int(index))[1] for index in indices]
         _select_records(Path(parts[0].path), parts[0].offsets[offsets], out / FOLDER)
         return out / FOLDER
@@ -52,16 +53,8 @@ def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], 
     return out / FOLDER
 
 
-def _rows(passed: Labelled) -> Iterator[Row]:
-    cameras = passed.cameras
-    yield ("path", "label") if cameras is None else ("path", "label", "camera")
-    for index, label in enumerate(passed.labels):
-        camera = [] if cameras is None else [passed.camera_name(index) or ""]
-        yield os.path.abspath(passed.images.name(index)), str(passed.class_names[label]), *camera
-
-
 def _reads_back(table: Path, passed: Labelled) -> bool:
-    """Whether the table reads back unchanged. The reader drops labels such as NA, joins 7 with 7.0, and more."""
+    """Whether the table reads back unchanged. The reader joins 7 with 7.0, strips spaces, and more."""
     try:
         with redirect_stderr(io.StringIO()), reading(shared_names="apart"):
             read = open_training_set(table)

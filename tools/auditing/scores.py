@@ -34,9 +34,6 @@ class ImageScores:
     nearest: np.ndarray  # the nearest other class
     nearest_cosine: np.ndarray
 
-    def worst_first(self) -> np.ndarray:
-        return np.argsort(self.cosine, kind="stable")
-
 
 def dominant_centers(features: Features, centers: Tensor) -> Tensor:
     """[C, D] from [C, K, D]: the sub-centre that is nearest to most of a class's images.
@@ -65,6 +62,26 @@ def score_images(features: Features, centers: Tensor, devices: Sequence[torch.de
     return scores
 
 
+def score_all(features: Features, centers: Tensor, devices: Sequence[torch.device]) -> ImageScores:
+    """For `centers` [C, K, D]. Images of later classes, which have none, are compared with the classes' means.
+
+    An image is left out of its own class's mean, so its cosine is NaN if it is the only one.
+    """
+    first = int(features.labels.searchsorted(len(centers)))
+    known, others = features.part(slice(first)), features.part(slice(first, None))
+    scores = score_images(known, dominant_centers(known, centers), devices)
+    if not len(others.labels):
+        return scores
+    present, places, sizes = np.unique(features.labels, return_inverse=True, return_counts=True)
+    sums, others.labels = _class_sums(features)[0], places[first:]
+    length = sums.norm(dim=1).numpy()[others.labels]
+    later = score_images(others, normalize(sums, out=sums), devices)
+    rest = np.sqrt((length**2 - 2 * later.cosine * length + 1).clip(1e-12))  # the length of the sum without the image
+    later.cosine = np.where(sizes[others.labels] > 1, (later.cosine * length - 1) / rest, np.float32("nan"))
+    later.nearest = present[later.nearest].astype(np.int32)
+    return ImageScores(*map(np.concatenate, zip(vars(scores).values(), vars(later).values(), strict=True)))
+
+
 class Pair(NamedTuple):
     cosine: float
     label: int
@@ -83,7 +100,7 @@ def find_pairs(features: Features, devices: Sequence[torch.device]) -> list[Pair
     present = np.unique(features.labels)
     if len(present) < 2:
         return []
-    means = _corrected_means(features, len(present))
+    means = _corrected_means(features)
     search, pairs = ClassSearch(means, devices), dict[tuple[int, ...], float]()
     for own in progress(torch.arange(len(means)).split(BLOCK_ROWS), desc="comparing classes", unit=" blocks"):
         cosines, others = search.nearest_others(means[own], own, PARTNERS)
@@ -99,7 +116,7 @@ def find_mixed(features: Features) -> list[Mixed]:
     with progress(desc="dividing classes", total=len(features.labels), unit=" images") as bar:
         for places, rows, labels in features.blocks():
             present, classes, counts = labels.unique_consecutive(return_inverse=True, return_counts=True)
-            sides = _two_means(rows, classes)
+            sides = two_means(rows, classes)
             sums, sizes = _group_sums(rows, classes, sides)
             cosines = vecdot(*normalize(sums, dim=2).unbind(1))
             # Wrong labels also leave a group that is far from the rest, but its images are unlike each other.
@@ -115,18 +132,25 @@ def find_mixed(features: Features) -> list[Mixed]:
     return sorted(mixed, key=lambda each: each.cosine)
 
 
-def _corrected_means(features: Features, count: int) -> Tensor:
-    """[c, D], whose products estimate the cosine that two classes' means would have with endless images.
-
-    The mean of a few images is noisy, so the halves of a split class look less alike than two large lookalikes.
-    Dividing by the cosines within each class undoes that. It is Spearman's correction for attenuation.
-    """
+def _class_sums(features: Features) -> tuple[Tensor, Tensor]:
+    """The sum [c, D] and the size [c] of each class that has images."""
+    count = len(np.unique(features.labels))
     sums, sizes, done = torch.empty(count, features.rows.shape[1]), torch.empty(count), 0
     for _, rows, labels in features.blocks():
         _, classes, counts = labels.unique_consecutive(return_inverse=True, return_counts=True)
         places = slice(done, done + len(counts))
         sums[places], sizes[places] = _sums(rows, classes), counts
         done = places.stop
+    return sums, sizes
+
+
+def _corrected_means(features: Features) -> Tensor:
+    """[c, D], whose products estimate the cosine that two classes' means would have with endless images.
+
+    The mean of a few images is noisy, so the halves of a split class look less alike than two large lookalikes.
+    Dividing by the cosines within each class undoes that. It is Spearman's correction for attenuation.
+    """
+    sums, sizes = _class_sums(features)
     within, pairs = _cosine_within(sums, sizes), sizes * (sizes - 1) / 2
     typical = max(0.1, float(within[pairs > 0].median())) if pairs.any() else 1.0
     # A class of one or two images says little about its own spread, so the typical class lends it one pair.
@@ -139,7 +163,7 @@ def _cosine_within(sums: Tensor, sizes: Tensor) -> Tensor:
     return (sums.norm(dim=-1).square() - sizes) / (sizes * (sizes - 1)).clamp(min=1)
 
 
-def _two_means(rows: Tensor, classes: Tensor) -> Tensor:
+def two_means(rows: Tensor, classes: Tensor) -> Tensor:
     """Splits each class in two by k-means, from a cut across its first principal axis. Gives each row's side [n]."""
     centered = rows - (_sums(rows, classes) / classes.bincount()[:, None])[classes]
     lengths = torch.randn(len(rows), generator=torch.Generator().manual_seed(0))

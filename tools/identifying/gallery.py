@@ -190,10 +190,10 @@ class Gallery:
             matches.append(Match(name if cosine > threshold else None, cosine, candidates))
         return matches
 
-    def nearest_row(self, name: str, vector: np.ndarray) -> int:
-        """The row of the named identity's image that is nearest to the vector."""
+    def nearest_rows(self, name: str, vector: np.ndarray) -> list[int]:
+        """The rows of the named identity's images, the nearest to the vector first."""
         own = self._rows_of(name)
-        return int(own.start + (self.rows.vectors[own] @ vector).argmax())
+        return (own.start + np.argsort(-(self.rows.vectors[own] @ vector), kind="stable")).tolist()
 
     def _keep(self, rows: Rows) -> None:
         self.rows, self._names, self._starts = in_search_order(rows)

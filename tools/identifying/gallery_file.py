@@ -29,6 +29,11 @@ class Saved(NamedTuple):
     threshold: Threshold | None  # None if it must be worked out anew
 
 
+def is_saved_gallery(path: Path) -> bool:
+    """By its name; anything else is a set."""
+    return path.suffix.lower() == SUFFIX and not path.is_dir()
+
+
 def require_gallery_file(path: Path, inputs: Inputs, versions: Versions) -> None:
     """Refuses a path whose file is an input, no gallery, or a gallery that is not among `versions`."""
     if path.suffix.lower() != SUFFIX:

@@ -9,18 +9,19 @@ from pathlib import Path
 
 from data import Columns, DamagedImages, Images, Labelled, reading
 from data.reading import READING
-from data.shaping import box_of
-from tools.identifying import report
 from tools.identifying.gallery import RATE, Gallery
-from tools.identifying.gallery_file import SUFFIX, require_gallery_file
+from tools.identifying.gallery_file import is_saved_gallery, require_gallery_file
+from tools.identifying.report import MATCHES, Answers
 from tools.identifying.sets import open_gallery, open_queries, open_strangers, without_distractors
 from tools.loading.flags import model_from_flags, model_parser
-from tools.page import PAGE
+from tools.outputs import claim_folder
+from tools.reviewing.page import PAGE
+from tools.reviewing.tables import DAMAGED, PASSED_OVER, LeftOut, are_files
 from tools.spreadsheet import write_results
 from utils.errors import UserError
 from utils.messages import listed, note, recorded_warnings, warn
 from utils.options import COSINE, POSITIVE, Limit
-from utils.outputs import record_in, require_output_folder
+from utils.outputs import record_in
 
 DEFAULT_FPIR = 0.01
 RECORD = "identify.json"  # it marks a folder whose results may be replaced
@@ -32,7 +33,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add_several = partial(add, nargs="+", action="extend", default=[])
     add("--gallery", type=Path, required=True, metavar="SET", help="the known identities: any set, or a saved gallery")
     add_several("--query", type=Path, metavar="DATA", help="image files, or one folder, table or other set")
-    add("--out", type=Path, metavar="FOLDER", help=f"for {report.MATCHES} and the page")
+    add("--out", type=Path, metavar="FOLDER", help=f"for {MATCHES} and the page")
     add("--fpir", type=float, metavar="RATE", help="the share of strangers who may get a name (default: 0.01)")
     add("--strangers", type=Path, metavar="DATA", help="images of others, to set the threshold by")
     add(
@@ -68,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def identify(args: argparse.Namespace, warnings: list[str]) -> None:
-    is_saved = args.gallery.suffix.lower() == SUFFIX and not args.gallery.is_dir()
+    is_saved = is_saved_gallery(args.gallery)
     require_outputs(args, is_saved)
     sets = [open_gallery(path, args.class_depth) for path in (args.add if is_saved else [args.gallery, *args.add])]
     sets = sets if "0" in args.remove and not is_saved else list(map(without_distractors, sets))
@@ -91,13 +92,13 @@ def identify(args: argparse.Namespace, warnings: list[str]) -> None:
         if not (is_saved or args.add):
             calibration.choose(sets[0])  # too few strangers are refused before the gallery is embedded
 
-    lists: report.Lists = {report.DAMAGED: [], report.PASSED_OVER: []}
+    left_out = LeftOut()
     if not is_saved:
-        enrol(gallery, sets.pop(0), lists)
+        enrol(gallery, sets.pop(0), left_out)
     if args.remove:
         gallery.remove(*args.remove)
     for each in sets:
-        enrol(gallery, each, lists)
+        enrol(gallery, each, left_out)
     if not gallery.rows and (queries or calibration or not is_saved):
         cause = "is empty, or none of its images can be used"
         raise UserError(f"--gallery {args.gallery} {cause}, so nobody can be named: enrol identities with --add")
@@ -114,7 +115,7 @@ def identify(args: argparse.Namespace, warnings: list[str]) -> None:
     elif is_saved and (args.add or args.remove):
         note(f"{args.gallery} is as it was; to keep these changes, add --save {args.gallery}")
     if queries:
-        answer(gallery, *queries, lists, summary, warnings, args)
+        answer(gallery, *queries, left_out, summary, warnings, args)
 
 
 def inputs_of(args: argparse.Namespace) -> list[str | Path | None]:
@@ -124,19 +125,14 @@ def inputs_of(args: argparse.Namespace) -> list[str | Path | None]:
 
 def require_outputs(args: argparse.Namespace, is_saved: bool) -> None:
     if args.out:
-        results = RECORD, report.MATCHES, report.DAMAGED, report.PASSED_OVER, PAGE
         is_ours = "threshold" in record_in(args.out / RECORD)
-        require_output_folder("--out", args.out, [args.gallery, *inputs_of(args)], results, is_ours)
-        try:
-            args.out.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"--out {args.out} can't be made ({error.strerror}): name another folder") from None
+        claim_folder(args.out, [args.gallery, *inputs_of(args)], (RECORD, MATCHES, DAMAGED, PASSED_OVER, PAGE), is_ours)
     if args.save:
         loaded = {args.gallery.resolve(): None} if is_saved else {}
         require_gallery_file(args.save, inputs_of(args), loaded)
 
 
-def enrol(gallery: Gallery, data: Labelled, lists: report.Lists) -> None:
+def enrol(gallery: Gallery, data: Labelled, left_out: LeftOut) -> None:
     """It lists the damaged images and the photos that have no clear subject, and names whoever has no other."""
     if READING.get().shared_names == "apart" and (taken := set(gallery.names) & set(map(str, data.class_names))):
         raise UserError(f"--shared_names apart: {min(taken)!r} is enrolled, so give the newcomer another name")
@@ -147,21 +143,14 @@ def enrol(gallery: Gallery, data: Labelled, lists: report.Lists) -> None:
     names = {str(data.class_names[data.labels[index]]) for index in damaged.complaints | doubts}
     if lost := sorted(set(gallery.as_enrolled(list(names))).difference(gallery.names)):
         warn(f"no image of {listed(list(map(repr, lost)), 5)} can be used, so they will be taken for strangers")
-    add_to(lists, "gallery", data.images, damaged, doubts)
-
-
-def add_to(lists: report.Lists, kind: str, images: Images, damaged: DamagedImages, doubts: dict[int, str]) -> None:
-    for name, reasons in ((report.DAMAGED, damaged.complaints), (report.PASSED_OVER, doubts)):
-        for index, reason in reasons.items():
-            box = box_of(images, index)
-            lists[name].append((images.name(index), kind, f"{reason} (in the box {box})" if box else reason))
+    left_out.add("gallery", data.images, damaged, doubts)
 
 
 def answer(
     gallery: Gallery,
     images: Images,
     columns: Columns,
-    lists: report.Lists,
+    left_out: LeftOut,
     summary: list[str],
     warnings: list[str],
     args: argparse.Namespace,
@@ -172,23 +161,25 @@ def answer(
     if len(unread) == len(images):
         raise UserError(f"{unread.complaints[0]}, and --query has no image that can be read: mend or replace it")
     matches = gallery.match(found.embeddings, args.k)
-    add_to(lists, "query", images, unread, found.passed_over)
-    answers = report.Answers(gallery, threshold.cosine, images, found, matches, min(args.k, len(gallery.names)), lists)
+    left_out.add("query", images, unread, found.passed_over)  # in matches.csv, they would look like strangers
+    answers = Answers(gallery, threshold.cosine, images, columns, found, matches, min(args.k, len(gallery.names)))
 
     named = sum(match.name is not None for match in matches)
     what = f"faces in {len(images):,} photos" if gallery.model.detector else "queries"
     outcome = [
         f"{what}: {named:,} of {len(matches):,} get a name, and {len(matches) - named:,} are taken for strangers"
     ]
-    for name, rows in lists.items():
-        if rows:
-            outcome.append(f"{report.HEADINGS[name].lower()}, and are not counted: {len(rows):,}; {name} names them")
+    outcome += left_out.summary()
+    about = [f"the page has the {args.page_rows:,} closest calls, and --page_rows shows more"][
+        : len(matches) > args.page_rows
+    ]
+    about += [] if are_files(images) else ["the page can't save a table, because the queries are not files"]
     record = {"checkpoint": gallery.model.checkpoint, "gallery": os.path.abspath(args.gallery)}
     rate = {"threshold": threshold.cosine, "fpir": gallery.calibration.fpir, "fpir_range": threshold.fpir_range}
     files = {RECORD: json.dumps(record | rate, indent=2).encode() + b"\n"}
-    files[PAGE] = report.page_for(answers, summary + outcome + warnings, args.page_rows)
-    write_results(args.out, files, report.tables(answers), [args.gallery, *inputs_of(args)])
-    print(*outcome, f"open {args.out / PAGE}; {report.MATCHES} is beside it", sep="\n")
+    files[PAGE] = answers.review(args.page_rows).page(warnings, summary + outcome + about + left_out.details())
+    write_results(args.out, files, {MATCHES: answers.rows(), **left_out.tables()}, [args.gallery, *inputs_of(args)])
+    print(*outcome, f"open {args.out / PAGE}; {MATCHES} is beside it", sep="\n")
     if unread.complaints:
         cause = f"{len(unread):,} of the {len(images):,} queries can't be read, and have no answer"
-        raise UserError(f"{cause}: mend or remove those that {args.out / report.DAMAGED} lists")
+        raise UserError(f"{cause}: mend or remove those that {args.out / DAMAGED} lists")
