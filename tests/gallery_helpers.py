@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scoring_helpers import left_out
 
 from data.builtin import DrawnImages
 
@@ -86,9 +87,10 @@ def random_classes(sizes, queries, seed=0):
 def dense_open_set(queries, gallery):
     """Of two `Embedded`."""
     strangers, enrolled = [], []
-    for feature, identity, camera in zip(*queries, strict=True):
-        products = zip((gallery.features @ feature).tolist(), gallery.identities.tolist(), gallery.cameras, strict=True)
-        counted = [(x, other) for x, other, where in products if other >= 0 and (other, where) != (identity, camera)]
+    for query, (feature, identity) in enumerate(zip(queries.features, queries.identities, strict=True)):
+        ignored = left_out(queries, query, gallery)
+        products = zip((gallery.features @ feature).tolist(), gallery.identities.tolist(), ignored, strict=True)
+        counted = [(x, other) for x, other, is_ignored in products if other >= 0 and not is_ignored]
         if identity >= 0:
             strangers.append(max(x for x, other in counted if other != identity))
         if any(other == identity for _, other in counted):

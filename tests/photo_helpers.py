@@ -95,3 +95,15 @@ def features_of(people):
     """What that model gives for their faces."""
     blocks = np.stack([np.asarray(face_of(person, 4)).transpose(2, 0, 1).flatten() / 127.5 - 1 for person in people])
     return blocks / np.linalg.norm(blocks, axis=1, keepdims=True)
+
+
+def write_blocks(root, people, views, noise=25, name="p{}".format):
+    """Crops for that model: each person's colours, which differ a little from view to view. Gives the paths."""
+    for person in people:
+        (root / name(person)).mkdir(parents=True, exist_ok=True)
+        colours = np.random.default_rng(person).integers(40, 216, (4, 4, 3))
+        for view in views:
+            pixels = (colours + np.random.default_rng([person, view]).normal(0, noise, (4, 4, 3))).clip(0, 255)
+            image = Image.fromarray(pixels.astype(np.uint8)).resize((32, 32), Image.Resampling.NEAREST)
+            image.save(root / name(person) / f"{view}.png")
+    return sorted(root.glob("*/*.png"))

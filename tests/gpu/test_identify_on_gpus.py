@@ -11,6 +11,7 @@ from gallery_helpers import (
     matches_in,
     names_of,
     random_classes,
+    table,
     threshold_of,
     write_people,
 )
@@ -21,7 +22,7 @@ from scoring_helpers import random_set
 import identify
 from embed import load_model
 from identify import Gallery
-from tools import search
+from tools import cluster, search
 from utils.evaluation import retrieval
 from utils.evaluation.open_set import open_set_scores
 
@@ -123,3 +124,20 @@ def test_a_gallery_that_does_not_fit_is_refused_in_one_line(flags, gpus, tmp_pat
     monkeypatch.setattr(search, "move", lambda _, device: torch.empty(2**42, device=device))
     with refused("vectors don't fit into the GPUs' free memory: free the GPUs, or name more --gpus"):
         gallery.identify(known)
+
+
+def test_gpus_give_the_cpu_s_groups_and_its_threshold_across_sightings(flags, faces, gpus, tmp_path):
+    run_train(*flags, "--gpus", "cpu", "--loss", "softmax", "--num_epochs", 10)
+    pile = write_people(tmp_path / "pile", range(8), range(5))
+    rows = [f"{path},{path.parent.name},{place // 7}" for place, path in enumerate(pile)]
+    (tmp_path / "known.csv").write_text("\n".join(["path,label,sighting", *rows[::2]]))
+    results = []
+    for devices in ("cpu", ",".join(str(gpu.index) for gpu in gpus[:0:-1])):
+        common = ["--checkpoint", tmp_path / "run", "--gpus", devices, "--num_workers", 0]
+        common += ["--gallery", tmp_path / "known.csv", "--shared_names", "apart"]
+        call(cluster, *common, "--data_path", tmp_path / "pile", "--val_path", faces / "val", "--out", tmp_path / "out")
+        call(identify, *common, "--fpir", 0.2, "--query", pile[0], "--out", tmp_path / "named")
+        threshold = json.loads((tmp_path / "named/identify.json").read_text())["threshold"]
+        results.append((table(tmp_path / "out/labels.csv"), threshold))
+    assert results[1] == (results[0][0], pytest.approx(results[0][1], abs=1e-4))
+    assert len({row["label"] for row in results[0][0]}) > 4

@@ -123,7 +123,7 @@ def test_an_lst(tmp_path, row):
 def test_the_docs_list_the_titles_that_are_read():
     page = (ROOT / "docs/data.md").read_text().split("| Column | Its titles |")[1].split("\n\n")[0]
     listed = [re.findall(r"`(\w+)`", line.split("|")[2]) for line in page.splitlines()[2:]]
-    assert listed == [titles.LABELS, titles.FLAGS, titles.CAMERAS, titles.SPLITS, titles.HARMLESS]
+    assert listed == [titles.LABELS, titles.FLAGS, titles.CAMERAS, titles.SIGHTINGS, titles.SPLITS, titles.HARMLESS]
 
 
 READ_RIGHTLY = [

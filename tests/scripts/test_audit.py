@@ -3,19 +3,21 @@
 import base64
 import csv
 import io
+import json
 import shutil
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from browser import data_of
 from helpers import ROOT, call, part, refused, run_train, saved, small_run, speck
 from PIL import Image
 from scoring_helpers import Largest
 from torch.nn.functional import normalize
 
 from data import open_training_set
+from embed import load_model
 from models import BACKBONES, build_backbone
 from tools import audit, prepare, search
 from tools.auditing import features, scores
@@ -83,21 +85,25 @@ def test_classes_are_matched_by_name_and_nothing_is_passed_over_in_silence(run, 
     root = shutil.copytree(faces / "train", tmp_path / "data")
     shutil.rmtree(root / "person00")
     shutil.copytree(faces / "val/person00", root / "a stranger")
+    (root / "alone").mkdir()
+    shutil.copy(faces / "val/person01/0.png", root / "alone")
     (root / "person03/2.png").write_bytes(b"not an image")
     (root / "person05/1.png").rename(root / "person09/wrong.png")
     rows = run_audit(run, tmp_path / "out", "--data_path", root, "--batch_size", 1, "--threshold", -1)
     assert len(rows) == 87
     assert_equals_dense(rows, saved(run), people(range(12)))
     assert str(root / "person09/wrong.png") in [row["path"] for row in rows[:3]]
+    assert [row["label"] for row in table(tmp_path / "out/held_out.csv")] == ["a stranger"] * 4
     left_out = [(Path(row["path"]).name, row["label"]) for row in table(tmp_path / "out/not_audited.csv")]
-    assert left_out == [("2.png", "person03"), *((f"{i}.png", "a stranger") for i in range(4))]
+    assert left_out == [("2.png", "person03"), ("0.png", "alone")]
     output = capsys.readouterr()
-    assert "4 images of 1 classes that the run does not know, such as 'a stranger'" in output.out
+    assert "unknown to the run: 4 images of 1 classes" in output.out
+    assert "1 images that are alone" in output.out
     assert "1 damaged images" in output.out
     assert "person03/2.png is not an image" in output.err
     assert len(table(tmp_path / "out/passed.csv")) == 87
     run_audit(run, tmp_path / "all", "--data_path", root, "--threshold", -1, "--keep_unknown", "--num_workers", 1)
-    assert len(table(tmp_path / "all/passed.csv")) == 91
+    assert len(table(tmp_path / "all/passed.csv")) == 92
 
 
 def test_a_run_with_every_flag_that_changes_its_centers(flags, faces, tmp_path):
@@ -109,9 +115,85 @@ def test_a_run_with_every_flag_that_changes_its_centers(flags, faces, tmp_path):
     assert len(names) == 10
     assert set(names) < set(people(range(12), "train/"))
     assert_equals_dense(rows, saved(tmp_path / "run"), names, sub_centers=3, mirror=False)
-    assert len(table(tmp_path / "out/not_audited.csv")) == 2 * 8 + 20
+    assert len(table(tmp_path / "out/held_out.csv")) == 2 * 8 + 20
     with refused("knows none of them.*name all its sets together"):
         run_audit(tmp_path / "run", tmp_path / "out", "--data_path", faces / "train")
+
+
+def test_held_out_identities_are_compared_with_the_classes_means(flags, faces, tmp_path):
+    root = shutil.copytree(faces / "train", tmp_path / "data")
+    run_train(*flags, "--data_path", root, "--hold_out", 3, "--optimizer", "adamw", "--lr", 3e-3, "--num_epochs", 8)
+    one, other, third = map(json.loads, (tmp_path / "run/held_out.jsonl").read_text().splitlines())
+    (root / one / "0.png").rename(root / other / "wrong.png")
+    (root / "twin").mkdir()
+    for view in range(4):
+        (root / third / f"{view}.png").rename(root / f"twin/{view}.png")
+    run_audit(tmp_path / "run", tmp_path / "out")
+    rows, files = table(tmp_path / "out/held_out.csv"), sorted(root.glob("*/*"))
+    assert len(rows) == 24
+    assert (rows[0]["path"], rows[0]["nearest_class"]) == (str(root / other / "wrong.png"), one)
+    assert {third, "twin"} in [{row["class"], row["other_class"]} for row in table(tmp_path / "out/classes.csv")]
+    vectors = dict(zip(files, torch.tensor(load_model(tmp_path / "run", gpus="cpu").embed(files)), strict=True))
+    for row in rows:
+        path, cosines = Path(row["path"]), {}
+        for folder in root.iterdir():
+            rest = sum(vectors[each] for each in folder.iterdir() if each != path)
+            cosines[folder.name] = float(vectors[path] @ rest / rest.norm())
+        assert float(row["cosine"]) == pytest.approx(cosines.pop(row["label"]), abs=1e-3)
+        assert float(row["nearest_cosine"]) == pytest.approx(max(cosines.values()), abs=1e-3)
+
+
+def test_a_weak_model_s_pairs_come_with_a_warning_first(run, flags, tmp_path, capsys):
+    run_audit(run, tmp_path / "good")
+    assert "too weak" not in capsys.readouterr().err
+    run_train(*flags, "--max_steps", 0)
+    run_audit(tmp_path / "run", tmp_path / "out")
+    assert "too weak for its pairs" in data_of(tmp_path / "out/index.html")["warnings"][0]
+    assert "too weak for its pairs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["folder", "records"])
+def test_decisions_as_a_spreadsheet_saves_them_correct_the_set(kind, run, faces, tmp_path):
+    source = faces / "train"
+    if kind == "records":
+        call(prepare, "--data_path", source, "--out", source := tmp_path / "records", "--num_workers", 0)
+    worst = run_audit(run, tmp_path / "out", "--data_path", source)
+    new_labels = {worst[0]["path"]: worst[0]["label"], worst[-1]["path"]: "", worst[-2]["path"]: "=new"}
+    lines = [
+        "My decisions",
+        "New Label;Path;LABEL;Box",
+        "person01;;person02;",
+        ";;;",
+        "'NA;;person03;",
+        "person03;;person04;",
+    ]
+    lines += [f"{new_labels[row['path']]};{row['path']};{row['label']};" for row in worst if row["path"] in new_labels]
+    (tmp_path / "d.csv").write_text("\r\n".join(lines), "utf-8-sig")
+    data, renamed = open_training_set(source), {"person02": "person01", "person03": "NA", "person04": "person03"}
+    for out, threshold in [("out", []), ("strict", ["--threshold", worst[3]["cosine"]])]:
+        flags = ["--data_path", source, "--apply", tmp_path / "d.csv", "--gpus", "cpu", "--num_workers", 0, *threshold]
+        call(audit, "--checkpoint", run, "--out", tmp_path / out, *flags)
+        expected, dropped = [], [row["path"] for row in worst[1:3] if threshold]
+        for index, label in enumerate(data.class_names[label] for label in data.labels):
+            if (name := new_labels.get(data.images.name(index), renamed.get(label, label))) and (
+                data.images.name(index) not in dropped
+            ):
+                expected.append((name, data.images.load(index).tobytes()))
+        passed = tmp_path / out / ("passed.csv" if kind == "folder" else "passed")
+        assert contents(open_training_set(passed)) == sorted(expected)
+
+
+def test_decisions_about_other_data_are_refused(run, tmp_path):
+    for text, message in [
+        ("path,label\na.png,b", "lacks the columns"),
+        ("path,label,box,new_label\n,nobody,,x", "row 2: the data has no class 'nobody'"),
+        ("path,label,box,new_label\n/gone.png,person01,,x", "row 2: the data has no /gone.png"),
+        ("path,label,box,new_label\n/gone.png,person01", "row 2: it ends too early"),
+    ]:
+        (tmp_path / "d.csv").write_text(text)
+        with refused(message):
+            run_audit(run, tmp_path / "out", "--apply", tmp_path / "d.csv")
+    assert not (tmp_path / "out").exists()
 
 
 def test_plain_softmax(flags, tmp_path):
@@ -207,21 +289,7 @@ def test_cameras_stay(flags, market, tmp_path):
     assert open_training_set(tmp_path / "out/passed.csv").cameras.tolist() == open_training_set(market).cameras.tolist()
 
 
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.sources, self.text = set(), set(), ""
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.sources |= {value for name, value in attributes if name == "src"}
-
-    def handle_data(self, text):
-        self.text += text
-
-
-@pytest.mark.parametrize(("odd", "result"), [("Zoë, 007", "passed.csv"), ("NA", "passed"), (" a\nb", "passed")])
+@pytest.mark.parametrize(("odd", "result"), [("Zoë, 007", "passed.csv"), ("NA", "passed.csv"), (" a\nb", "passed")])
 def test_names_stay_text(odd, result, flags, faces, tmp_path):
     names = ["=1+1", "@home", "-5", 'R&D "<b>"', odd]
     for name, source in zip(names, people(range(5)), strict=True):
@@ -233,12 +301,11 @@ def test_names_stay_text(odd, result, flags, faces, tmp_path):
     assert {row[side] for row in table(tmp_path / "out/classes.csv") for side in ("class", "other_class")} == shown
     assert contents(open_training_set(tmp_path / "out" / result)) == contents(open_training_set(tmp_path / "data"))
 
-    page = Page(tmp_path / "out/index.html")
-    assert "b" not in page.tags
-    assert all(name in page.text for name in names)
-    assert len(page.sources) == 20
-    for source in page.sources:
-        Image.open(io.BytesIO(base64.b64decode(source.removeprefix("data:image/jpeg;base64,")))).load()
+    page = data_of(tmp_path / "out/index.html")
+    assert {name for name, _ in page["identities"].values()} == set(names)
+    assert len(page["pictures"]) == 20
+    for each in page["pictures"]:
+        Image.open(io.BytesIO(base64.b64decode(each["jpeg"]))).load()
 
 
 def test_refusals(run, faces, tmp_path):
@@ -255,7 +322,7 @@ def test_refusals(run, faces, tmp_path):
         (["--keep_unknown"], "needs --threshold"),
         (["--batch_size", 0], "above 0"),
         (["--checkpoint", faces], "holds no checkpoint"),
-        (["--out", tmp_path / "images.csv/below"], "can't be written"),
+        (["--out", tmp_path / "images.csv/below"], "can't be made"),
     ]:
         with refused(message):
             run_audit(run, tmp_path / "out", *flags)

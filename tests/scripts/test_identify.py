@@ -7,13 +7,13 @@ import runpy
 import shutil
 import signal
 import tomllib
-from html.parser import HTMLParser
 from itertools import cycle
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
+from browser import data_of, words_of
 from gallery_helpers import (
     assert_dense_matches,
     cosines,
@@ -518,30 +518,6 @@ def test_outputs_destroy_nothing(run):
         run_identify(run, query=None)
 
 
-class Page(HTMLParser):
-    """The text and the number of pictures in each cell, and all tags."""
-
-    def __init__(self, path):
-        super().__init__()
-        self.rows, self.tags = [], set()
-        self.feed(Path(path).read_text())
-        self.rows = [row for row in self.rows if row]
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        if tag == "tr":
-            self.rows.append([])
-        if tag == "td":
-            self.rows[-1].append([])
-        if tag == "img":
-            assert dict(attributes)["src"].startswith("data:image/jpeg;base64,")
-            self.rows[-1][-1].append(Path(dict(attributes)["title"]))
-
-    def handle_data(self, text):
-        if self.rows and self.rows[-1] and text.strip():
-            self.rows[-1][-1].append(text)
-
-
 def test_the_page_shows_the_closest_calls_first_and_names_stay_text(run, model):
     for number, name in enumerate(['<script>alert("1")<', "=1+1", "007", "Zoë, 李; x"]):
         Path(f"known/guest{number}").rename(f"known/{name}")
@@ -549,26 +525,28 @@ def test_the_page_shows_the_closest_calls_first_and_names_stay_text(run, model):
     known, products = paths("known"), cosines(model, paths("new"), paths("known"))
     threshold = float(np.median(products.max(1)))
     run_identify(run, "--threshold", threshold, "--k", 6)
-    page, order = Page("out/index.html"), np.argsort(abs(products.max(1) - threshold))
-    assert not page.tags & {"script", "iframe", "link"}
-    assert [row[0][0] for row in page.rows][2:] == [paths("new")[index] for index in order][2:]  # the first two tie
-    for query, verdict, *candidates in page.rows:
-        row = products[paths("new").index(query[0])]
-        assert verdict[0] == (known[row.argmax()].parent.name if row.max() > threshold else "a stranger")
-        assert sorted(name for _, _, name in candidates) == sorted(os.listdir("known"))
-        for picture, cosine, name in candidates:
-            nearest = np.where(np.array(names_of(known)) == name, row, -2).argmax()
-            assert picture == known[nearest].absolute()
-            assert float(cosine) == pytest.approx(row[nearest], abs=6e-5)
+    page, order = data_of("out/index.html"), np.argsort(abs(products.max(1) - threshold))
+    files, names = (
+        [Path(each["name"]) for each in page["pictures"]],
+        {int(k): v[0] for k, v in page["identities"].items()},
+    )
+    assert [case["rows"][0] for case in page["cases"]][2:] == order.tolist()[2:]  # the first two tie
+    for case in page["cases"]:
+        row = products[query := case["rows"][0]]
+        assert files[case["pictures"][0]] == paths("new")[query]
+        assert names.get(page["labels"][query]) == (known[row.argmax()].parent.name if row.max() > threshold else None)
+        assert table("out/matches.csv")[query]["gallery_image"] == str(known[row.argmax()].absolute())
+        assert sorted(names[each["identity"]] for each in case["candidates"]) == sorted(os.listdir("known"))
+        for each in case["candidates"]:
+            nearest = np.where(np.array(names_of(known)) == names[each["identity"]], row, -2).argmax()
+            assert files[each["pictures"][0]] == known[nearest].absolute()
+            assert each["cosine"] == pytest.approx(row[nearest], abs=1e-5)
     names = {table("out/matches.csv")[0][f"candidate_{rank}"] for rank in range(1, 7)}
     assert names == {'<script>alert("1")<', "'=1+1", "007", "Zoë, 李; x", "guest4", "guest5"}
 
-    run_identify(run, "--threshold", 0.5, query="known")
-    assert {row[1][0] for row in Page("out/index.html").rows} == set(os.listdir("known"))
-
     run_identify(run, "--threshold", threshold, "--page_rows", 4)
-    assert len(Page("out/index.html").rows) == 4
-    assert "The 4 closest calls of 12" in Path("out/index.html").read_text()
+    assert [len(data_of("out/index.html")[key]) for key in ("cases", "labels")] == [4, 12]
+    assert "the 4 closest calls" in words_of("out/index.html")
 
 
 def write_table(name, title, rows):

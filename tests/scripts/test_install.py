@@ -102,7 +102,7 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(wheel, flags, faces, tm
         **settings,
     )
     assert len(series(tmp_path / "run")) == 2
-    assert "usage: shardhead train|evaluate|embed|identify|export|prepare|audit|compare" in python(
+    assert "usage: shardhead train|evaluate|embed|identify|export|prepare|audit|cluster|compare" in python(
         command, "nope", status=1, **settings
     )
     assert "usage: shardhead prepare" in python(command, "prepare", "--help", **settings)
@@ -113,6 +113,8 @@ def test_the_wheel_installs_one_name_and_trains_anywhere(wheel, flags, faces, tm
     assert "audited 96 images of 12 classes" in python("-c", spawning, "audit", *auditing, **settings)
     search = ["--gallery", faces / "val", "--query", faces / "val", "--threshold", 0.5, "--out", "results"]
     assert "20 of 20 get a name" in python(command, "identify", *auditing[:2], *search, **settings)
+    pile = ["--data_path", faces / "val", "--val_path", faces / "val", "--shared_names", "apart", "--out", "groups"]
+    assert "individuals: likely from" in python(command, "cluster", *auditing[:2], *pile, **settings)
     python("-c", "from shardhead.heads import ShardedHead; ShardedHead(4, 9, ['cpu'])", **settings)
 
 

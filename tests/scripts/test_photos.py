@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from browser import data_of, words_of
 from gallery_helpers import table
 from helpers import call, examples, refused, run_train, scores_of, small_vit, turned
 from photo_helpers import HALVES, boxes_of, face_of, features_of, photo_with, write_detector, write_model
@@ -107,13 +108,17 @@ def test_identifying_names_every_face_and_lists_the_photos_that_it_passes_over(c
     assert "not enrolled: known/p1/couple.png" in output.err
     assert "warning: no image of 'p7' can be used" in output.err
 
-    page = Path("out/index.html").read_text()
-    assert "new/landscape.png" in page
-    pictures = [Image.open(io.BytesIO(base64.b64decode(each))) for each in re.findall(r'base64,([^"]*)', page)]
-    blue = [(np.asarray(picture)[..., 2] > 200).mean() for picture in pictures]
-    assert len(blue) == 3 * 5 * 2
-    assert min(blue[::2]) > 0.9  # the face
-    assert 0.01 < min(blue[1::2]) < max(blue[1::2]) < 0.2  # the photo around it
+    assert "new/landscape.png" in words_of("out/index.html")
+    pictures = data_of("out/index.html")["pictures"]
+    assert {each["name"] for each in pictures[:1]} == {"new/group.png"}
+    for each in pictures:
+        image, (box, part) = (
+            Image.open(io.BytesIO(base64.b64decode(each["jpeg"]))),
+            np.array([each["box"], each["part"]]),
+        )
+        is_blue = np.asarray(image.resize(part[2:] - part[:2]))[..., 2] > 200
+        left, top, right, bottom = (box - np.tile(part[:2], 2)).astype(int)
+        assert is_blue[top:bottom, left:right].mean() > 0.9 > 0.5 > is_blue.mean()  # the face, and the photo around it
 
 
 def test_queries_without_any_face():

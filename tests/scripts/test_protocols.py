@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import call, refused, run_train, series
 from PIL import Image
-from scoring_helpers import CPUS, Largest, literal_retrieval, random_set
+from scoring_helpers import CPUS, Largest, left_out, literal_retrieval, random_set
 
 import embed
 import evaluate
@@ -44,17 +44,18 @@ def test_thresholds_of_pairs():
 
 
 @pytest.mark.parametrize("has_gallery", [False, True])
-def test_thresholds_of_all_pairs(has_gallery, monkeypatch):
+@pytest.mark.parametrize("sightings", [0, 3])
+def test_thresholds_of_all_pairs(sightings, has_gallery, monkeypatch):
     monkeypatch.setattr(verification, "SIDE", 32)
     torch.manual_seed(0)
     centers = 2 * torch.randn(12, 8)
-    queries = random_set(70, centers)
-    gallery = random_set(90, centers) if has_gallery else queries
+    queries = random_set(70, centers, sightings)
+    gallery = random_set(90, centers, sightings) if has_gallery else queries
     pairs = [
         (float(a @ b), bool(id_a == id_b))
-        for i, (a, id_a, camera_a) in enumerate(zip(*queries, strict=True))
-        for j, (b, id_b, camera_b) in enumerate(zip(*gallery, strict=True))
-        if (has_gallery or i < j) and min(id_a, id_b) >= 0 and (id_a, camera_a) != (id_b, camera_b)
+        for i, (a, id_a) in enumerate(zip(*queries[:2], strict=True))
+        for j, (b, id_b) in enumerate(zip(*gallery[:2], strict=True))
+        if (has_gallery or i < j) and min(id_a, id_b) >= 0 and not left_out(queries, i, gallery)[j]
     ]
     roc = verification.roc_of_all_pairs(queries, gallery, CPUS)
     scores = roc.at_false_accept_rates(ALL_POWERS) | roc.at_best_accuracy()

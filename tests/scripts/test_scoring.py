@@ -26,7 +26,7 @@ def test_retrieval(seed, block, monkeypatch):
     monkeypatch.setattr(retrieval, "BLOCK", block)
     torch.manual_seed(seed)
     centers = torch.randn(40, 8)
-    queries, gallery = random_set(70, centers), random_set(130, centers)
+    queries, gallery = (random_set(count, centers, sightings=2 * seed) for count in (70, 130))
     scores = retrieve(queries, gallery, CPUS).scores
     assert list(scores.values()) == pytest.approx(literal_retrieval(queries, gallery))
     assert scores["queries_without_match"]

@@ -14,12 +14,12 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from html import unescape
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from browser import words_of
 from gallery_helpers import images_in, names_of, table, write_people
 from helpers import ROOT, call, refused, run_train, scores_of, speck, wait_for
 from PIL import Image
@@ -344,7 +344,7 @@ def test_the_real_rate_s_range_and_every_warning_are_shown(capsys):
     shutil.copy("known/guest0/0.png", "known/guest1/twin.png")
     flags = ["--gallery", "known", "--query", "known", "--strangers", "others", "--fpir", 0.1, "--out", "out"]
     call(identify, *MODEL, *flags, "--save", "g.npz")
-    (out, err), page = capsys.readouterr(), unescape(Path("out/index.html").read_text())
+    (out, err), page = capsys.readouterr(), words_of("out/index.html")
     low, high = json.loads(Path("out/identify.json").read_text())["fpir_range"]
     assert 0 < low < 0.1 < high < 1
     for text in (out, page):

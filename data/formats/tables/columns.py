@@ -60,7 +60,8 @@ def image_columns(table: Table) -> list[int]:
     description = table.description
     if description.template:
         return []
-    columns = [i for i in range(table.width) if i != _described_label(table) and "://" not in table.top[0][i]] or [0]
+    columns = [i for i in range(table.width) if i != _described_label(table) and "://" not in table.top[0][i]]
+    columns = [i for i in columns if table.titles[i] != "gallery_image"] or [0]  # as our own results have it
     if table.has_extensions:
         found = [i for i in columns if 2 * sum(map(is_image_name, table.column(i))) > len(table.top)]
     else:
