@@ -109,7 +109,7 @@ def made_up(count: int, feature_dim: int, seed: int) -> tuple[Tensor, np.ndarray
     centers, vectors = F.normalize(0.7 * families + torch.randn_like(families)), torch.randn(count, feature_dim)
     labels = np.random.default_rng(seed).permutation(labels)
     for rows, own in zip(vectors.split(4096), torch.from_numpy(labels).split(4096), strict=True):
-        F.normalize(F.normalize(rows) * (0.4 + 1.1 * torch.rand(len(rows), 1)) + centers[own], out=rows)
+        F.normalize(F.normalize(rows) * (0.6 + 2 * torch.rand(len(rows), 1)) + centers[own], out=rows)
     return vectors, labels
 
 

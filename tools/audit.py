@@ -30,7 +30,7 @@ from utils.outputs import record_in
 
 RECORD = "audit.json"  # it marks a folder whose results may be replaced
 PASS_LISTS = (pass_list.TABLE, pass_list.FOLDER)
-WEAK_ABOVE = 0.4  # the share of images that are nearer to another class than to their own
+WEAK_ABOVE = 1 / 3  # the share of images that are nearer to another class than to their own
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -159,12 +159,14 @@ def summarize(found: Findings, run: TrainedRun, warnings: list[str]) -> list[str
     share, whose = max(
         (is_misplaced[rows].mean(), name) for rows, name in ((trained, "training"), (held_out, "held-out")) if len(rows)
     )
-    if is_misplaced[trained].mean() > 0.5:
-        warn("most images look wrong, so the run is undertrained, or these names mean other classes")
     if found.pairs and share > WEAK_ABOVE:
         cause = f"{share:.0%} of the {whose} images are nearer to another class than to their own"
         warn(f"the model is too weak for its pairs of classes to mean much: {cause}; merge none without a close look")
         warnings.insert(0, warnings.pop())
+    if is_misplaced[trained].mean() > 0.5:
+        warn("most images look wrong, so the run is undertrained, or these names mean other classes")
+    if found.pairs and not len(held_out):
+        lines.append("no identity is held out, so nothing shows whether the model is strong enough for those pairs")
     return lines
 
 

@@ -28,7 +28,7 @@ from utils.options import COSINE, POSITIVE
 from utils.outputs import record_in
 
 LABELS, RECORD = "labels.csv", "cluster.json"  # the second marks a folder whose results may be replaced
-WEAK_BELOW = 0.5  # pairwise F
+WEAK_BELOW, FEW = 0.5, 20  # pairwise F; labelled identities
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -118,6 +118,8 @@ def judged(choice: Choice, sizes: np.ndarray, warnings: list[str]) -> tuple[dict
             "wrongly together or wrongly apart; train it on more identities of this kind"
         )
         warnings.insert(0, warnings.pop())
+    if (count := np.count_nonzero(np.bincount(trial.labels) > 1)) < FEW:
+        warn(f"the thresholds and the range rest on only {count} identities; give {FEW} or more as --val_path")
     return {"individuals": [low, high], "pairwise_f": pairwise, "bcubed_f": bcubed, "pairwise_f_of_pile": expected}, [
         f"individuals: likely from {low:,} to {high:,}",
         f"{trial.labels.max() + 1:,} labelled identities in {len(trial.labels):,} images were grouped amid the pile, "

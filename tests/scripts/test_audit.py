@@ -12,6 +12,7 @@ import pytest
 import torch
 from browser import data_of
 from helpers import ROOT, call, part, refused, run_train, saved, small_run, speck
+from photo_helpers import write_blocks
 from PIL import Image
 from scoring_helpers import Largest
 from torch.nn.functional import normalize
@@ -120,9 +121,9 @@ def test_a_run_with_every_flag_that_changes_its_centers(flags, faces, tmp_path):
         run_audit(tmp_path / "run", tmp_path / "out", "--data_path", faces / "train")
 
 
-def test_held_out_identities_are_compared_with_the_classes_means(flags, faces, tmp_path):
-    root = shutil.copytree(faces / "train", tmp_path / "data")
-    run_train(*flags, "--data_path", root, "--hold_out", 3, "--optimizer", "adamw", "--lr", 3e-3, "--num_epochs", 8)
+def test_held_out_identities_are_compared_with_the_classes_means(flags, tmp_path):
+    write_blocks(root := tmp_path / "data", range(12), range(8), noise=10)
+    run_train(*flags, "--data_path", root, "--flip", 0, "--hold_out", 3, "--optimizer", "adamw", "--lr", 3e-3, "--num_epochs", 8)
     one, other, third = map(json.loads, (tmp_path / "run/held_out.jsonl").read_text().splitlines())
     (root / one / "0.png").rename(root / other / "wrong.png")
     (root / "twin").mkdir()

@@ -80,12 +80,12 @@ def test_merging_is_scipy_s_average_linkage(seed):
     assert partition(later) == partition(fcluster(tree, 0.7, "distance"))
 
 
-def test_links_join_those_who_are_among_each_other_s_nearest():
+def test_links_lead_to_the_closest_and_to_mutual_neighbours():
     vectors, _ = around_centers(90, 4, 0.3, 0)
     nearest = (vectors @ vectors.T).fill_diagonal_(-2).topk(15).indices.tolist()
-    links = grouping.mutual_links(vectors, CPUS)
+    links = grouping.find_links(vectors, CPUS)
     found = [set(others[cosines.isfinite()].tolist()) for others, cosines in zip(*links, strict=True)]
-    assert found == [{other for other in nearest[own] if own in nearest[other]} for own in range(90)]
+    assert found == [{other for other in nearest[own] if own in nearest[other]} | {*nearest[own][:5]} for own in range(90)]
 
 
 @pytest.mark.parametrize("seed", range(3))

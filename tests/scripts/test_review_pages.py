@@ -136,8 +136,8 @@ def test_groups(browser, flags):
     assert trained_classes(flags, saved) == {*names.values(), "bob"}
 
 
-def test_the_audit(browser, flags, faces):
-    root = shutil.copytree(faces / "train", Path("data"))
+def test_the_audit(browser, flags):
+    write_blocks(root := Path("data"), range(12), range(8), noise=10, name="person{:02}".format)
     run_train(
         *flags, "--data_path", root, "--optimizer", "adamw", "--lr", 3e-3, "--schedule", "cosine", "--num_epochs", 8
     )
@@ -198,7 +198,7 @@ def test_faces_fill_the_window_zoom_and_outlast_their_files(browser, flags):
     assert browser.find("#left .view img").get_property("naturalWidth") > 100
 
 
-def test_the_manual_s_loop(browser, flags, faces):
+def test_the_manual_s_loop(browser):
     for number, name in enumerate(["labelled", "pile", "next_pile"]):
         write_blocks(Path(name), range(20 * number, 20 * number + 12), range(5), noise=8)
     write_blocks(Path("new"), range(20, 23), range(5, 7), noise=8)

@@ -91,7 +91,7 @@ def test_open_set_scores(queries, block, monkeypatch):
 @pytest.mark.parametrize("rerank", [None, Reranking()])
 def test_both_kinds_of_set_get_them_from_the_plain_cosines(rerank):
     torch.manual_seed(0)
-    features, identities, cameras = random_set(240, 3 * torch.randn(30, 8))
+    features, identities, cameras, _ = random_set(240, 3 * torch.randn(30, 8))
     labelled = Embedded(features, identities + 1, torch.arange(240))
     parts = [Embedded(features[rows], identities[rows], cameras[rows]) for rows in (slice(120), slice(120, None))]
     for data, expected in [

@@ -42,7 +42,7 @@ def herds(tmp_path, monkeypatch):
 @pytest.mark.parametrize("source", ["t.csv", "column.toml", "pattern.toml", "packed"])
 def test_scores_and_their_thresholds(source, herds):
     call(prepare, "--data_path", "t.csv", "--out", "packed", "--num_workers", 0)
-    (scores,), (flattered,) = (scores_of(*MODEL, "--val_path", each).values() for each in (source, "herds"))
+    scores, flattered = (scores_of(*MODEL, "--val_path", each) for each in (source, "herds"))
     rank1, _, _, mean_ap, *_ = literal_retrieval(herds, herds)
     assert (scores["rank1"], scores["map"]) == pytest.approx((rank1, mean_ap))
     assert scores["map"] != pytest.approx(flattered["map"], abs=1e-3)

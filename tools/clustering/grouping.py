@@ -11,7 +11,7 @@ from data.identities import connected
 from tools.search import ClassSearch
 from utils.messages import progress
 
-NEIGHBOURS, ROUNDS = 15, 30
+NEIGHBOURS, CLOSEST, ROUNDS = 15, 5, 30
 COPY = 1 - 1e-5  # the cosine between copies of one image is above this
 _BLOCK = 16384  # images
 Devices = Sequence[torch.device]
@@ -19,7 +19,7 @@ Devices = Sequence[torch.device]
 
 class Links(NamedTuple):
     others: Tensor  # [N, 15] each image's nearest images
-    cosines: Tensor  # [N, 15] and -inf where the image is not among the other's nearest too
+    cosines: Tensor  # [N, 15] and -inf where there is no link
 
 
 class Merges(NamedTuple):
@@ -37,11 +37,12 @@ class Merges(NamedTuple):
 
 def group(vectors: Tensor, link: float, merge: float, devices: Devices) -> np.ndarray:
     """The groups [N] of `vectors` [N, D] of unit length, by those two thresholds."""
-    groups = spread_labels(mutual_links(vectors, devices), link)
+    groups = spread_labels(find_links(vectors, devices), link)
     return average_linkage(vectors, groups, merge, devices).applied(groups, merge)
 
 
-def mutual_links(vectors: Tensor, devices: Devices) -> Links:
+def find_links(vectors: Tensor, devices: Devices) -> Links:
+    """From each image to its 5 nearest, and to those of its 15 nearest that have it among theirs."""
     search, k, own = (
         ClassSearch(vectors, devices),
         min(NEIGHBOURS, max(1, len(vectors) - 1)),
@@ -49,8 +50,9 @@ def mutual_links(vectors: Tensor, devices: Devices) -> Links:
     )
     blocks = progress(own.split(_BLOCK), desc="finding neighbours", unit=" blocks")
     cosines, others = map(torch.cat, zip(*(search.nearest_others(vectors[b], b, k) for b in blocks), strict=True))
-    is_mutual = torch.cat([(others[others[b]] == b[:, None, None]).any(2) for b in own.split(_BLOCK)])
-    return Links(others, cosines.masked_fill_(~is_mutual, -torch.inf))
+    is_link = torch.cat([(others[others[b]] == b[:, None, None]).any(2) for b in own.split(_BLOCK)])
+    is_link[:, :CLOSEST] = True
+    return Links(others, cosines.masked_fill_(~is_link, -torch.inf))
 
 
 def spread_labels(links: Links, threshold: float) -> np.ndarray:

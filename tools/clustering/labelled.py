@@ -15,11 +15,11 @@ from tools.loading.model import Model
 from tools.loading.run import held_out_set
 from tools.reviewing.tables import LeftOut
 from utils.errors import UserError
-from utils.messages import note, warn
+from utils.messages import note
 
 from .scores import Trial
 
-MOST_IMAGES, MOST_OF_ONE, FEW = 4000, 40, 20  # in all; of an identity; identities
+MOST_IMAGES, MOST_OF_ONE = 4000, 40  # in all, and of an identity
 BY_HAND = "set both --link_threshold and --merge_threshold by hand"
 
 
@@ -55,11 +55,9 @@ def embed_labelled(data: Labelled, model: Model, pile_size: int, left_out: LeftO
     labels, sightings = np.unique(data.labels[found.indices], return_inverse=True)[1], sightings_in(data.columns)
     sightings = np.arange(len(labels)) if sightings is None else sightings[found.indices]
     views = np.unique(np.c_[labels, sightings], axis=0)[:, 0]
-    if (count := np.count_nonzero(np.bincount(views) > 1)) < 2:
+    if np.count_nonzero(np.bincount(views) > 1) < 2:
         cause = "fewer than two labelled identities have two usable images, from different sightings if they name any"
         raise UserError(f"{cause}: name more by --val_path, or {BY_HAND}")
-    if count < FEW:
-        warn(f"the thresholds and the range rest on only {count} identities; give {FEW} or more as --val_path")
     return torch.from_numpy(found.embeddings), Trial(labels, sightings, pile_size)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tools.search import ClassSearch
 
-from .grouping import COPY, Devices, average_linkage, mutual_links, spread_labels
+from .grouping import COPY, Devices, average_linkage, find_links, spread_labels
 from .scores import Trial
 
 MOST_OF_THE_PILE = 10_000  # images in the trial; farther ones could hardly share a group with a labelled one
@@ -37,7 +37,7 @@ def choose_thresholds(
 ) -> Choice:
     """The best on a grid, unless they are given. A threshold is scored together with those beside it."""
     vectors = torch.cat([labelled, pile[nearest_rows(pile, labelled, MOST_OF_THE_PILE, devices, below=COPY)]])
-    links, unrelated = mutual_links(vectors, devices), float(vectors.mean(0).square().sum())
+    links, unrelated = find_links(vectors, devices), float(vectors.mean(0).square().sum())
     link_grid = np.quantile(links.cosines[links.cosines.isfinite()], _CUT).tolist() if link is None else [link]
     merge_grid = np.linspace(unrelated, 1, _STEPS + 1)[_STEPS // 8 : -1].tolist() if merge is None else [merge]
     # Rounded, so that the printed thresholds give the same groups when they are passed by hand.

@@ -198,7 +198,6 @@ function show(each) {
     className: number === choice ? "shown" : "",
     onclick: () => go(at, number),
   })));
-  $("#right h2 .shown").scrollIntoView({ block: "nearest", inline: "nearest" });
   $("#reject").textContent = isMerge ? "Reject: keep apart" : "Reject: leave out";
   $("#accept").disabled = isMerge && ends[0] !== ends[1] && ends.every(({ kind }) => kind === ENROLLED);
   $("#new").disabled = isMerge;
