@@ -124,9 +124,13 @@ def speed(args: argparse.Namespace, count: int) -> dict:
         link, merge, *_ = choose_thresholds(pile, labelled, _trial(theirs, count), devices)
         results.append(Catalogue(images, Columns(), found, Rows.none(args.feature_dim), link, merge, devices))
 
+    def searching() -> None:
+        for block in pile.split(16384):
+            ClassSearch(pile, devices).nearest(block, NEIGHBOURS + 1)
+
     took, memory = seconds(grouping, devices), peak_mib(devices) - before
     cases = seconds(lambda: [list(each) for each in results[0].review(500).cases.values()], devices)
-    search = seconds(lambda: ClassSearch(pile, devices).nearest(pile, NEIGHBOURS + 1), devices)
+    search = min(seconds(searching, devices) for _ in range(2))
     times = {"search, s": search, "grouping, s": took, "times the search": took / search, "the page's cases, s": cases}
     score = _trial(labels, count).f_among_labelled(results[0].labels)
     return {"vectors": count, **times, "MiB beyond the vectors": memory, "pairwise F": score}

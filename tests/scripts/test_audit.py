@@ -123,7 +123,21 @@ def test_a_run_with_every_flag_that_changes_its_centers(flags, faces, tmp_path):
 
 def test_held_out_identities_are_compared_with_the_classes_means(flags, tmp_path):
     write_blocks(root := tmp_path / "data", range(12), range(8), noise=10)
-    run_train(*flags, "--data_path", root, "--flip", 0, "--hold_out", 3, "--optimizer", "adamw", "--lr", 3e-3, "--num_epochs", 8)
+    run_train(
+        *flags,
+        "--data_path",
+        root,
+        "--flip",
+        0,
+        "--hold_out",
+        3,
+        "--optimizer",
+        "adamw",
+        "--lr",
+        3e-3,
+        "--num_epochs",
+        8,
+    )
     one, other, third = map(json.loads, (tmp_path / "run/held_out.jsonl").read_text().splitlines())
     (root / one / "0.png").rename(root / other / "wrong.png")
     (root / "twin").mkdir()

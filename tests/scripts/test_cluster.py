@@ -85,7 +85,9 @@ def test_links_lead_to_the_closest_and_to_mutual_neighbours():
     nearest = (vectors @ vectors.T).fill_diagonal_(-2).topk(15).indices.tolist()
     links = grouping.find_links(vectors, CPUS)
     found = [set(others[cosines.isfinite()].tolist()) for others, cosines in zip(*links, strict=True)]
-    assert found == [{other for other in nearest[own] if own in nearest[other]} | {*nearest[own][:5]} for own in range(90)]
+    assert found == [
+        {other for other in nearest[own] if own in nearest[other]} | {*nearest[own][:5]} for own in range(90)
+    ]
 
 
 @pytest.mark.parametrize("seed", range(3))
