@@ -14,9 +14,10 @@ from data import Columns, open_validation_set
 from data.images import ImageFiles
 from data.sets import Labelled, Names, QueryGallery
 from tools.clustering.catalogue import Catalogue
+from tools.clustering.doubts import Doubts
 from tools.clustering.grouping import NEIGHBOURS, Devices, group
 from tools.clustering.labelled import MOST_IMAGES
-from tools.clustering.scores import Trial
+from tools.clustering.scores import Trial, places_within
 from tools.clustering.thresholds import choose_thresholds
 from tools.identifying.rows import Rows
 from tools.loading.model import Embeddings, load_model
@@ -76,23 +77,29 @@ def quality(args: argparse.Namespace, devices: Devices) -> list[dict]:
     assert isinstance(data, Labelled | QueryGallery)
     found = load_model(args.checkpoint, gpus=args.gpus).embed_set(data.images, data.columns)
     identities, rows = np.unique(data.labels), list[dict]()
-    for count in (30, len(identities) // 2):
+    for count, most in ((len(identities) // 2, None), (30, None), (30, 3)):
         results = []
         for seed in range(args.cuts):
             order = np.random.default_rng(seed).permutation(identities)
             is_labelled, in_pile = np.isin(data.labels, order[:count]), np.isin(data.labels, order[len(order) // 2 :])
+            if most:  # each individual of the pile keeps from one to that many images
+                draw = np.random.default_rng(seed)
+                limits = draw.integers(1, most + 1, data.labels.max() + 1)[data.labels]
+                in_pile &= places_within(data.labels, draw.random(len(limits))) < limits
             pile, labelled = (torch.from_numpy(found.embeddings[each]) for each in (in_pile, is_labelled))
             trial, truth = (_trial(data.labels[each], len(pile)) for each in (is_labelled, in_pile))
             choice = choose_thresholds(pile, labelled, trial, devices)
             ours = group(pile, choice.link, choice.merge, devices)
             peers: list[list[Peer]] = [[infomap], [lambda x: dbscan(x, 2), lambda x: dbscan(x, 4)]]
             scores = map(truth.f_among_labelled, [ours, *(by_a_peer(each, pile, labelled, trial) for each in peers)])
-            low, high = trial.individuals(choice.groups, np.bincount(ours))
-            results.append(
-                [*scores, trial.f_of_the_pile(choice.groups), low, high, low <= truth.labels.max() + 1 <= high]
-            )
+            low, high = choice.individuals(np.bincount(ours))
+            results.append([*scores, choice.f_of_the_pile(), low, high, low <= truth.labels.max() + 1 <= high])
         titles = "shardhead", "Infomap", "DBSCAN", "our estimate", "individuals from", "to", "share that hold"
-        sizes = {"labelled": count, "in the pile": len(identities) - len(identities) // 2}
+        sizes = {
+            "labelled": count,
+            "in the pile": len(identities) - len(identities) // 2,
+            "images each": f"1 to {most}" if most else "all",
+        }
         rows.append(sizes | dict(zip(titles, np.mean(results, 0).tolist(), strict=True)))
     return rows
 
@@ -122,14 +129,15 @@ def speed(args: argparse.Namespace, count: int) -> dict:
 
     def grouping() -> None:
         link, merge, *_ = choose_thresholds(pile, labelled, _trial(theirs, count), devices)
-        results.append(Catalogue(images, Columns(), found, Rows.none(args.feature_dim), link, merge, devices))
+        results.append(Catalogue(images, Columns(), found, Rows.none(args.feature_dim), devices))
+        results[0].label(link, merge, merge)
 
     def searching() -> None:
         for block in pile.split(16384):
             ClassSearch(pile, devices).nearest(block, NEIGHBOURS + 1)
 
     took, memory = seconds(grouping, devices), peak_mib(devices) - before
-    cases = seconds(lambda: [list(each) for each in results[0].review(500).cases.values()], devices)
+    cases = seconds(lambda: [list(each) for each in Doubts(results[0]).review(500).cases.values()], devices)
     search = min(seconds(searching, devices) for _ in range(2))
     times = {"search, s": search, "grouping, s": took, "times the search": took / search, "the page's cases, s": cases}
     score = _trial(labels, count).f_among_labelled(results[0].labels)

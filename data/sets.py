@@ -204,11 +204,14 @@ def camera_column(names: Iterable[str | None]) -> Columns:
 
 def sightings_in(columns: Columns) -> np.ndarray | None:
     """[N] numbers, if the set names sightings. An image that has none is a sighting of its own."""
-    if SIGHTINGS not in columns:
+    if (named := columns.get(SIGHTINGS)) is None:
         return None
-    return np.where(
-        columns[SIGHTINGS] < 0, columns[SIGHTINGS].max() + 1 + np.arange(len(columns[SIGHTINGS])), columns[SIGHTINGS]
-    )
+    return np.where(named < 0, named.max() + 1 + np.arange(len(named)), named)
+
+
+def sightings_of_each(labels: np.ndarray, sightings: np.ndarray) -> np.ndarray:
+    """[C] in how many different sightings each class appears."""
+    return np.bincount(np.unique(labels.astype(np.int64) << 32 | sightings) >> 32)
 
 
 def image_keys(images: Images) -> np.ndarray:

@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             with recorded_warnings() as warnings:
                 found = audit(run, data, labels, names, devices, args)
-                summary = summarize(found, run, warnings)
+                summary = summarize(found, run)
             page = report.review(found, args.page_rows).page(warnings, summary)
             write_results(args.out, record | {PAGE: page}, report.tables(found), inputs)
             print(*summary, f"open {args.out / PAGE}; the tables are beside it", sep="\n")
@@ -128,7 +128,7 @@ def audit(
     return Findings(data, names, len(run.names), features, scores, find_pairs(features, devices), find_mixed(features))
 
 
-def summarize(found: Findings, run: TrainedRun, warnings: list[str]) -> list[str]:
+def summarize(found: Findings, run: TrainedRun) -> list[str]:
     scores, labels, trained, held_out = found.scores, found.features.labels, found.trained, found.held_out
     is_misplaced, shares = scores.nearest_cosine > scores.cosine, (0.01, 0.05, 0.1, 0.5)
     quantiles = zip(shares, np.quantile(scores.cosine[trained], shares), strict=True)
@@ -148,21 +148,17 @@ def summarize(found: Findings, run: TrainedRun, warnings: list[str]) -> list[str
             f"held out, or unknown to the run: {len(held_out):,} images of {len(np.unique(labels[held_out])):,} "
             f"classes, of which {misplaced(held_out)}; {report.HELD_OUT} has them"
         )
-    alone = np.count_nonzero(np.isnan(scores.cosine))
-    for count, what in (
-        (alone, "images that are alone in an unknown class"),
-        (len(found.features.damaged), "damaged images"),
-    ):
-        if count:
-            lines.append(f"not audited: {count:,} {what}; {report.NOT_AUDITED} names them")
+    if count := int(np.isnan(scores.cosine).sum()):
+        lines.append(f"not audited: {count:,} images that are alone in an unknown class; see {report.NOT_AUDITED}")
+    if count := len(found.features.damaged):
+        lines.append(f"not audited: {count:,} damaged images; {report.NOT_AUDITED} names them")
 
     share, whose = max(
         (is_misplaced[rows].mean(), name) for rows, name in ((trained, "training"), (held_out, "held-out")) if len(rows)
     )
     if found.pairs and share > WEAK_ABOVE:
         cause = f"{share:.0%} of the {whose} images are nearer to another class than to their own"
-        warn(f"the model is too weak for its pairs of classes to mean much: {cause}; merge none without a close look")
-        warnings.insert(0, warnings.pop())
+        warn(f"the model is too weak for its pairs of classes to mean much: {cause}; merge none unseen", first=True)
     if is_misplaced[trained].mean() > 0.5:
         warn("most images look wrong, so the run is undertrained, or these names mean other classes")
     if found.pairs and not len(held_out):
@@ -194,9 +190,7 @@ def write_passed(found: Findings | None, decisions: Decisions, run: TrainedRun, 
     passes[decisions.rejected] = False
     if not passes.any():
         raise UserError(f"--apply {args.apply} leaves no image: accept some on the page, and save again")
-    path = pass_list.write_pass_list(
-        decisions.data, np.flatnonzero(passes), run.options.size, args.out, decisions.relabels
-    )
+    path = pass_list.write_pass_list(decisions, np.flatnonzero(passes), run.options.size, args.out)
     return "\n".join([*lines, f"train on the {passes.sum():,} images that pass with --data_path {path}"])
 
 

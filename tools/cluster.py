@@ -11,6 +11,7 @@ import torch
 
 from data import DamagedImages, open_images, reading
 from tools.clustering.catalogue import Catalogue
+from tools.clustering.doubts import Doubts
 from tools.clustering.labelled import embed_labelled, open_labelled
 from tools.clustering.thresholds import Choice, choose_thresholds
 from tools.identifying.gallery import Gallery
@@ -25,9 +26,8 @@ from tools.spreadsheet import write_results
 from utils.errors import UserError, is_out_of_memory, run_script
 from utils.messages import recorded_warnings, warn
 from utils.options import COSINE, POSITIVE
-from utils.outputs import record_in
 
-LABELS, RECORD = "labels.csv", "cluster.json"  # the second marks a folder whose results may be replaced
+LABELS, RECORD = "labels.csv", "cluster.json"
 WEAK_BELOW, FEW = 0.5, 20  # pairwise F; labelled identities
 
 
@@ -35,7 +35,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = model_parser(__doc__)
     add = parser.add_argument
     add("--data_path", type=Path, required=True, metavar="PILE", help="a folder, arranged in any way, or a table")
-    add("--out", type=Path, required=True, metavar="FOLDER", help=f"for {LABELS} and the page")
+    add("--out", type=Path, required=True, metavar="FOLDER", help=f"a new one, for {LABELS} and the page")
     add("--val_path", type=Path, metavar="SET", help="identities that the model has not seen (default: the held-out)")
     add("--gallery", type=Path, metavar="SET", help="known identities, whose names the groups take; or a saved gallery")
     add("--link_threshold", type=float, metavar="COSINE", help="by hand: the least for a link between two images")
@@ -64,14 +64,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def cluster(args: argparse.Namespace, warnings: list[str]) -> None:
     inputs = [args.checkpoint, args.detector, *(args.code or []), args.data_path, args.val_path, args.gallery]
-    is_ours = "merge_threshold" in record_in(args.out / RECORD)
-    claim_folder(args.out, inputs, (RECORD, LABELS, DAMAGED, PASSED_OVER, PAGE), is_ours)
+    claim_folder(args.out, inputs, (RECORD, LABELS, DAMAGED, PASSED_OVER, PAGE), is_ours=False)  # a review may be there
     images, columns = open_images(args.data_path)
     model, left_out, link, merge = model_from_flags(args), LeftOut(), args.link_threshold, args.merge_threshold
     model.require_suitable(images, columns, args.data_path)
     labelled = open_labelled(args.val_path, model, args.class_depth) if args.val_path or None in (link, merge) else None
-    gallery = Gallery.load(args.gallery, model) if args.gallery and is_saved_gallery(args.gallery) else Gallery(model)
-    if args.gallery and not is_saved_gallery(args.gallery):
+    gallery = Gallery(model)
+    if args.gallery and is_saved_gallery(args.gallery):
+        gallery = Gallery.load(args.gallery, model)
+    elif args.gallery:
         known = without_distractors(open_gallery(args.gallery, args.class_depth))
         model.require_suitable(known.images, known.columns, args.gallery)
         enrol(gallery, known, left_out)
@@ -88,36 +89,33 @@ def cluster(args: argparse.Namespace, warnings: list[str]) -> None:
         vectors, trial = embed_labelled(labelled, model, count, left_out)
         choice = choose_thresholds(torch.from_numpy(found.embeddings), vectors, trial, model.devices, link, merge)
         link, merge = choice.link, choice.merge
-    catalogue = Catalogue(images, columns, found, gallery.rows, link, merge, model.devices)
+    catalogue = Catalogue(images, columns, found, gallery.rows, model.devices)
+    catalogue.label(link, merge, named_above=merge if gallery.threshold is None else gallery.threshold)
 
     labels, sizes = np.unique(catalogue.labels[:count], return_counts=True)
     summary = [
-        f"{'faces' if model.detector else 'images'}: {count:,}; groups: {len(sizes):,}, of which "
-        f"{np.count_nonzero(sizes == 1):,} have one image, and the largest has {sizes.max():,}"
+        f"{'faces' if model.detector else 'images'}: {count:,}; groups: {len(sizes):,}; "
+        f"groups of one image: {np.count_nonzero(sizes == 1):,}; images in the largest: {sizes.max():,}"
     ]
     if args.gallery:
         summary.append(f"groups that take a name from the gallery: {np.count_nonzero(labels < catalogue.num_known):,}")
-    figures, lines = judged(choice, sizes, warnings) if choice else ({}, ["without --val_path, nothing checks them"])
+    figures, lines = judged(choice, sizes) if choice else ({}, ["without --val_path, nothing checks them"])
     summary += [*lines, f"thresholds: --link_threshold {link} --merge_threshold {merge}", *left_out.summary()]
     record = {"checkpoint": model.checkpoint, "data_path": os.path.abspath(args.data_path), "groups": len(sizes)}
     record |= {"link_threshold": link, "merge_threshold": merge, **figures}
-    page = catalogue.review(args.page_rows).page(warnings, summary + left_out.details())
+    page = Doubts(catalogue).review(args.page_rows).page(warnings, summary + left_out.details())
     files = {RECORD: json.dumps(record, indent=2).encode() + b"\n", PAGE: page}
     write_results(args.out, files, {LABELS: catalogue.rows(), **left_out.tables()}, inputs)
     print(*summary, f"open {args.out / PAGE} to review the groups; {LABELS} is beside it", sep="\n")
 
 
-def judged(choice: Choice, sizes: np.ndarray, warnings: list[str]) -> tuple[dict[str, object], list[str]]:
+def judged(choice: Choice, sizes: np.ndarray) -> tuple[dict[str, object], list[str]]:
     """What the labelled identities say about groups of those `sizes`, as figures and in words."""
-    trial, groups = choice.trial, choice.groups
-    pairwise, bcubed, expected = trial.f_among_labelled(groups), trial.bcubed_f(groups), trial.f_of_the_pile(groups)
-    low, high = trial.individuals(groups, sizes)
+    (trial, groups), expected, (low, high) = choice.whole, choice.f_of_the_pile(), choice.individuals(sizes)
+    pairwise, bcubed = trial.f_among_labelled(groups), trial.bcubed_f(groups)
     if expected < WEAK_BELOW:
-        warn(
-            "the model is too weak on these images for the groups or their number to mean much: most pairs are "
-            "wrongly together or wrongly apart; train it on more identities of this kind"
-        )
-        warnings.insert(0, warnings.pop())
+        cause = "most pairs are wrongly together or wrongly apart; train it on more identities of this kind"
+        warn(f"the model is too weak on these images for the groups or their number to mean much: {cause}", first=True)
     if (count := np.count_nonzero(np.bincount(trial.labels) > 1)) < FEW:
         warn(f"the thresholds and the range rest on only {count} identities; give {FEW} or more as --val_path")
     return {"individuals": [low, high], "pairwise_f": pairwise, "bcubed_f": bcubed, "pairwise_f_of_pile": expected}, [

@@ -21,11 +21,11 @@ def note(message: str) -> None:
     tqdm.write(f"note: {message}", file=sys.stderr)
 
 
-def warn(message: str) -> None:
-    """For what is probably wrong, although the work can go on."""
+def warn(message: str, first: bool = False) -> None:
+    """For what is probably wrong, although the work can go on. A page puts one that comes `first` above the others."""
     tqdm.write(f"warning: {message}", file=sys.stderr)
     for lines in _listeners:
-        lines.append(f"warning: {message}")
+        lines.insert(0 if first else len(lines), f"warning: {message}")
 
 
 @contextmanager

@@ -198,11 +198,30 @@ def test_decisions_as_a_spreadsheet_saves_them_correct_the_set(kind, run, faces,
         assert contents(open_training_set(passed)) == sorted(expected)
 
 
+def test_a_corrected_table_keeps_its_boxes_and_a_name_keeps_its_spaces(run, faces, tmp_path):
+    root = shutil.copytree(faces / "train", tmp_path / "data")
+    (root / "person00/7.png").write_text("damaged")
+    rows = [f'{path},{path.parent.name},"[0, {top}, 9, 12]"' for path in sorted(root.glob("*/*")) for top in (0, 2)]
+    (tmp_path / "t.csv").write_text("\n".join(["path,label,box_xyxy", *rows]))
+    (tmp_path / "d.csv").write_text(f"path,label,box,new_label\n{rows[1]},other")
+    flags = ["--checkpoint", run, "--apply", tmp_path / "d.csv"]
+    call(audit, *flags, "--data_path", tmp_path / "t.csv", "--out", tmp_path / "out")
+    expected = table(tmp_path / "t.csv")
+    expected[1]["label"] = "other"
+    assert table(tmp_path / "out/passed.csv") == expected
+
+    (root / "person01").rename(root / "a ")
+    (tmp_path / "d.csv").write_text(f'path,label,box,new_label\n"{root}/a /0.png","a ",,"a "')
+    call(audit, *flags, "--data_path", root, "--out", tmp_path / "spaces")
+    assert len(open_training_set(tmp_path / "spaces/passed").class_names) == 12
+
+
 def test_decisions_about_other_data_are_refused(run, tmp_path):
     for text, message in [
         ("path,label\na.png,b", "lacks the columns"),
         ("path,label,box,new_label\n,nobody,,x", "row 2: the data has no class 'nobody'"),
         ("path,label,box,new_label\n/gone.png,person01,,x", "row 2: the data has no /gone.png"),
+        ("path,label,box,new_label\n,person01,,", "row 2: it has neither"),
         ("path,label,box,new_label\n/gone.png,person01", "row 2: it ends too early"),
     ]:
         (tmp_path / "d.csv").write_text(text)

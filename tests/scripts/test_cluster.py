@@ -115,8 +115,23 @@ def test_a_few_labelled_identities_give_thresholds_that_suit_a_large_pile():
     groups = grouping.group(pile, choice.link, choice.merge, CPUS)
     best = max(score(grouping.group(pile, link, merge, CPUS)) for link in (0.6, 0.8) for merge in (0.6, 0.7, 0.8))
     assert score(groups) > best - 0.03
-    low, high = trial.individuals(choice.groups, np.bincount(groups))
+    low, high = choice.individuals(np.bincount(groups))
     assert 150 < low <= truth.max() + 1 <= high < 400
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_labelled_identities_with_many_images_suit_a_pile_that_has_few_of_each(overlap):
+    torch.manual_seed(0)
+    centers, truth, labels = F.normalize(torch.randn(430, 16)), torch.randint(400, (600,)), torch.arange(30).repeat(20)
+    people = truth, labels + (0 if overlap else 400)
+    pile, labelled = (F.normalize(centers[each] + 0.12 * torch.randn(600, 16)) for each in people)
+    choice = choose_thresholds(pile, labelled, Trial(labels.numpy(), np.arange(600), 600), CPUS)
+    groups = grouping.group(pile, choice.link, choice.merge, CPUS)
+    score = Trial(truth.numpy(), np.arange(600), 0).f_among_labelled
+    assert score(groups) > max(score(grouping.group(pile, x, x, CPUS)) for x in (0.65, 0.7, 0.75, 0.8)) - 0.08
+    assert choice.f_of_the_pile() == pytest.approx(score(groups), abs=0.15)
+    low, high = choice.individuals(np.bincount(groups))
+    assert low <= len(truth.unique()) <= high
 
 
 def test_no_tensor_grows_with_the_square_of_the_images(monkeypatch):

@@ -24,19 +24,23 @@ class Decisions:
     confirmed: list[int] = field(default_factory=list)  # the images that have a row with a new label
     rejected: list[int] = field(default_factory=list)  # and without
     relabels: bool = False
-    summary: str = ""
+    summary: str = ""  # empty without --apply
 
 
 def read_decisions(path: Path, data: Labelled) -> Decisions:
-    names = list(map(str, data.class_names))
-    numbers, of_images = {name.strip(): number for number, name in enumerate(names)}, dict[tuple, tuple[int, str]]()
+    before = list(map(str, data.class_names))
+    names, numbers = before.copy(), {name.strip(): number for number, name in enumerate(before)}
+    of_images: dict[tuple, tuple[int, str]] = {}
     for line, (image, label, box, new_label) in _rows(path):
         if label not in numbers:
             raise UserError(f"{path}, row {line}: the data has no class {label!r}; name the data that was audited")
+        new_label = before[numbers[new_label]] if new_label in numbers else new_label  # a cell loses outer spaces
         if image:
             of_images[image, numbers[label], *numbers_in(box)] = line, new_label
-        else:
+        elif new_label:
             names[numbers[label]] = new_label
+        else:
+            raise UserError(f"{path}, row {line}: it has neither a path nor a new_label; give it one, or delete it")
 
     new_labels, unmet = dict[int, str](), dict(of_images)
     for index in np.flatnonzero(np.isin(data.labels, [key[1] for key in of_images])).tolist():
@@ -47,20 +51,16 @@ def read_decisions(path: Path, data: Labelled) -> Decisions:
     for (image, *_), (line, _) in unmet.items():
         raise UserError(f"{path}, row {line}: the data has no {image} with that label; name the data that was audited")
 
-    before = [*map(str, data.class_names)]
     places, labels = data.labels.copy(), [*names, *new_labels.values()]
     places[list(new_labels)] = len(names) + np.arange(len(new_labels))
     classes, class_names = Column(label or None for label in labels).numbered()
     rejected = np.flatnonzero(classes[places] < 0).tolist()
     moved = sum(name not in ("", names[data.labels[index]]) for index, name in new_labels.items())
-    renamed = sum(old != new != "" for old, new in zip(before, names, strict=True))
-    summary = (
-        f"{path}: classes renamed or merged: {renamed:,}; images relabelled: {moved:,}; dropped: {len(rejected):,}"
-    )
+    renamed = sum(old != new for old, new in zip(before, names, strict=True))
+    summary = f"classes renamed or merged: {renamed:,}; images relabelled: {moved:,}; dropped: {len(rejected):,}"
     corrected = with_one_spelling(replace(data, labels=classes[places].clip(0), class_names=class_names), path)
-    return Decisions(
-        corrected, [i for i, name in new_labels.items() if name], rejected, bool(moved or renamed), summary
-    )
+    confirmed = [index for index, name in new_labels.items() if name]
+    return Decisions(corrected, confirmed, rejected, bool(moved or renamed), f"{path}: {summary}")
 
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:

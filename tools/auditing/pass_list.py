@@ -12,29 +12,30 @@ from data import Labelled, open_training_set, reading
 from data.columns import VIEWS
 from data.formats.joined import manifest_of
 from data.formats.recordio import Records, side_files
-from data.images import ImageFiles
-from data.shaping import encoded_image, innermost, parts_of, with_classes, with_images
+from data.shaping import encoded_image, has_boxes, innermost, parts_of, with_classes, with_images
 from tools.outputs import write_outputs
 from tools.packing.output import unfinished, write_set
-from tools.reviewing.tables import set_rows
+from tools.reviewing.tables import are_files, set_rows
 from tools.spreadsheet import csv_of
 from utils.errors import UserError
 from utils.files import write_durably
 from utils.messages import note
 
+from .decisions import Decisions
+
 TABLE, FOLDER = "passed.csv", "passed"
 SETS = manifest_of(Path(TABLE)).name
 
 
-def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], out: Path, is_relabelled: bool) -> Path:
+def write_pass_list(decisions: Decisions, indices: np.ndarray, size: tuple[int, int], out: Path) -> Path:
     """Writes the images at the ascending `indices` as a set, and gives the path to train on."""
-    passed = with_images(data, indices)
+    data, passed = decisions.data, with_images(decisions.data, indices)
     if others := [title for title in data.columns if title not in VIEWS]:
         note(f"the list of images that pass leaves out the columns {', '.join(others)}")
     passed = with_classes(passed, np.bincount(passed.labels, minlength=len(data.class_names)) > 0)
 
     parts = parts_of(data.images)
-    if all(isinstance(part, ImageFiles) for part in parts):
+    if are_files(data.images) and (decisions.summary or not has_boxes(data.images)):  # --threshold alone packs crops
         (out / SETS).unlink(missing_ok=True)  # of a list that has been deleted
         sets = {out / SETS: json.dumps({"format": 1, "sets": passed.set_names}).encode()} if passed.set_names else {}
         labels = (str(passed.class_names[label]) for label in passed.labels)
@@ -44,7 +45,7 @@ def write_pass_list(data: Labelled, indices: np.ndarray, size: tuple[int, int], 
         for path in (out / TABLE, *sets):
             path.unlink()
         note("a table would change names such as 7 and 7.0, so the images that pass are packed instead")
-    elif len(parts) == 1 and isinstance(parts[0], Records) and not is_relabelled:
+    elif len(parts) == 1 and isinstance(parts[0], Records) and not decisions.relabels:
         offsets = [innermost(data.images, int(index))[1] for index in indices]
         _select_records(Path(parts[0].path), parts[0].offsets[offsets], out / FOLDER)
         return out / FOLDER

@@ -43,11 +43,8 @@ def group(vectors: Tensor, link: float, merge: float, devices: Devices) -> np.nd
 
 def find_links(vectors: Tensor, devices: Devices) -> Links:
     """From each image to its 5 nearest, and to those of its 15 nearest that have it among theirs."""
-    search, k, own = (
-        ClassSearch(vectors, devices),
-        min(NEIGHBOURS, max(1, len(vectors) - 1)),
-        torch.arange(len(vectors)),
-    )
+    search, own = ClassSearch(vectors, devices), torch.arange(len(vectors))
+    k = min(NEIGHBOURS, max(1, len(vectors) - 1))
     blocks = progress(own.split(_BLOCK), desc="finding neighbours", unit=" blocks")
     cosines, others = map(torch.cat, zip(*(search.nearest_others(vectors[b], b, k) for b in blocks), strict=True))
     is_link = torch.cat([(others[others[b]] == b[:, None, None]).any(2) for b in own.split(_BLOCK)])
@@ -97,7 +94,8 @@ def average_linkage(vectors: Tensor, groups: np.ndarray, floor: float, devices: 
         shares = (sizes / totals[first])[leaves, None]
         means.index_add_(0, first[leaves], (means[leaves] - means[first[leaves]]) * shares)
         stays = ~leaves & (has_changed | (best >= floor))
-        stale = (has_changed | (has_changed | ~stays)[nearest])[stays].nonzero()[:, 0]
+        has_lost_its_nearest = (has_changed | ~stays)[nearest]
+        stale = (has_changed | has_lost_its_nearest)[stays].nonzero()[:, 0]
         nearest = (stays.cumsum(0) - 1)[nearest]
         means, sizes, numbers, best, nearest = (each[stays] for each in (means, totals, numbers, best, nearest))
     return Merges(*(torch.cat(parts).numpy() for parts in zip(*merges, strict=True)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from data import DamagedImages, Labelled, QueryGallery, open_validation_set
 from data.identities import compare
 from data.reading import READING
-from data.sets import sightings_in
+from data.sets import sightings_in, sightings_of_each
 from data.shaping import with_classes, with_images
 from tools.loading.model import Model
 from tools.loading.run import held_out_set
@@ -17,7 +17,7 @@ from tools.reviewing.tables import LeftOut
 from utils.errors import UserError
 from utils.messages import note
 
-from .scores import Trial
+from .scores import Trial, places_within
 
 MOST_IMAGES, MOST_OF_ONE = 4000, 40  # in all, and of an identity
 BY_HAND = "set both --link_threshold and --merge_threshold by hand"
@@ -43,9 +43,9 @@ def open_labelled(path: Path | None, model: Model, class_depth: int) -> Labelled
 def sample_of(labels: np.ndarray) -> np.ndarray:
     """The indices of whole identities, drawn at random. Those with several images come first."""
     draw, sizes = np.random.default_rng(0), np.bincount(labels)
-    order = np.lexsort([draw.random(len(labels)), draw.random(len(sizes))[labels], sizes[labels] < 2])
-    _, firsts, classes = np.unique(labels[order], return_index=True, return_inverse=True)
-    return np.sort(order[np.arange(len(order)) - firsts[classes] < MOST_OF_ONE][:MOST_IMAGES])
+    rows = np.flatnonzero(places_within(labels, draw.random(len(labels))) < MOST_OF_ONE)
+    turns = draw.random(len(sizes)) + (sizes < 2)
+    return np.sort(rows[turns[labels[rows]].argsort()[:MOST_IMAGES]])
 
 
 def embed_labelled(data: Labelled, model: Model, pile_size: int, left_out: LeftOut) -> tuple[Tensor, Trial]:
@@ -54,8 +54,7 @@ def embed_labelled(data: Labelled, model: Model, pile_size: int, left_out: LeftO
     left_out.add("labelled", data.images, damaged, found.passed_over)
     labels, sightings = np.unique(data.labels[found.indices], return_inverse=True)[1], sightings_in(data.columns)
     sightings = np.arange(len(labels)) if sightings is None else sightings[found.indices]
-    views = np.unique(np.c_[labels, sightings], axis=0)[:, 0]
-    if np.count_nonzero(np.bincount(views) > 1) < 2:
+    if np.count_nonzero(sightings_of_each(labels, sightings) > 1) < 2:
         cause = "fewer than two labelled identities have two usable images, from different sightings if they name any"
         raise UserError(f"{cause}: name more by --val_path, or {BY_HAND}")
     return torch.from_numpy(found.embeddings), Trial(labels, sightings, pile_size)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from data.sets import sightings_of_each
+
 
 @dataclass
 class Trial:
@@ -13,6 +15,16 @@ class Trial:
     labels: np.ndarray  # [n] numbered from 0
     sightings: np.ndarray  # [n] a pair of one identity does not count within one
     pile_size: int
+
+    def thinned(self, sizes: np.ndarray, seed: int) -> np.ndarray:
+        """The rows to keep, so that identities are no larger than groups in which random images have those `sizes`."""
+        draw, sizes, views = np.random.default_rng(seed), np.sort(sizes), sightings_of_each(self.labels, self.sightings)
+        ranks = (np.lexsort([draw.random(len(views)), views]).argsort() + 1) / len(views)  # from 0 to 1
+        shares = np.cumsum(1 / sizes) / np.sum(1 / sizes)  # a random image is more often in a large group
+        most = sizes[shares.searchsorted(ranks - 0.5 / len(views))].clip(1 + (ranks > 0.85))  # some must have a pair
+        chance = draw.random(len(self.labels))
+        in_turn = places_within(_keys(self.labels, self.sightings), chance) + chance  # one from each sighting first
+        return np.flatnonzero(places_within(self.labels, in_turn) < most[self.labels])
 
     def pairwise(self, groups: np.ndarray) -> tuple[int, int, int]:
         """Among the labelled images: the pairs that are rightly grouped, wrongly grouped, and of one identity."""
@@ -54,23 +66,31 @@ class Trial:
         The low end allows for identities that fall apart as the labelled ones do, by the identity or by the image. The
         high end allows for those that share a group. Each adds the doubt that comes with a sample.
         """
-        own, identities = groups[: len(self.labels)], self.labels.max() + 1
-        together, sizes = _sizes(_keys(self.labels, own)), np.bincount(groups)[own]
-        by_identity = np.lexsort([-together, self.labels])
-        main = by_identity[np.unique(self.labels[by_identity], return_index=True)[1]]  # an image of its largest part
-        purity = (together / sizes)[main]
-        parts = np.bincount(
-            self.labels, np.minimum(1 / together, 1 / sizes / purity[self.labels])
-        )  # strays count little
+        own, identities, count = groups[: len(self.labels)], self.labels.max() + 1, len(piles_sizes)
+        together = _sizes(_keys(self.labels, own))  # [n] the images of its identity in an image's group
+        everybody = np.bincount(groups)[own]  # [n] and all the images there
+        main = places_within(self.labels, -together) == 0  # an image from each identity's largest part
+        purity = np.bincount(self.labels[main], (together / everybody)[main])  # [identities] its share of that group
+
+        # The groups that an identity makes. A stray that has joined another's group counts little.
+        parts = np.bincount(self.labels, np.minimum(1 / together, 1 / everybody / purity[self.labels]))
+        split = parts.mean() + (2 * parts.std() + 1 / math.sqrt(identities)) / math.sqrt(identities)
+        splinters = (split - 1) * identities * self.pile_size / len(self.labels)
+        low = min(count / split, max(count - splinters, np.count_nonzero(piles_sizes > 2) / split))
+
+        # The identities in a group: by those labelled ones that share one, or else by the groups' purity.
         sharing = identities - len(np.unique(own[main]))
         merged = min(1 + self._times() * (sharing + 1) / identities, (identities + 1) / purity.sum())
-        split = parts.mean() + (2 * parts.std() + 1 / math.sqrt(identities)) / math.sqrt(identities)
-        count, splinters = len(piles_sizes), (split - 1) * identities * self.pile_size / len(self.labels)
-        low = min(count / split, max(count - splinters, np.count_nonzero(piles_sizes > 2) / split))
         return max(1, round(low)), min(self.pile_size, round(count * merged))
 
     def _times(self) -> float:
         return max(1, self.pile_size / len(self.labels))
+
+
+def places_within(keys: np.ndarray, order_by: np.ndarray) -> np.ndarray:
+    """[n] each image's place, from 0, among those with its key."""
+    order = np.lexsort([order_by, keys])
+    return (np.arange(len(keys)) - keys[order].searchsorted(keys[order]))[order.argsort()]
 
 
 def _keys(*columns: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The two thresholds, from labelled images that are grouped amid the pile.
 
-By themselves, a few identities are easy to tell apart, and would give thresholds that are far too loose.
+By themselves, a few identities are easy to tell apart, and so are identities with many images. Either would give
+thresholds that are far too loose. So the trials have the pile around them, and as few images of each as the pile has.
 """
 
 from typing import NamedTuple
@@ -12,19 +13,43 @@ from torch import Tensor
 
 from tools.search import ClassSearch
 
-from .grouping import COPY, Devices, average_linkage, find_links, spread_labels
+from .grouping import COPY, Devices, average_linkage, find_links, group_means, spread_labels
 from .scores import Trial
 
-MOST_OF_THE_PILE = 10_000  # images in the trial; farther ones could hardly share a group with a labelled one
-_CUT = (0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)  # the shares of the links that the tried thresholds cut
+MOST_OF_THE_PILE = 10_000  # images in a trial; farther ones could hardly share a group with a labelled one
+_CUT = (0, 0.03, 0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.87, 0.95)  # the shares of the links that the tried thresholds cut
 _STEPS = 40  # of the merging's threshold, from the mean of all cosines to 1
+_SEEDS, _ROUNDS, _MOST_DRAWS = 300, 4, 4
 
 
 class Choice(NamedTuple):
     link: float
     merge: float
-    trial: Trial
-    groups: np.ndarray  # of the trial's images, at those thresholds
+    whole: tuple[Trial, np.ndarray]  # of all the labelled images, with the groups at those thresholds
+    draws: list[tuple[Trial, np.ndarray]]  # the same for those that are thinned to be like the pile
+
+    def f_of_the_pile(self) -> float:
+        return float(np.mean([trial.f_of_the_pile(groups) for trial, groups in self.draws]))
+
+    def individuals(self, sizes: np.ndarray) -> list[int]:
+        """The likely range in a pile whose groups have those sizes [G]."""
+        return (
+            np.mean([trial.individuals(groups, sizes) for trial, groups in self.draws], 0).round().astype(int).tolist()
+        )
+
+
+class _Amid:
+    """Some vectors and then the pile's nearest, linked once to be grouped by many thresholds."""
+
+    def __init__(self, vectors: Tensor, pile: Tensor, allowed: Tensor, most: int, devices: Devices) -> None:
+        rows = nearest_rows(pile, vectors, most, devices, below=COPY)
+        self.vectors = torch.cat([vectors, pile[rows[allowed[rows]]]])
+        self.links, self.devices = find_links(self.vectors, devices), devices
+
+    def groups(self, link: float, merges: list[float]) -> list[np.ndarray]:
+        start = spread_labels(self.links, link)
+        joined = average_linkage(self.vectors, start, min(merges), self.devices)
+        return [joined.applied(start, merge) for merge in merges]
 
 
 def choose_thresholds(
@@ -35,25 +60,65 @@ def choose_thresholds(
     link: float | None = None,
     merge: float | None = None,
 ) -> Choice:
-    """The best on a grid, unless they are given. A threshold is scored together with those beside it."""
-    vectors = torch.cat([labelled, pile[nearest_rows(pile, labelled, MOST_OF_THE_PILE, devices, below=COPY)]])
-    links, unrelated = find_links(vectors, devices), float(vectors.mean(0).square().sum())
-    link_grid = np.quantile(links.cosines[links.cosines.isfinite()], _CUT).tolist() if link is None else [link]
-    merge_grid = np.linspace(unrelated, 1, _STEPS + 1)[_STEPS // 8 : -1].tolist() if merge is None else [merge]
-    # Rounded, so that the printed thresholds give the same groups when they are passed by hand.
-    link_grid, merge_grid = ([np.floor(x * 1e4) / 1e4 for x in g] if len(g) > 1 else g for g in (link_grid, merge_grid))
+    """The best, unless they are given. It supposes at first that most individuals have one image in the pile.
 
-    starts = [spread_labels(links, threshold) for threshold in link_grid]
-    merges = [average_linkage(vectors, start, merge_grid[0], devices) for start in starts]
-    scores = [
-        [trial.f_among_strangers(each.applied(start, threshold)) for threshold in merge_grid]
-        for start, each in zip(starts, merges, strict=True)
-    ]
-    smooth = F.avg_pool2d(F.pad(torch.tensor(scores)[None], [1] * 4, "replicate"), 3, 1)[0] + torch.tensor(scores) / 4
+    Each round then takes the sizes of the groups that it gets. From the other end, merged individuals would look large.
+    """
+    seeds = pile[torch.randperm(len(pile), generator=torch.Generator().manual_seed(0))[:_SEEDS]]
+    everybody, strangers = torch.ones(len(pile), dtype=torch.bool), _strangers(pile, labelled, trial.labels, devices)
+    around, whole = (_Amid(each, pile, everybody, MOST_OF_THE_PILE, devices) for each in (seeds, labelled))
+    sizes, count = np.ones(1, int), 0
+    for _ in range(_ROUNDS):
+        kept = len(trial.thinned(sizes, 0))
+        if kept < 1.1 * count:
+            break
+        count, trials, amids = kept, [trial], [whole]
+        if kept < 0.5 * len(labelled):
+            draws = [trial.thinned(sizes, seed) for seed in range(np.clip(1000 // kept, 1, _MOST_DRAWS))]
+            trials = [Trial(trial.labels[rows], trial.sightings[rows], trial.pile_size) for rows in draws]
+            amids = [
+                _Amid(labelled[rows], pile, strangers, min(2000 + 4 * kept, MOST_OF_THE_PILE), devices)
+                for rows in draws
+            ]
+        best = _best(trials, amids, link, merge)
+        if trials[0] is trial:
+            break
+        (groups,) = around.groups(best[0], [best[1]])
+        sizes = np.bincount(groups)[groups[: len(seeds)]]
+    results = [amid.groups(best[0], [best[1]])[0] for amid in (whole, *amids)]
+    return Choice(*best, (trial, results[0]), list(zip(trials, results[1:], strict=True)))
+
+
+def _strangers(pile: Tensor, labelled: Tensor, labels: np.ndarray, devices: Devices) -> Tensor:
+    """[N] which of the pile's images are no labelled identity's, as far as one can tell.
+
+    An identity is in the pile if some image fits it as well as its own do. All that nearly do are then taken for it.
+    """
+    means, sizes = group_means(labelled, labels)
+    fits = ((labelled * means[labels]).sum(1) * sizes[labels] - 1) / (sizes[labels] - 1).clamp(min=1)
+    usual = group_means(fits[:, None], labels)[0][:, 0].masked_fill(sizes == 1, 1)
+    spread = (fits - usual[labels])[sizes[labels] > 1].std()
+    cosines, nearest = (each[:, 0] for each in ClassSearch(means, devices).nearest(pile, k=1))
+    return ~torch.isin(nearest, nearest[cosines >= usual[nearest]]) | (cosines < usual[nearest] - 2 * spread)
+
+
+def _best(trials: list[Trial], amids: list[_Amid], link: float | None, merge: float | None) -> tuple[float, float]:
+    """On a grid. Its values have four decimals, so that the printed ones give the same groups."""
+    cosines, unrelated = amids[0].links.cosines, float(amids[0].vectors.mean(0).square().sum())
+    links = _floored(np.quantile(cosines[cosines.isfinite()], _CUT)) if link is None else [link]
+    merges = _floored(np.linspace(unrelated, 1, _STEPS + 1)[_STEPS // 8 : -1]) if merge is None else [merge]
+    scores = torch.zeros(1, len(links), len(merges))
+    for trial, amid in zip(trials, amids, strict=True):
+        scores += torch.tensor([list(map(trial.f_among_strangers, amid.groups(each, merges))) for each in links])
+    # Against chance, a point counts with the eight around it, and about three times as much as each of them.
+    smooth = (F.avg_pool2d(F.pad(scores, [1] * 4, "replicate"), 3, 1) + scores / 4)[0]
     best = (smooth >= smooth.max() - 1e-6).nonzero().float()
     row, column = best[(best - best.mean(0)).norm(dim=1).argmin()].int().tolist()  # the middle of a tie
-    link, merge = float(link_grid[row]), float(merge_grid[column])
-    return Choice(link, merge, trial, merges[row].applied(starts[row], merge))
+    return links[row], merges[column]
+
+
+def _floored(values: np.ndarray) -> list[float]:
+    return (np.floor(values.astype(float) * 1e4) / 1e4).tolist()
 
 
 def nearest_rows(vectors: Tensor, others: Tensor, most: int, devices: Devices, below: float = 2) -> Tensor:

@@ -170,10 +170,11 @@ def answer(
         f"{what}: {named:,} of {len(matches):,} get a name, and {len(matches) - named:,} are taken for strangers"
     ]
     outcome += left_out.summary()
-    about = [f"the page has the {args.page_rows:,} closest calls, and --page_rows shows more"][
-        : len(matches) > args.page_rows
-    ]
-    about += [] if are_files(images) else ["the page can't save a table, because the queries are not files"]
+    about = []
+    if len(matches) > args.page_rows:
+        about.append(f"the page has the {args.page_rows:,} closest calls, and --page_rows shows more")
+    if not are_files(images):
+        about.append("the page can't save a table, because the queries are not files")
     record = {"checkpoint": gallery.model.checkpoint, "gallery": os.path.abspath(args.gallery)}
     rate = {"threshold": threshold.cosine, "fpir": gallery.calibration.fpir, "fpir_range": threshold.fpir_range}
     files = {RECORD: json.dumps(record | rate, indent=2).encode() + b"\n"}

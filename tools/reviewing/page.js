@@ -4,7 +4,8 @@ const $ = (selector) => document.querySelector(selector);
 const make = (tag, fields) => Object.assign(document.createElement(tag), fields);
 const data = JSON.parse($("#data").textContent);
 const [GENERATED, GIVEN, ENROLLED] = [0, 1, 2];
-const plain = (name) => name.normalize("NFKC").toLowerCase();
+const lower = (text) => text.normalize("NFKC").toLowerCase();
+const plain = (name) => lower(name).replace(/(^|\/)([^\d/]*)0+(?=\d)/g, "$1$2"); // as `loosely` in data/identities.py
 
 // ---- Decisions. A step is {at, choice} with a candidate or null, {at, name} for a new identity, or {identity, name}.
 
@@ -23,14 +24,14 @@ function replay() {
   };
   const call = (identity, name) => {
     const other = root(named.get(plain(name)));
-    if (other && other !== identity && plain(other.name) === plain(name)) {
-      return merge(Object.assign(identity, { kind: identity.kind === ENROLLED ? ENROLLED : GENERATED }), other);
-    }
-    if (identity.kind !== ENROLLED) named.set(plain(name), Object.assign(identity, { name, kind: GIVEN }));
+    const isTaken = other && other !== identity && plain(other.name) === plain(name);
+    if (identity.kind === ENROLLED) return;
+    if (isTaken) merge(Object.assign(identity, { kind: GENERATED }), other);
+    else named.set(plain(name), Object.assign(identity, { name, kind: GIVEN }));
   };
   const moves = [];
   log.forEach((step, place) => {
-    if (!("at" in step)) return call(find(step.identity), step.name);
+    if (!("at" in step)) return find(step.identity) && call(find(step.identity), step.name);
     if (decided.get(step.at) !== step) return;
     const { candidates, identity, rows } = data.cases[step.at];
     const id = step.name ? -1 - place : candidates[step.choice]?.identity;
@@ -41,8 +42,8 @@ function replay() {
   moves.sort(([one], [other]) => other.length - one.length); // a decision on one image outweighs that on its group
   const moved = new Map(moves.flatMap(([rows, id]) => rows.map((row) => [row, id])));
   const nameOf = (id) => find(id)?.name ?? "";
-  const labelOf = (row) => nameOf(moved.has(row) ? moved.get(row) : data.labels[row]);
-  state = { decided, identities, find, moved, nameOf, labelOf };
+  const identityOf = (row) => (moved.has(row) ? moved.get(row) : data.labels[row]);
+  state = { decided, identities, find, moved, nameOf, identityOf, labelOf: (row) => nameOf(identityOf(row)) };
 }
 
 function load() {
@@ -160,16 +161,17 @@ const sides = [new Side($("#left")), new Side($("#right"))];
 const options = data.cases.map((_, value) => make("option", { value }));
 let listed, at, choice;
 
-const subjectOf = ({ identity, rows }) => (identity === null ? state.labelOf(rows[0]) : state.nameOf(identity));
+const leftOf = ({ identity, rows }) => identity ?? state.identityOf(rows[0]);
+const subjectOf = (each) => state.nameOf(leftOf(each));
 
 function matches(each, words) {
   const files = each.pictures.map((number) => data.pictures[number].name);
   const names = [subjectOf(each), ...each.candidates.map(({ identity }) => state.nameOf(identity))];
-  return [...files, ...names].some((text) => plain(text).includes(words));
+  return [...files, ...names].some((text) => lower(text).includes(words));
 }
 
 function go(wanted, candidate = state.decided.get(wanted)?.choice ?? 0) {
-  const [words, kind, undecided] = [plain($("#filter").value.trim()), $("#kind").value, $("#undecided").checked];
+  const [words, kind, undecided] = [lower($("#filter").value.trim()), $("#kind").value, $("#undecided").checked];
   listed = [];
   data.cases.forEach((each, number) => {
     const isDecided = state.decided.has(number);
@@ -192,6 +194,7 @@ function show(each) {
   const what = isMerge ? "" : each.rows.length > 1 ? `${each.rows.length} images, now: ` : "This image, now: ";
   $("#cases").value = at;
   $("#question").replaceChildren(make("b", { textContent: each.kind }), ` ${each.note}`);
+  if (isMerge && ends[0] === ends[1]) $("#question").append(" They are one now.");
   sides[0].heading.textContent = what + (subjectOf(each) || "no name") + (state.decided.has(at) ? " ✓" : "");
   sides[1].heading.replaceChildren(...each.candidates.map(({ identity, cosine }, number) => make("button", {
     textContent: `${number + 1}: ${state.nameOf(identity)} (${cosine.toFixed(3)})`,
@@ -200,15 +203,16 @@ function show(each) {
   })));
   $("#reject").textContent = isMerge ? "Reject: keep apart" : "Reject: leave out";
   $("#accept").disabled = isMerge && ends[0] !== ends[1] && ends.every(({ kind }) => kind === ENROLLED);
-  $("#new").disabled = isMerge;
-  $("#rename").disabled = ends[1].kind === ENROLLED;
-  $("#rename-left").disabled = !isMerge || ends[0].kind === ENROLLED;
   sides[0].show(each.pictures);
   sides[1].show(candidate.pictures);
 }
 
 function rename(identity) {
-  ask(`Another name for all of ${state.nameOf(identity)}`, state.nameOf(identity), (name) => {
+  const name = state.nameOf(identity);
+  if (!name || state.find(identity).kind === ENROLLED) { // it still asks, or what is typed next would act as keys
+    return ask(name ? "A gallery's name can't change here." : "It has no name yet; N gives it one.", name, () => {});
+  }
+  ask(`Another name for all of ${name}`, name, (name) => {
     record([...log, { identity, name }]);
     go(at, choice);
   });
@@ -218,7 +222,7 @@ $("#accept").onclick = () => decide({ choice });
 $("#reject").onclick = () => decide({ choice: null });
 $("#new").onclick = () => ask("Its name", `new-${data.key.slice(0, 5)}-${at + 1}`, (name) => decide({ name }));
 $("#rename").onclick = () => rename(data.cases[at].candidates[choice].identity);
-$("#rename-left").onclick = () => rename(data.cases[at].identity);
+$("#rename-left").onclick = () => rename(leftOf(data.cases[at]));
 $("#save").onclick = save;
 $("#undo").onclick = () => {
   const last = log.at(-1);

@@ -12,7 +12,7 @@ from data.columns import VIEWS
 from data.formats.tables.cells import with_apostrophe
 from data.formats.tables.titles import BOX, LANDMARKS
 from data.images import ImageFiles
-from data.shaping import box_of, face_of, parts_of
+from data.shaping import box_of, face_of, has_boxes, parts_of
 from tools.loading.model import Embeddings
 from tools.spreadsheet import Row
 
@@ -30,9 +30,12 @@ def set_rows(images: Images, columns: Columns, labels: Iterable[str], found: Emb
     views = [title for title in VIEWS if title in columns]
     indices = range(len(images)) if found is None else found.indices.tolist()
     places: dict[str, Iterable[np.ndarray | None]] = {}
-    if found is not None and found.boxes.any():
-        places[BOX] = (box if box.any() else None for box in found.boxes)
-        faces = [face_of(images, index) for index in indices] if found.landmarks is None else list(found.landmarks)
+    if has_boxes(images) or (found and found.boxes.any()):
+        boxes = found.boxes if found else (np.array(box_of(images, index)) for index in indices)
+        places[BOX] = (box if box.any() else None for box in boxes)
+        faces = (
+            list(found.landmarks) if found and found.landmarks is not None else [face_of(images, i) for i in indices]
+        )
         if any(face is not None for face in faces):
             places[LANDMARKS] = (face if face is None else face.astype(float).round(2) for face in faces)
     yield "path", "label", *places, *(VIEWS[title] for title in views)
