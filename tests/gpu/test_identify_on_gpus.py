@@ -134,10 +134,11 @@ def test_gpus_give_the_cpu_s_groups_and_its_threshold_across_sightings(flags, fa
     results = []
     for devices in ("cpu", ",".join(str(gpu.index) for gpu in gpus[:0:-1])):
         common = ["--checkpoint", tmp_path / "run", "--gpus", devices, "--num_workers", 0]
+        out = tmp_path / devices
         common += ["--gallery", tmp_path / "known.csv", "--shared_names", "apart"]
-        call(cluster, *common, "--data_path", tmp_path / "pile", "--val_path", faces / "val", "--out", tmp_path / "out")
+        call(cluster, *common, "--data_path", tmp_path / "pile", "--val_path", faces / "val", "--out", out)
         call(identify, *common, "--fpir", 0.2, "--query", pile[0], "--out", tmp_path / "named")
         threshold = json.loads((tmp_path / "named/identify.json").read_text())["threshold"]
-        results.append((table(tmp_path / "out/labels.csv"), threshold))
+        results.append((table(out / "labels.csv"), threshold))
     assert results[1] == (results[0][0], pytest.approx(results[0][1], abs=1e-4))
     assert len({row["label"] for row in results[0][0]}) > 4

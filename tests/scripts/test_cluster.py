@@ -47,6 +47,7 @@ def here(files, tmp_path, monkeypatch):
 
 def run_cluster(*flags):
     """Each image's label."""
+    shutil.rmtree("out", ignore_errors=True)
     call(cluster, *MODEL, "--data_path", "pile", "--out", "out", *flags)
     return {Path(row["path"]).relative_to(Path.cwd()): row["label"] for row in table("out/labels.csv")}
 
@@ -189,6 +190,15 @@ def test_groups_take_the_gallery_s_names(gallery):
     assert record()["groups"] == 6
 
 
+@pytest.mark.parametrize(("saved", "is_named"), [([], False), (["--threshold", -0.9], True)])
+def test_loose_links_give_no_stranger_a_name_unless_the_gallery_s_threshold_does(saved, is_named):
+    write_blocks(Path("pile"), [0], range(3))
+    write_blocks(Path("known"), [1], [0])
+    call(identify, *MODEL, "--gallery", "known", *saved, "--save", "g.npz")
+    labels = run_cluster("--link_threshold", -1, "--merge_threshold", 0.7, "--gallery", "g.npz")
+    assert [label == "p1" for label in labels.values()] == [is_named] * 3
+
+
 def test_two_piles_share_no_generated_name():
     write_blocks(Path("pile"), range(3), range(3))
     first = set(run_cluster(*BY_HAND).values())
@@ -236,6 +246,7 @@ def test_the_labelled_identities_are_unseen_ones(flags, faces, market, capsys):
     common = ["--checkpoint", "run", "--data_path", faces / "val", "--out", "out", "--gpus", "cpu", "--num_workers", 0]
     for more, count in [([], 3), (["--val_path", faces / "train"], 3), (["--val_path", market], 5)]:
         call(cluster, *common, *more)
+        shutil.rmtree("out")
         assert f"\n{count} labelled identities in" in capsys.readouterr().out
     run_train(*flags, "--max_steps", 1, "--out_dir", "all")
     with refused("was trained on its identities"):
@@ -264,5 +275,5 @@ def test_refusals():
         with refused(message):
             run_cluster(*flags)
     run_cluster(*BY_HAND)
-    with refused("which is being read"):
-        run_cluster(*BY_HAND, "--data_path", "out/labels.csv")
+    with refused("--out out already holds"):  # whose labels.csv may have been reviewed
+        call(cluster, *MODEL, *BY_HAND, "--data_path", "pile", "--out", "out")

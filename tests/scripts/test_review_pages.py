@@ -74,9 +74,9 @@ def test_who_is_this(browser, flags):
     browser.only("p2/2.png")
     browser.press("r")
     browser.only("p7/2.png")
-    browser.press("n", "Grace", ENTER)
+    browser.press("n", "Grace 07", ENTER)
     browser.only("p7/3.png")
-    browser.press("n", "grace ", ENTER)
+    browser.press("n", "grace 7 ", ENTER)
     browser.only("p2/3.png")
     browser.press("n", "never", ESCAPE, "r")
     assert browser.left() == 6
@@ -88,16 +88,16 @@ def test_who_is_this(browser, flags):
     saved = browser.save()
 
     expected = {f"p{p}/{view}": name for p, name in enumerate(["ada", ODD, "NA"]) for view in range(2, 5)}
-    expected |= {"p0/2": second, "p7/2": "Grace", "p7/3": "Grace"}
+    expected |= {"p0/2": second, "p7/2": "Grace 07", "p7/3": "Grace 07"}
     del expected["p2/2"]
     assert second != "ada"
     assert labels_in(saved) == expected
     assert not any(row["label"].startswith("=") for row in table(saved))
     assert [row["note"] for row in table(saved)].count("reviewed") == 5
-    assert trained_classes(flags, saved) == {"ada", ODD, "NA", "Grace"}
+    assert trained_classes(flags, saved) == {"ada", ODD, "NA", "Grace 07"}
     call(identify, *MODEL, "--gallery", "g.npz", "--add", saved, "--save", "g.npz")
     gallery = Gallery.load("g.npz", load_model("model.onnx", gpus="cpu", mean=[0.5] * 3, std=[0.5] * 3))
-    assert (gallery.names, len(gallery.rows)) == (sorted(["ada", ODD, "NA", "Grace"]), 6 + 10)
+    assert (gallery.names, len(gallery.rows)) == (sorted(["ada", ODD, "NA", "Grace 07"]), 6 + 10)
 
 
 def test_groups(browser, flags):
@@ -118,13 +118,12 @@ def test_groups(browser, flags):
     browser.press("n", "bob", ENTER)
     assert browser.only(kind="Is this the known identity?") == 1
     assert shown(browser, "right") == "ada/7"
-    assert not browser.find("#rename").is_enabled()
+    browser.press("c", "Barbara", ENTER)  # an enrolled name stays, and its letters are no keys
     browser.press("a")
     browser.only("p2/", "Does this image belong?")
     browser.press("c", "ADA", ENTER)
     assert "ada" in browser.text("#left h2")
-    browser.press("c")  # an enrolled name stays
-    browser.press("u", "c", "eve", ENTER)
+    browser.press("u", "l", "eve", ENTER)
     browser.reload()
     assert browser.left() == count - 4
     saved = browser.save()

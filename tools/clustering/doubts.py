@@ -28,9 +28,8 @@ class Doubts:
         """With the `most` doubtful cases of each kind."""
         cases = {"Are these two groups one?": self._pairs(most), "Does this image belong?": self._strays(most)}
         names = {i: (name, ENROLLED if i < self.of.num_known else GENERATED) for i, name in enumerate(self.of.names)}
-        return Review(
-            "Groups", cases | self._parts(most), names, list(self.of.rows()), self.labels[: self.of.n].tolist()
-        )
+        labels = self.labels[: self.of.n].tolist()
+        return Review("Groups", cases | self._parts(most), names, list(self.of.rows()), labels)
 
     def _pairs(self, most: int) -> Iterator[Case]:
         """Each new group with its nearest ones. Of two that are each other's nearest, the smaller is asked about."""

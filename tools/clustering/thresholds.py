@@ -33,9 +33,8 @@ class Choice(NamedTuple):
 
     def individuals(self, sizes: np.ndarray) -> list[int]:
         """The likely range in a pile whose groups have those sizes [G]."""
-        return (
-            np.mean([trial.individuals(groups, sizes) for trial, groups in self.draws], 0).round().astype(int).tolist()
-        )
+        ranges = [trial.individuals(groups, sizes) for trial, groups in self.draws]
+        return [round(end) for end in np.mean(ranges, 0)]
 
 
 class _Amid:
@@ -76,10 +75,7 @@ def choose_thresholds(
         if kept < 0.5 * len(labelled):
             draws = [trial.thinned(sizes, seed) for seed in range(np.clip(1000 // kept, 1, _MOST_DRAWS))]
             trials = [Trial(trial.labels[rows], trial.sightings[rows], trial.pile_size) for rows in draws]
-            amids = [
-                _Amid(labelled[rows], pile, strangers, min(2000 + 4 * kept, MOST_OF_THE_PILE), devices)
-                for rows in draws
-            ]
+            amids = [_Amid(labelled[rows], pile, strangers, 2000 + 4 * kept, devices) for rows in draws]
         best = _best(trials, amids, link, merge)
         if trials[0] is trial:
             break

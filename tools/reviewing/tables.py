@@ -33,9 +33,8 @@ def set_rows(images: Images, columns: Columns, labels: Iterable[str], found: Emb
     if has_boxes(images) or (found and found.boxes.any()):
         boxes = found.boxes if found else (np.array(box_of(images, index)) for index in indices)
         places[BOX] = (box if box.any() else None for box in boxes)
-        faces = (
-            list(found.landmarks) if found and found.landmarks is not None else [face_of(images, i) for i in indices]
-        )
+        detected = found.landmarks if found else None
+        faces = [face_of(images, index) for index in indices] if detected is None else list(detected)
         if any(face is not None for face in faces):
             places[LANDMARKS] = (face if face is None else face.astype(float).round(2) for face in faces)
     yield "path", "label", *places, *(VIEWS[title] for title in views)
