@@ -28,9 +28,11 @@ class Browser:
 
     def open(self, page):
         self.driver.get(Path(page).absolute().as_uri())
+        wait_for(lambda: self.text("#status"))
 
     def reload(self):
         self.driver.refresh()
+        wait_for(lambda: self.text("#status"))
 
     def find(self, selector):
         return self.driver.find_element("css selector", selector)

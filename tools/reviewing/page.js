@@ -259,5 +259,9 @@ for (const kind of new Set(data.cases.map((each) => each.kind))) $("#kind").appe
 for (const option of options) $("#cases").append(option);
 $("#save").disabled = !data.table.length;
 $("details").open = !data.cases.length;
-load();
-go(data.cases.findIndex((_, number) => !state.decided.has(number)));
+// Chrome may give a file that asks too early an empty localStorage, which keeps nothing. So wait for another answer.
+const request = indexedDB.open("shardhead");
+request.onsuccess = request.onerror = () => {
+  load();
+  go(data.cases.findIndex((_, number) => !state.decided.has(number)));
+};
