@@ -4,6 +4,7 @@ const $ = (selector) => document.querySelector(selector);
 const make = (tag, fields) => Object.assign(document.createElement(tag), fields);
 const data = JSON.parse($("#data").textContent);
 const [GENERATED, GIVEN, ENROLLED] = [0, 1, 2];
+const complain = (textContent) => $("#warnings").append(make("p", { textContent }));
 const lower = (text) => text.normalize("NFKC").toLowerCase();
 const plain = (name) => lower(name).replace(/(^|\/)([^\d/]*)0+(?=\d)/g, "$1$2"); // as `loosely` in data/identities.py
 
@@ -46,14 +47,25 @@ function replay() {
   state = { decided, identities, find, moved, nameOf, identityOf, labelOf: (row) => nameOf(identityOf(row)) };
 }
 
+const stored = (mode) => request.result.transaction("logs", mode).objectStore("logs");
+
 function load() {
-  log = JSON.parse(localStorage.getItem(data.key)) ?? [];
-  replay();
+  const before = log;
+  stored("readonly").get(data.key).onsuccess = ({ target }) => {
+    if (log !== before || JSON.stringify(target.result ?? []) === JSON.stringify(log)) return;
+    log = target.result ?? [];
+    replay();
+    go(data.cases.findIndex((_, number) => !state.decided.has(number)));
+  };
 }
 
 function record(steps) {
-  localStorage.setItem(data.key, JSON.stringify(steps));
-  load();
+  const store = stored("readwrite");
+  store.put(steps, data.key);
+  store.transaction.onabort = () => complain("This browser can't keep the decisions, so save before you leave.");
+  store.transaction.commit();
+  log = steps;
+  replay();
 }
 
 function decide(step) {
@@ -234,8 +246,7 @@ $("nav").onchange = ({ target }) => {
   go(target.id === "cases" ? +target.value : at);
   target.blur(); // so that the keys work again
 };
-onstorage = () => (load(), go(at)); // another tab has decided
-onerror = (message) => $("#warnings").append(make("p", { textContent: `That was not done: ${message}` }));
+onerror = (message) => complain(`That was not done: ${message}`);
 onkeydown = (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("#filter, dialog[open] *")) return;
   const [key, isShown] = [event.key.toLowerCase(), at !== undefined];
@@ -259,9 +270,10 @@ for (const kind of new Set(data.cases.map((each) => each.kind))) $("#kind").appe
 for (const option of options) $("#cases").append(option);
 $("#save").disabled = !data.table.length;
 $("details").open = !data.cases.length;
-// Chrome may give a file that asks too early an empty localStorage, which keeps nothing. So wait for another answer.
-const request = indexedDB.open("shardhead");
-request.onsuccess = request.onerror = () => {
+const request = indexedDB.open("shardhead"); // for a file, Chrome's localStorage is now and then empty after a reload
+request.onupgradeneeded = () => request.result.createObjectStore("logs");
+request.onerror = () => complain("This browser lets a file store nothing: allow that, or use another.");
+request.onsuccess = () => {
   load();
-  go(data.cases.findIndex((_, number) => !state.decided.has(number)));
+  onfocus = load; // another tab may have decided meanwhile
 };
