@@ -20,6 +20,7 @@ from scoring_helpers import CPUS, Largest
 import embed
 import identify
 from data import open_training_set
+from data.alignment import TEMPLATE
 from tools import cluster, search
 from tools.clustering import grouping
 from tools.clustering.labelled import sample_of
@@ -239,6 +240,17 @@ def test_every_face_is_a_row_whose_landmarks_align_it():
     shutil.copy("out/labels.csv", "first.csv")
     run_cluster(*BY_HAND, "--data_path", "first.csv")
     assert [row["landmarks"] for row in table("out/labels.csv")] == [row["landmarks"] for row in rows]
+
+
+def test_a_table_s_landmarks_turn_a_face_upright():
+    photo_with([(3, 100, 50, 112)]).rotate(180).save("turned.png")
+    points = ([639, 479] - (TEMPLATE + np.array([100, 50]))).flatten().tolist()
+    Path("t.csv").write_text(f'path,landmarks\nturned.png,"{points}"')
+    call(embed, *MODEL, "--data_path", "t.csv", "--out", "e.npz")
+    assert np.load("e.npz")["embeddings"][0] @ features_of([3])[0] > 0.98
+    Path("t.csv").write_text(f'path,landmarks\nturned.png,"{points[:6]}"')
+    with refused("line 2: .* is not five landmarks"):
+        call(embed, *MODEL, "--data_path", "t.csv", "--out", "e.npz")
 
 
 def test_the_labelled_identities_are_unseen_ones(flags, faces, market, capsys):
