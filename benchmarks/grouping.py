@@ -138,7 +138,8 @@ def speed(args: argparse.Namespace, count: int) -> dict:
 
     took, memory = seconds(grouping, devices), peak_mib(devices) - before
     cases = seconds(lambda: [list(each) for each in Doubts(results[0]).review(500).cases.values()], devices)
-    search = min(seconds(searching, devices) for _ in range(2))
+    search, again, once_more = (seconds(each, devices) for each in (searching, grouping, searching))
+    took, search = min(took, again), min(search, once_more)
     times = {"search, s": search, "grouping, s": took, "times the search": took / search, "the page's cases, s": cases}
     score = _trial(labels, count).f_among_labelled(results[0].labels)
     return {"vectors": count, **times, "MiB beyond the vectors": memory, "pairwise F": score}

@@ -75,16 +75,16 @@ def group_means(vectors: Tensor, groups: np.ndarray) -> tuple[Tensor, Tensor]:
 def average_linkage(vectors: Tensor, groups: np.ndarray, floor: float, devices: Devices) -> Merges:
     """Merges groups that are each other's nearest, round by round, down to a mean cosine of `floor`.
 
-    A merged group is no nearer to a third than the nearer of its parts was. So a group searches again only when its
-    nearest has changed, and one whose nearest is below the floor is finished.
+    A merged group is no nearer to a third than the nearer of its parts was. So a group whose nearest is below the floor
+    is finished, and one that has not changed searches again only if its nearest has fallen behind its runner-up.
     """
     means, sizes = group_means(vectors, groups)
     numbers = stale = torch.arange(len(means))  # of the unfinished groups; and the places of those that must search
-    best, nearest = torch.empty(len(means)), torch.empty_like(numbers)
+    best, runner_up, nearest = torch.empty(len(means)), torch.empty(len(means)), torch.empty_like(numbers)
     merges = [(numbers[:0], numbers[:0], best[:0].clone())]
     while len(means) > 1:
-        cosines, others = ClassSearch(means, devices).nearest_others(means[stale], stale, k=1)
-        best[stale], nearest[stale], places = cosines[:, 0], others[:, 0], torch.arange(len(means))
+        cosines, others = ClassSearch(means, devices).nearest_others(means[stale], stale, k=2)
+        (best[stale], runner_up[stale]), nearest[stale], places = cosines.T, others[:, 0], torch.arange(len(means))
         # Among ties, as between copies, hardly any two are each other's nearest.
         joins = (best >= floor) & ((nearest[nearest] == places) | (best >= best.max().clamp(max=COPY)))
         merges.append((numbers[joins], numbers[nearest[joins]], best[joins]))
@@ -94,8 +94,11 @@ def average_linkage(vectors: Tensor, groups: np.ndarray, floor: float, devices: 
         shares = (sizes / totals[first])[leaves, None]
         means.index_add_(0, first[leaves], (means[leaves] - means[first[leaves]]) * shares)
         stays = ~leaves & (has_changed | (best >= floor))
-        has_lost_its_nearest = (has_changed | ~stays)[nearest]
-        stale = (has_changed | has_lost_its_nearest)[stays].nonzero()[:, 0]
+        follows, nearest = (has_changed[nearest] & ~has_changed).nonzero()[:, 0], first[nearest]
+        for block in follows.split(_BLOCK):
+            best[block] = torch.linalg.vecdot(means[block], means[nearest[block]])
+        stale = (has_changed | (best < runner_up) | ~stays[nearest])[stays].nonzero()[:, 0]
         nearest = (stays.cumsum(0) - 1)[nearest]
-        means, sizes, numbers, best, nearest = (each[stays] for each in (means, totals, numbers, best, nearest))
+        state = means, totals, numbers, best, runner_up, nearest
+        means, sizes, numbers, best, runner_up, nearest = (each[stays] for each in state)
     return Merges(*(torch.cat(parts).numpy() for parts in zip(*merges, strict=True)))
