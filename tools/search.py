@@ -16,7 +16,8 @@ from tools.devices import borrowed
 from utils.devices import tf32
 
 QUERIES_AT_ONCE = 1024
-TILE = {"cpu": 2**23, "cuda": 2**25}  # products at a time; a CPU is quickest in its cache, and a GPU with few launches
+# Products at a time. A GPU is quickest with few launches. From 32 MiB on, glibc would map a CPU's every tile anew.
+TILE = {"cpu": 7 * 2**20, "cuda": 2**25}
 _MOST_ROWS = 2**16  # in a tile, however few the queries are
 
 
