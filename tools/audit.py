@@ -23,7 +23,7 @@ from tools.outputs import claim_folder
 from tools.reviewing.page import PAGE
 from tools.spreadsheet import write_results
 from utils.devices import parse_devices, prepare_devices
-from utils.errors import UserError, is_out_of_memory, run_script
+from utils.errors import UserError, if_out_of_memory, run_script
 from utils.messages import note, recorded_warnings, warn
 from utils.options import COSINE, POSITIVE
 from utils.outputs import record_in
@@ -70,7 +70,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.apply and args.threshold is None:  # then nothing needs embedding
             write_results(args.out, record, {}, inputs)
         else:
-            with recorded_warnings() as warnings:
+            cause = f"the {len(run.names):,} classes don't fit into the GPUs' free memory"
+            with if_out_of_memory(cause), recorded_warnings() as warnings:
                 found = audit(run, data, labels, names, devices, args)
                 summary = summarize(found, run)
             page = report.review(found, args.page_rows).page(warnings, summary)
@@ -80,11 +81,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     except OSError as error:
         cause = f"{error.filename or args.out} can't be written ({error.strerror})"
         raise UserError(f"{cause}: make room, or name another folder by --out") from None
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        cause = f"the {len(run.names):,} classes don't fit into the GPUs' free memory"
-        raise UserError(f"{cause}: free the GPUs, or name more --gpus") from None
 
 
 def claim_out(args: argparse.Namespace, inputs: list[str | Path | None]) -> None:

@@ -23,7 +23,7 @@ from tools.outputs import claim_folder
 from tools.reviewing.page import PAGE
 from tools.reviewing.tables import DAMAGED, PASSED_OVER, LeftOut
 from tools.spreadsheet import write_results
-from utils.errors import UserError, is_out_of_memory, run_script
+from utils.errors import UserError, if_out_of_memory, run_script
 from utils.messages import recorded_warnings, warn
 from utils.options import COSINE, POSITIVE
 
@@ -53,13 +53,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    try:
-        with reading(shared_names=args.shared_names), recorded_warnings() as warnings:
-            cluster(args, warnings)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UserError("the pile doesn't fit into the GPUs' free memory: free the GPUs, or name more --gpus") from None
+    fitting = if_out_of_memory("the pile doesn't fit into the GPUs' free memory")
+    with fitting, reading(shared_names=args.shared_names), recorded_warnings() as warnings:
+        cluster(args, warnings)
 
 
 def cluster(args: argparse.Namespace, warnings: list[str]) -> None:
@@ -103,9 +99,10 @@ def cluster(args: argparse.Namespace, warnings: list[str]) -> None:
     summary += [*lines, f"thresholds: --link_threshold {link} --merge_threshold {merge}", *left_out.summary()]
     record = {"checkpoint": model.checkpoint, "data_path": os.path.abspath(args.data_path), "groups": len(sizes)}
     record |= {"link_threshold": link, "merge_threshold": merge, **figures}
-    page = Doubts(catalogue).review(args.page_rows).page(warnings, summary + left_out.details())
+    review = Doubts(catalogue).review(args.page_rows)
+    page = review.page(warnings, summary + left_out.details())
     files = {RECORD: json.dumps(record, indent=2).encode() + b"\n", PAGE: page}
-    write_results(args.out, files, {LABELS: catalogue.rows(), **left_out.tables()}, inputs)
+    write_results(args.out, files, {LABELS: review.table, **left_out.tables()}, inputs)
     print(*summary, f"open {args.out / PAGE} to review the groups; {LABELS} is beside it", sep="\n")
 
 

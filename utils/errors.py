@@ -42,17 +42,25 @@ def may_be_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
-def explained(what: str) -> Iterator[None]:
-    """Turns a refused argument, or a lack of memory while building, into one line."""
+def if_out_of_memory(cause: str, way_out: str = "free the GPUs, or name more --gpus") -> Iterator[None]:
+    """Turns a lack of memory into one line."""
     try:
         yield
-    except ValueError as error:
-        raise UserError(f"{what}: {error}") from None
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        way_out = "free the GPUs, name more --gpus, or lower --workspace_mib or --feature_dim"
-        raise UserError(f"{what} doesn't fit into a GPU's free memory: {way_out}") from None
+        raise UserError(f"{cause}: {way_out}") from None
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Turns a refused argument, or a lack of memory while building, into one line."""
+    way_out = "free the GPUs, name more --gpus, or lower --workspace_mib or --feature_dim"
+    try:
+        with if_out_of_memory(f"{what} doesn't fit into a GPU's free memory", way_out):
+            yield
+    except ValueError as error:
+        raise UserError(f"{what}: {error}") from None
 
 
 def report_errors_in_one_line() -> None:

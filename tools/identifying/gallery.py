@@ -20,7 +20,7 @@ from data.sets import number_classes
 from tools.identifying.sets import partly_named
 from tools.loading.model import ImageList, Model
 from tools.search import ClassSearch
-from utils.errors import UserError, is_out_of_memory
+from utils.errors import UserError, if_out_of_memory
 from utils.evaluation.embedding import to_unit_length
 from utils.messages import listed, note, warn
 from utils.options import COSINE, Limit
@@ -205,18 +205,13 @@ class Gallery:
     @contextmanager
     def _searching(self) -> Iterator[ClassSearch]:
         """The search over the gallery, whose vectors go to the GPUs at its first use after a change."""
-        try:
-            with self._lock:
-                if not self._names:
-                    raise UserError("the gallery is empty, so nobody can be named: add identities to it")
-                if self._search is None:
-                    self._search = ClassSearch(torch.from_numpy(self.rows.vectors), self.model.devices, self._starts)
-                yield self._search
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            cause = f"the gallery's {len(self.rows):,} vectors don't fit into the GPUs' free memory"
-            raise UserError(f"{cause}: free the GPUs, or name more --gpus") from None
+        cause = f"the gallery's {len(self.rows):,} vectors don't fit into the GPUs' free memory"
+        with if_out_of_memory(cause), self._lock:
+            if not self._names:
+                raise UserError("the gallery is empty, so nobody can be named: add identities to it")
+            if self._search is None:
+                self._search = ClassSearch(torch.from_numpy(self.rows.vectors), self.model.devices, self._starts)
+            yield self._search
 
     def as_enrolled(self, names: list[str]) -> list[str]:
         """Each name, or the enrolled one that differs from it only in letter case, Unicode form or leading zeros."""
