@@ -12,7 +12,7 @@ from utils.messages import note
 
 from .identities import Identities, Known, compare, first_equal, groups_of, loosely, own_names
 from .reading import READING
-from .sets import Labelled, image_checksums, sightings_in, sightings_of_each
+from .sets import Labelled, distinct_in_each, image_checksums, sightings_in
 from .shaping import encoded_image, with_classes, with_images
 
 
@@ -46,7 +46,7 @@ def hold_out(data: Labelled, count: int, trained: Sequence[Identities] = (), sha
     """Takes `count` identities out of training, and avoids those in `trained`, which the weights have seen."""
     sizes = np.bincount(data.labels, minlength=len(data.class_names))
     if (sightings := sightings_in(data.columns)) is not None:  # a score needs a match from another one
-        sizes = sightings_of_each(data.labels, sightings)
+        sizes = distinct_in_each(data.labels, sightings)
     usable, what = np.flatnonzero(sizes > 1), "images" if sightings is None else "sightings"
     if not 2 <= count <= (most := len(usable) - 2):
         cause = f"{len(usable):,} of the {len(sizes):,} identities have two {what} or more, and training needs two such"

@@ -209,9 +209,9 @@ def sightings_in(columns: Columns) -> np.ndarray | None:
     return np.where(named < 0, named.max() + 1 + np.arange(len(named)), named)
 
 
-def sightings_of_each(labels: np.ndarray, sightings: np.ndarray) -> np.ndarray:
-    """[C] in how many different sightings each class appears."""
-    return np.bincount(np.unique(labels.astype(np.int64) << 32 | sightings) >> 32)
+def distinct_in_each(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each key, such as a class, how many different values its images have, such as sightings."""
+    return np.bincount(np.unique(keys.astype(np.int64) << 32 | values) >> 32)
 
 
 def image_keys(images: Images) -> np.ndarray:

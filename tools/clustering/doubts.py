@@ -13,7 +13,7 @@ from tools.reviewing.pictures import Picture
 from tools.search import ClassSearch
 
 from .catalogue import Catalogue, members_of
-from .grouping import group_means
+from .grouping import fits, group_means
 
 _CANDIDATES = 3
 
@@ -47,9 +47,9 @@ class Doubts:
     def _strays(self, most: int) -> Iterator[Case]:
         labels = torch.from_numpy(self.labels[: self.of.n])
         sizes = self.sizes[labels]
-        fits = (vecdot(self.vectors[: self.of.n], self.means[labels]) * sizes - 1) / (sizes - 1)  # to the other images
+        fit = fits(self.vectors[: self.of.n], self.means[labels], sizes)
         rows = (sizes > 2).nonzero()[:, 0]
-        rows = rows[fits[rows].argsort(stable=True)[:most]]
+        rows = rows[fit[rows].argsort(stable=True)[:most]]
         nearest = self.search.nearest_others(self.vectors[rows], labels[rows], _CANDIDATES)
         for row, cosines, others in zip(rows.tolist(), *nearest, strict=True):
             like, own = self.vectors[row], self.members[self.labels[row]]

@@ -72,6 +72,11 @@ def group_means(vectors: Tensor, groups: np.ndarray) -> tuple[Tensor, Tensor]:
     return sums.div_(sizes[:, None]), sizes
 
 
+def fits(vectors: Tensor, means: Tensor, sizes: Tensor) -> Tensor:
+    """[n] each image's mean cosine with the others of its group, from that group's mean [n, D] and size [n]."""
+    return (torch.linalg.vecdot(vectors, means) * sizes - 1) / (sizes - 1).clamp(min=1)
+
+
 def average_linkage(vectors: Tensor, groups: np.ndarray, floor: float, devices: Devices) -> Merges:
     """Merges groups that are each other's nearest, round by round, down to a mean cosine of `floor`.
 

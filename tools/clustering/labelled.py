@@ -9,7 +9,7 @@ from torch import Tensor
 from data import DamagedImages, Labelled, QueryGallery, open_validation_set
 from data.identities import compare
 from data.reading import READING
-from data.sets import sightings_in, sightings_of_each
+from data.sets import distinct_in_each, sightings_in
 from data.shaping import with_classes, with_images
 from tools.loading.model import Model
 from tools.loading.run import held_out_set
@@ -54,7 +54,7 @@ def embed_labelled(data: Labelled, model: Model, pile_size: int, left_out: LeftO
     left_out.add("labelled", data.images, damaged, found.passed_over)
     labels, sightings = np.unique(data.labels[found.indices], return_inverse=True)[1], sightings_in(data.columns)
     sightings = np.arange(len(labels)) if sightings is None else sightings[found.indices]
-    if np.count_nonzero(sightings_of_each(labels, sightings) > 1) < 2:
+    if np.count_nonzero(distinct_in_each(labels, sightings) > 1) < 2:
         cause = "fewer than two labelled identities have two usable images, from different sightings if they name any"
         raise UserError(f"{cause}: name more by --val_path, or {BY_HAND}")
     return torch.from_numpy(found.embeddings), Trial(labels, sightings, pile_size)

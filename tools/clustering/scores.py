@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data.sets import sightings_of_each
+from data.sets import distinct_in_each
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Trial:
 
     def thinned(self, sizes: np.ndarray, seed: int) -> np.ndarray:
         """The rows to keep, so that identities are no larger than groups in which random images have those `sizes`."""
-        draw, sizes, views = np.random.default_rng(seed), np.sort(sizes), sightings_of_each(self.labels, self.sightings)
+        draw, sizes, views = np.random.default_rng(seed), np.sort(sizes), distinct_in_each(self.labels, self.sightings)
         ranks = (np.lexsort([draw.random(len(views)), views]).argsort() + 1) / len(views)  # from 0 to 1
         shares = np.cumsum(1 / sizes) / np.sum(1 / sizes)  # a random image is more often in a large group
         most = sizes[shares.searchsorted(ranks - 0.5 / len(views))].clip(1 + (ranks > 0.85))  # some must have a pair

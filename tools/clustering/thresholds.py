@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tools.search import ClassSearch
 
-from .grouping import COPY, Devices, average_linkage, find_links, group_means, spread_labels
+from .grouping import COPY, Devices, average_linkage, find_links, fits, group_means, spread_labels
 from .scores import Trial
 
 MOST_OF_THE_PILE = 10_000  # images in a trial; farther ones could hardly share a group with a labelled one
@@ -91,9 +91,9 @@ def _strangers(pile: Tensor, labelled: Tensor, labels: np.ndarray, devices: Devi
     An identity is in the pile if some image fits it as well as its own do. All that nearly do are then taken for it.
     """
     means, sizes = group_means(labelled, labels)
-    fits = ((labelled * means[labels]).sum(1) * sizes[labels] - 1) / (sizes[labels] - 1).clamp(min=1)
-    usual = group_means(fits[:, None], labels)[0][:, 0].masked_fill(sizes == 1, 1)
-    spread = (fits - usual[labels])[sizes[labels] > 1].std()
+    fit = fits(labelled, means[labels], sizes[labels])
+    usual = group_means(fit[:, None], labels)[0][:, 0].masked_fill(sizes == 1, 1)
+    spread = (fit - usual[labels])[sizes[labels] > 1].std()
     cosines, nearest = (each[:, 0] for each in ClassSearch(means, devices).nearest(pile, k=1))
     return ~torch.isin(nearest, nearest[cosines >= usual[nearest]]) | (cosines < usual[nearest] - 2 * spread)
 

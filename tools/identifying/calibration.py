@@ -12,7 +12,7 @@ from torch import Tensor
 from data import DamagedImages, Identities, Labelled
 from data.identities import compare, groups_of, loosely, own_names
 from data.reading import READING
-from data.sets import Column, Names
+from data.sets import Column, Names, distinct_in_each
 from tools.loading.model import Model
 from tools.loading.run import held_out_set
 from tools.search import ClassSearch
@@ -150,7 +150,7 @@ class Calibration:
         if any(set(strangers.sightings).intersection(rows.sightings)):
             sightings = Column(name or None for name in (*rows.sightings, *strangers.sightings)).numbered()[0]
             ours, theirs = np.split(sightings.astype(np.int64), [len(rows)])
-            identities = np.bincount(np.unique((ours << 32 | labels)[ours >= 0]) >> 32)
+            identities = distinct_in_each(ours[ours >= 0], labels[ours >= 0])
             if 2 * identities.max() <= labels.max() + 1:
                 keys = np.c_[own, np.where(theirs < 0, -2, theirs)], np.c_[labels, ours]
                 by_image = ClassSearch(torch.from_numpy(rows.vectors), self.model.devices)
