@@ -84,7 +84,7 @@ def opencv(theirs: Any, shrunk: int, jpeg: bytes) -> np.ndarray:
     """One pass, and the least work for the alignment."""
     import cv2
 
-    photo = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR)
+    photo: Any = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR)
     faces = shrunk * opencv_faces(theirs, cv2.resize(photo, None, None, 1 / shrunk, 1 / shrunk, cv2.INTER_AREA))
     for factor, shift in map(fit_similarity, faces[:, 4:14]):
         matrix = [[factor.real, -factor.imag, shift.real], [factor.imag, factor.real, shift.imag]]

@@ -1,6 +1,6 @@
 """Images that are cropped from photos by boxes, or aligned by landmarks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from PIL import Image
@@ -22,6 +22,7 @@ class CroppedImages:
     photos: ImageFiles
     boxes: np.ndarray  # int32 [N, 4] of x1, y1, x2 and y2 in the upright photo; zeros for all of it
     landmarks: np.ndarray | None = None  # float32 [N, 5, 2]; NaN for an image that has none
+    _last: tuple[str, Image.Image] | None = field(default=None, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.photos)
@@ -43,11 +44,17 @@ class CroppedImages:
         """The image's landmarks, if it has any."""
         return None if self.landmarks is None or np.isnan(self.landmarks[index, 0, 0]) else self.landmarks[index]
 
+    def photo(self, index: int) -> Image.Image:
+        """The whole of it. The last one is kept, since a table usually lists a photo's boxes in a row."""
+        if (last := self._last) is None or last[0] != self.name(index):
+            last = self._last = self.name(index), self.photos.load(index)
+        return last[1]
+
     def load(self, index: int, resized_to: Size | None = None) -> Image.Image:
         """The aligned face; or else the crop, which ends at the photo's edge."""
-        photo, box = self.photos.load(index), self.boxes[index]
-        if not box.any():
-            return photo
+        if not (box := self.boxes[index]).any():
+            return self.photos.load(index)
+        photo = self.photo(index)
         x1, y1, x2, y2 = (box * scale_of(photo)).clip(0, photo.size * 2).astype(int).tolist()
         if x1 == x2 or y1 == y2:
             cause = f"its box {box.tolist()} lies outside its {photo.width}x{photo.height} pixels"

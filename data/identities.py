@@ -10,6 +10,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ import numpy as np
 from .sets import Labelled, Names, image_checksums
 
 MOST_CLASSES = 10  # an image in more classes is a placeholder, such as "not found", and shows nobody
-_ZEROS = re.compile(r"(^|/)([^\d/]*)0+(?=\d)")  # of the first number only, since 1.05 is not 1.5
+_ZEROS = re.compile(r"((?:^|/)[^\d/]*)0+(?=\d)")  # of the first number only, since 1.05 is not 1.5
 
 
 @dataclass
@@ -139,7 +140,8 @@ def own_names(names: Iterable[object], set_names: Sequence[str]) -> list[str]:
 def loosely(names: Iterable[object]) -> list[str]:
     """Without letter case, leading zeros, and such differences of form as macOS's way of storing accents."""
     folded = (unicodedata.normalize("NFKC", str(name)).casefold() for name in names)
-    return [_ZEROS.sub(r"\1\2", name) if "0" in name else name for name in folded]
+    before_zeros = itemgetter(1)  # several times as fast as a template
+    return [_ZEROS.sub(before_zeros, name) if "0" in name else name for name in folded]
 
 
 def is_number(name: str) -> bool:

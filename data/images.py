@@ -48,6 +48,7 @@ _SCALE = "decoded at"
 _LIMIT_LOCK = threading.Lock()  # a worker must not be forked while another thread holds it
 os.register_at_fork(before=_LIMIT_LOCK.acquire, after_in_parent=_LIMIT_LOCK.release, after_in_child=_LIMIT_LOCK.release)
 
+LeastScale = Callable[[int], float]  # a photo's longer side -> the share of it that the caller needs
 RESAMPLING = Image.Resampling.BICUBIC
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS decides
@@ -67,8 +68,11 @@ def image_names(names: Sequence[str]) -> set[str]:
     return common.union(name for name in rare if name.rpartition(".")[0] not in stems)
 
 
-def decode(encoded: bytes, name: str, size: Size | None = None) -> Image.Image:
-    """Decodes to L or RGB. Given the `size` that the caller will resize to, a large JPEG is decoded faster."""
+def decode(encoded: bytes, name: str, size: Size | None = None, least_scale: LeastScale | None = None) -> Image.Image:
+    """Decodes to L or RGB. A large JPEG is decoded faster with the `size` that the caller will resize to.
+
+    With `least_scale` it may come out smaller, by `scale_of` it.
+    """
     if not encoded:
         raise DataError(f"{name} is empty")
     if len(encoded) > MAX_BYTES:
@@ -79,7 +83,7 @@ def decode(encoded: bytes, name: str, size: Size | None = None) -> Image.Image:
     with _naming_damage(name):
         if name.lower().endswith(_RAW):
             raise UnidentifiedImageError
-        return _as_it_looks(_open(io.BytesIO(encoded)), size)
+        return _as_it_looks(_open(io.BytesIO(encoded)), size, least_scale)
 
 
 def _open(file: IO[bytes]) -> Image.Image:
@@ -160,14 +164,16 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _as_it_looks(image: Image.Image, size: Size | None = None) -> Image.Image:
+def _as_it_looks(image: Image.Image, size: Size | None = None, least_scale: LeastScale | None = None) -> Image.Image:
     pixels, drafted = image.width * image.height, None
     if pixels > MAX_PIXELS * (4 if isinstance(image, JpegImageFile) else 1):
         raise Image.DecompressionBombError
     if size and min(image.size) >= 2 * draft_side(size):
         drafted = image.draft(None, (draft_side(size), draft_side(size)))  # None, unless it is a JPEG
-    elif pixels > MAX_PIXELS and image.draft(None, (image.width // 2, image.height // 2)):
-        image.info[_SCALE] = 0.5
+    elif (scale := min(least_scale(max(image.size)) if least_scale else 1, 0.5 if pixels > MAX_PIXELS else 1)) < 1:
+        width = image.width
+        if smaller := image.draft(None, (max(1, int(width * scale)), max(1, int(image.height * scale)))):
+            image.info[_SCALE] = smaller[1][2] / width
     with _raised_limit() if image.format == "AVIF" and pixels > MAX_PIXELS // 2 else nullcontext():
         image.load()
     orientation = _orientation(image)

@@ -12,7 +12,7 @@ from utils.errors import UserError
 from utils.messages import note
 
 from .boxes import CroppedImages
-from .images import as_png, load_for_resizing
+from .images import LeastScale, as_png, decode, load_for_resizing
 from .jpeg import Size
 from .sets import Images, Labelled, Names, QueryGallery, ValidationSet, image_checksums, image_keys
 
@@ -106,10 +106,13 @@ def face_of(images: Images, index: int) -> np.ndarray | None:
     return images.face(index) if isinstance(images, CroppedImages) else None
 
 
-def photo_of(images: Images, index: int) -> Image.Image:
-    """The image, or the whole photo if it is a box in one."""
+def photo_of(images: Images, index: int, least_scale: LeastScale | None = None) -> Image.Image:
+    """The image, or the whole photo if it is a box in one. `least_scale` is as for `decode`."""
     images, index = innermost(images, index)
-    return (images.photos if isinstance(images, CroppedImages) else images).load(index)
+    photos = images.photos if isinstance(images, CroppedImages) else images
+    if least_scale and hasattr(photos, "read"):
+        return decode(photos.read(index), photos.name(index), least_scale=least_scale)
+    return images.photo(index) if isinstance(images, CroppedImages) else images.load(index)
 
 
 def encoded_image(images: Images, index: int) -> bytes:

@@ -1,7 +1,8 @@
-"""A tensor changes its device through `move` or `all_reduce`, and its process through `Nodes`."""
+"""A tensor changes its device through `move`, `all_reduce` or the like, and its process through `Nodes`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,6 +29,39 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_cuda and frozenset((tensor.device.index, device.index)) in routes.through_host:
         tensor = tensor.cpu()
     return tensor.cuda(device.index, non_blocking=True)
+
+
+_upload_stream = cache(torch.cuda.Stream)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """As `move` from the host, but on a stream of its own, so that it overlaps with the work that is queued."""
+    if device.type != "cuda":
+        return tensor
+    side, main = _upload_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(side):
+        copy = move(tensor.pin_memory(), device)
+    main.wait_stream(side)
+    copy.record_stream(main)
+    return copy
+
+
+class Download:
+    """Rows from several devices on their way to the host, which goes on meanwhile."""
+
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        self._parts = [part.to("cpu", non_blocking=True) for part in parts]
+        self._events = [torch.cuda.current_stream(part.device).record_event() for part in parts if part.is_cuda]
+
+    def has_arrived(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def rows(self) -> Tensor:
+        """All parts joined. It waits for those that are still under way."""
+        for event in self._events:
+            if not event.query():
+                event.synchronize()
+        return torch.cat(self._parts)
 
 
 def all_reduce(tensors: Sequence[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """One copy of the backbone pinned to each GPU, all fed by this one process."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heads.links import move
+from heads.links import move, upload
 from heads.snapshot import Snapshot
 from utils.errors import UserError
 from utils.nodes import Nodes
@@ -18,6 +19,7 @@ from utils.nodes import Nodes
 from .backbone import Backbone
 from .compiled import CompiledForward
 from .flat import FlatBuffers, FlatGradient, all_reduce_in_16_bits
+from .on_cpu import OneDnn, images_at_once
 from .outputs import (
     BEFORE_BATCH_NORM,
     BEFORE_NECK,
@@ -230,15 +232,20 @@ class Replicas:
         return self.train(False)
 
     @torch.no_grad()
-    def embed(self, images: Tensor, mirror: bool, columns: Inputs | None = None) -> Tensor:
-        """Features [B, D] on the host, with those of the mirror images added if `mirror`."""
-        features = []
-        for backbone, (pixels, inputs) in zip(self.backbones, self._scatter(images, columns or {}), strict=True):
-            if len(pixels):
-                views = [pixels, pixels.flip(2)] if mirror else [pixels]
-                by_view = [features_of(backbone, backbone.normalize(view), inputs) for view in views]
-                features.append(torch.stack(by_view).sum(0))
-        return torch.cat([move(rows, torch.device("cpu")) for rows in features])
+    def embed(self, images: Tensor, mirror: bool, columns: Inputs | None = None) -> list[Tensor]:
+        """Each replica's features on its device, with those of the mirror images added if `mirror`."""
+        features, views, slices = [], 2 if mirror else 1, self._scatter(images, columns or {}, upload)
+        for backbone, (pixels, inputs) in zip(self.backbones, slices, strict=True):
+            if not len(pixels):
+                continue
+            if mirror:
+                pixels, inputs = torch.cat([pixels, pixels.flip(2)]), {t: c.repeat(2) for t, c in inputs.items()}
+            count = 1 if pixels.is_cuda else math.ceil(len(pixels) / images_at_once(*pixels.shape[1:3]))
+            with nullcontext() if pixels.is_cuda else OneDnn():
+                pieces = Slice(pixels, inputs).split(count)
+                rows = [features_of(backbone, backbone.normalize(each.pixels), each.inputs) for each in pieces]
+            features.append(torch.cat(rows).float().unflatten(0, (views, -1)).sum(0))
+        return features
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -296,7 +303,7 @@ class Replicas:
         self._frozen = [p for p in self.parameters() if not p.requires_grad]
         self._requires_grad = flags
 
-    def _scatter(self, images: Tensor, columns: Inputs) -> list[Slice]:
+    def _scatter(self, images: Tensor, columns: Inputs, copy: Callable[..., Tensor] = move) -> list[Slice]:
         inputs = {}
         for title in self.backbones[0].inputs:
             inputs[title] = columns[title]
@@ -304,7 +311,7 @@ class Replicas:
                 mine = self.nodes.mine(self.batch_size)
                 inputs[title] = inputs[title][mine.start : mine.stop]
         return [
-            Slice(move(each.pixels, device), {title: move(column, device) for title, column in each.inputs.items()})
+            Slice(copy(each.pixels, device), {title: copy(column, device) for title, column in each.inputs.items()})
             for each, device in zip(Slice(images, inputs).split(len(self.devices)), self.devices, strict=True)
         ]
 

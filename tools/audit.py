@@ -109,6 +109,7 @@ def audit(
         gpus=args.gpus,
         batch_size=args.batch_size,
         num_workers=args.num_workers,
+        precision=args.precision,
         averaged=False,  # the centres were trained with these weights, and not with --ema's
     )
     if model.feature_dim != run.centers.shape[2]:

@@ -107,7 +107,7 @@ def compute_features(dataset: data.Labelled, labels: np.ndarray, embedder: Embed
     embedded = embedder.batches(dataset.images, dataset.columns, order, damaged)
     with tempfile.TemporaryFile(dir=folder) as file, embedded as batches:
         for batch in batches:
-            file.write(to_unit_length(batch.features.float()).half().numpy().tobytes())
+            file.write(to_unit_length(batch.features).half().numpy().tobytes())
         indices = order[~np.isin(order, list(damaged.complaints))]
         if not len(indices):
             first = damaged.complaints[order[0]]

@@ -2,30 +2,31 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from data import DamagedImages, Identities, Labelled
 from data.identities import compare, groups_of, loosely, own_names
 from data.reading import READING
-from data.sets import Column, Names, distinct_in_each
+from data.sets import Names
 from tools.loading.model import Model
 from tools.loading.run import held_out_set
-from tools.search import ClassSearch
 from utils.errors import UserError
 from utils.evaluation.open_set import strangers_needed, threshold_at
 from utils.messages import listed, note, warn
 
+from .enrolled import Enrolled
 from .rows import Rows
 
 GIVEN, HELD_OUT, OWN = "the given strangers", "the run's held-out identities", "the gallery's own identities"
 MOST_OWN = 50_000  # images, or 100 times those that the rate needs if that is more; each searches the whole gallery
 FEW = 10  # images above the threshold, or identities; with fewer, chance has a large part in it
 RESAMPLES = 4000
+_ROUNDING = 1e-4  # by which two searches' cosines may differ
 _ENROLLED, _TRAINED = "are enrolled", "were trained on"
 _NAMESAKES, _TWINS = "have the name or number of one that was trained on", "are one identity with another"
 _NONE_HELD_OUT = "the model has no held-out identities"
@@ -61,7 +62,7 @@ class _Choice(NamedTuple):
 
 @dataclass
 class Calibration:
-    """Works out a gallery's threshold. It keeps the strangers' vectors, to do so again when the gallery changes."""
+    """Works out a gallery's threshold. It keeps the strangers' vectors and cosines, to follow the gallery's changes."""
 
     model: Model
     fpir: float | None = None
@@ -79,22 +80,43 @@ class Calibration:
         elif not stays.all():
             self._embed(data, np.flatnonzero(stays))
 
-    def threshold(self, gallery: Labelled, rows: Rows, search: ClassSearch) -> Threshold:
-        """The cosine that at most `fpir` of the strangers pass. `gallery` labels `rows` by the search's classes."""
+    def follow(self, before: Enrolled, after: Enrolled, changed: Rows) -> None:
+        """Updates the cosines that are known, by a search of only the rows that were added or removed."""
+        for strangers in (after.rows, self.strangers):
+            if not isinstance(strangers, Rows) or not len(known := np.flatnonzero(~np.isnan(strangers.cosines))):
+                continue
+            if before.has_sound_sightings != after.has_sound_sightings:
+                strangers.cosines.fill(np.nan)
+                continue
+            part, best = Enrolled(changed, after.devices), strangers.cosines[known]
+            cosines = part.nearest(strangers, known, strangers is after.rows, after.has_sound_sightings).cosines
+            if len(after.rows) > len(before.rows):
+                strangers.cosines[known] = np.maximum(best, cosines)
+            else:  # whoever has lost its nearest image must search again
+                strangers.cosines[known[cosines > best - _ROUNDING]] = np.nan
+
+    def threshold(self, enrolled: Enrolled) -> Threshold:
+        """The cosine that at most `fpir` of the strangers pass."""
         assert self.fpir is not None
+        gallery = enrolled.labelled()
         choice = self.choose(gallery)
         self._print_caveats(choice)
         if choice.source != OWN and isinstance(self.strangers, Labelled):
             self._embed(choice.data, choice.usable())
             choice = self.choose(gallery)  # without the damaged images
         indices, needed = choice.usable(), strangers_needed(self.fpir)
-        if choice.source == OWN:
-            count = min(len(indices), max(MOST_OWN, 100 * needed))
-            indices = indices[np.linspace(0, len(indices) - 1, count).round().astype(int)]
-        strangers = rows if choice.source == OWN else self.strangers
+        is_own = choice.source == OWN
+        strangers = enrolled.rows if is_own else self.strangers
         assert isinstance(strangers, Rows)
-        own = gallery.labels[indices] if choice.source == OWN else np.full(len(indices), -1)
-        cosines, classes = self._nearest(strangers.chosen(indices), own, rows, gallery.labels, search)
+        if is_own:
+            indices = _sample(strangers, indices, max(MOST_OWN, 100 * needed))
+        if not enrolled.has_sound_sightings and enrolled.shares_a_sighting(strangers.sightings):
+            cause = "a sighting shows most identities, as if each counted its own"
+            note(f"{cause}, so the threshold takes none into account")
+        nearest_to = partial(enrolled.nearest, strangers, are_own=is_own, by_sighting=enrolled.has_sound_sightings)
+        if len(new := indices[np.isnan(strangers.cosines[indices])]):
+            strangers.cosines[new] = nearest_to(new).cosines
+        cosines = strangers.cosines[indices]
 
         sample, identities = f"{len(indices):,} images of {choice.source}", len(np.unique(choice.data.labels[indices]))
         if len(indices) < FEW * needed or identities < FEW:
@@ -103,16 +125,15 @@ class Calibration:
                 f"the threshold rests on only {few}, so the real share of strangers who get a name may be far "
                 f"from --fpir; give {FEW * needed:,} images of many identities as --strangers"
             )
-        threshold, first = threshold_at(cosines[:, 0], self.fpir), int(cosines.argmax())
+        threshold, first = threshold_at(torch.from_numpy(cosines), self.fpir), indices[[cosines.argmax()]]
         nearest = (
-            f"the nearest stranger is {choice.data.images.name(int(indices[first]))}, with a cosine of "
-            f"{float(cosines[first]):.4f} to {gallery.class_names[int(classes[first])]!r}"
+            f"the nearest stranger is {choice.data.images.name(int(first[0]))}, with a cosine of "
+            f"{cosines.max():.4f} to {enrolled.names[nearest_to(first).labels[0]]!r}"
         )
-        if doubt := _why_too_high(threshold, rows, gallery.labels):
+        if doubt := _why_too_high(threshold, enrolled.rows, enrolled.labels):
             cause = "either the model is weak here, or some strangers are enrolled under other names"
             warn(f"{doubt}, so {cause}; {nearest}; if that is one identity, pass --strangers without it")
-        passes = (cosines[:, 0] > threshold).numpy()
-        low, high = likely_range(passes, choice.data.labels[indices])
+        low, high = likely_range(cosines > threshold, choice.data.labels[indices])
         estimate = (
             f"it is set for {100 * self.fpir:g}% on {sample}, which show {identities:,} identities, so the real share "
             f"of strangers who get a name is likely from {100 * low:.2g}% to {100 * high:.3g}%"
@@ -141,25 +162,6 @@ class Calibration:
             f"--fpir {self.fpir:g} needs at least {needed:,} images of strangers, but {', and '.join(shortfalls)}: "
             f"pass that many as --strangers, {higher}or set --threshold by hand{hint}"
         )
-
-    def _nearest(
-        self, strangers: Rows, own: np.ndarray, rows: Rows, labels: np.ndarray, search: ClassSearch
-    ) -> tuple[Tensor, Tensor]:
-        """Each stranger's best cosine [n, 1] and class, outside its `own` class [n] and its own sighting."""
-        vectors = torch.from_numpy(strangers.vectors)
-        if any(set(strangers.sightings).intersection(rows.sightings)):
-            sightings = Column(name or None for name in (*rows.sightings, *strangers.sightings)).numbered()[0]
-            ours, theirs = np.split(sightings.astype(np.int64), [len(rows)])
-            identities = distinct_in_each(ours[ours >= 0], labels[ours >= 0])
-            if 2 * identities.max() <= labels.max() + 1:
-                keys = np.c_[own, np.where(theirs < 0, -2, theirs)], np.c_[labels, ours]
-                by_image = ClassSearch(torch.from_numpy(rows.vectors), self.model.devices)
-                cosines, nearest = by_image.nearest_apart(vectors, *map(torch.from_numpy, keys))
-                return cosines.clamp(min=-1), torch.from_numpy(labels)[nearest]
-            note(
-                "a sighting shows most identities, as if each counted its own, so the threshold takes none into account"
-            )
-        return search.nearest_others(vectors, torch.from_numpy(own), k=1)
 
     def _strangers(self) -> Labelled | str:
         """The given or held-out ones, or a phrase for why there are none."""
@@ -224,6 +226,13 @@ class Calibration:
             photos = [data.images.name(index) for index in found.passed_over]
             note(f"these strangers' photos show no face, and are passed over: {listed(photos, 5)}")
         self.strangers = Rows.of(found, data)
+
+
+def _sample(rows: Rows, indices: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` of the indices, by their checksums, so that a change to the gallery hardly changes the sample."""
+    last_digits = rows.vectors[indices, 0].view(np.int32).astype(np.int64) << 48
+    keys = np.where(rows.content[indices] == 0, last_digits, rows.content[indices])
+    return np.sort(indices[np.argsort(keys, kind="stable")[:count]])
 
 
 def likely_range(passes: np.ndarray, identities: np.ndarray) -> tuple[float, float]:

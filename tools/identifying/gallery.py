@@ -19,15 +19,15 @@ from data.reading import READING
 from data.sets import number_classes
 from tools.identifying.sets import partly_named
 from tools.loading.model import ImageList, Model
-from tools.search import ClassSearch
 from utils.errors import UserError, if_out_of_memory
 from utils.evaluation.embedding import to_unit_length
 from utils.messages import listed, note, warn
 from utils.options import COSINE, Limit
 
 from .calibration import Calibration, Threshold
+from .enrolled import Enrolled
 from .gallery_file import Saved, read_gallery, require_gallery_file, write_gallery
-from .rows import Rows, are_one_image, in_search_order
+from .rows import Rows, are_one_image
 
 RATE = Limit("above 0 and below 1, such as 0.01 for 1% of strangers", lambda value: 0 < value < 1)
 
@@ -49,14 +49,14 @@ class Gallery:
         self._threshold: Threshold | None = None
         self._versions: dict[Path, list[int]] = {}  # of the files that it was loaded from or saved as
         self._lock = threading.RLock()
-        self._keep(Rows.none(model.feature_dim))
+        self._enrolled = Enrolled(Rows.none(model.feature_dim), model.devices)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Model) -> "Gallery":
         """Reads a saved gallery, and refuses a model that embeds otherwise than the one which made it."""
         gallery = cls(model)
         saved, gallery._versions[Path(path).resolve()] = read_gallery(Path(path), model)
-        gallery._keep(saved.rows)
+        gallery._enrolled = Enrolled(saved.rows, model.devices)
         gallery.calibration, gallery._threshold = saved.calibration, saved.threshold
         return gallery
 
@@ -68,8 +68,12 @@ class Gallery:
             self._versions[Path(path).resolve()] = write_gallery(Path(path), saved, self._versions)
 
     @property
+    def rows(self) -> Rows:
+        return self._enrolled.rows
+
+    @property
     def names(self) -> list[str]:
-        return sorted(self._names)
+        return sorted(self._enrolled.names)
 
     def add(self, images: ImageList, names: str | Iterable[str], **inputs: Any) -> None:
         """Enrols images, with a name for each or one for all. A name that is enrolled already gets more images."""
@@ -100,30 +104,38 @@ class Gallery:
                 rows = rows.chosen(~np.array(repeats))
             if known := len(data.labels) - len(unsure) + len(found.indices) - len(rows):
                 note(f"{known:,} of {len(data.labels):,} images are enrolled under their names already")
-            if not len(rows):
-                return found.passed_over
-            are_new = self._numbers and set(rows.names) - self._numbers.keys()
+            if len(rows):
+                self.add_rows(rows)
+        return found.passed_over
+
+    def add_rows(self, rows: Rows) -> None:
+        """Enrols images that are embedded already."""
+        with self._lock:
+            are_new = self._enrolled.numbers and set(rows.names) - self._enrolled.numbers.keys()
             if are_new and self.calibration.unseen and not self.calibration.are_given:
                 note("as --unseen said of the others, the new identities are taken for ones that training never saw")
-            self._keep(self.rows.joined(rows))
+            self._keep(Enrolled(self.rows, self.model.devices, rows), changed=rows)
             self._warn_of_twins(set(rows.names))
-        return found.passed_over
 
     def remove(self, *names: str) -> None:
         """Takes identities out, also from among the strangers."""
         with self._lock:
             gone = set(self.as_enrolled(list(names)))
-            if absent := gone - self._numbers.keys():
-                example = f", such as {self._names[0]!r}" if self._names else ""
+            if absent := gone - self._enrolled.numbers.keys():
+                example = f", such as {self._enrolled.names[0]!r}" if self._enrolled.names else ""
                 cause = f"nobody in the gallery is called {min(absent)!r}"
                 raise UserError(f"{cause}: spell the name as it was enrolled{example}")
             if READING.get().shared_names != "apart":  # an earlier release enrolled each spelling by itself
                 plain = set(loosely(gone))
-                gone = {name for name, key in zip(self._names, loosely(self._names), strict=True) if key in plain}
+                gone = {
+                    name
+                    for name, key in zip(self._enrolled.names, loosely(self._enrolled.names), strict=True)
+                    if key in plain
+                }
             is_gone = np.array([name in gone for name in self.rows.names], bool)
             theirs = replace(self.rows, content=self.rows.checksums()).chosen(is_gone)
             self.calibration.forget(Identities.of(theirs.labelled()))
-            self._keep(self.rows.chosen(~is_gone))
+            self._keep(Enrolled(self.rows.chosen(~is_gone), self.model.devices), changed=theirs)
 
     def calibrate(self, fpir: float, strangers: ImageList | None = None, unseen: bool = False, **inputs: Any) -> None:
         """Sets the threshold that this share of strangers pass, now and after every change to the gallery."""
@@ -145,8 +157,8 @@ class Gallery:
         return calibration if strangers is None else replace(calibration, are_given=True, strangers=strangers)
 
     def calibrate_with(self, calibration: Calibration) -> None:
-        with self._searching() as search:
-            self._threshold = calibration.threshold(self._labelled(), self.rows, search)
+        with self._searching() as enrolled:
+            self._threshold = calibration.threshold(enrolled)
             self.calibration = calibration
 
     @property
@@ -178,12 +190,11 @@ class Gallery:
     def match(self, embeddings: np.ndarray, k: int = 5) -> list[Match]:
         """A `Match` for each of the `embeddings` [n, D], with up to k candidates."""
         vectors = to_unit_length(torch.tensor(embeddings, dtype=torch.float32))
-        with self._searching() as search:
+        with self._searching() as enrolled:
             if (threshold := self.threshold) is None:
                 raise UserError("the gallery has no threshold for strangers: call calibrate, or set its threshold")
-            cosines, classes = search.nearest(vectors, min(k, len(self._names)))
-            names = self._names
-        matches = []
+            cosines, classes = enrolled.search.nearest(vectors, min(k, len(enrolled.names)))
+        matches, names = [], enrolled.names
         for row_cosines, row_classes in zip(cosines.clamp(-1, 1).tolist(), classes.tolist(), strict=True):
             candidates = [(names[number], cosine) for number, cosine in zip(row_classes, row_cosines, strict=True)]
             name, cosine = candidates[0]
@@ -192,62 +203,55 @@ class Gallery:
 
     def nearest_rows(self, name: str, vector: np.ndarray) -> list[int]:
         """The rows of the named identity's images, the nearest to the vector first."""
-        own = self._rows_of(name)
+        own = self._enrolled.rows_of(name)
         return (own.start + np.argsort(-(self.rows.vectors[own] @ vector), kind="stable")).tolist()
 
-    def _keep(self, rows: Rows) -> None:
-        self.rows, self._names, self._starts = in_search_order(rows)
-        self._numbers = {name: number for number, name in enumerate(self._names)}
-        self._search: ClassSearch | None = None
+    def _keep(self, enrolled: Enrolled, changed: Rows) -> None:
+        """`changed` are the rows that were added or removed."""
+        if not len(changed):
+            return
+        self.calibration.follow(self._enrolled, enrolled, changed)
+        self._enrolled = enrolled
         if self.calibration.fpir is not None:  # a stranger gets one try for each image, so the rate has moved
             self._threshold = None
 
     @contextmanager
-    def _searching(self) -> Iterator[ClassSearch]:
-        """The search over the gallery, whose vectors go to the GPUs at its first use after a change."""
+    def _searching(self) -> Iterator[Enrolled]:
         cause = f"the gallery's {len(self.rows):,} vectors don't fit into the GPUs' free memory"
         with if_out_of_memory(cause), self._lock:
-            if not self._names:
+            if not self._enrolled.names:
                 raise UserError("the gallery is empty, so nobody can be named: add identities to it")
-            if self._search is None:
-                self._search = ClassSearch(torch.from_numpy(self.rows.vectors), self.model.devices, self._starts)
-            yield self._search
+            yield self._enrolled
 
     def as_enrolled(self, names: list[str]) -> list[str]:
         """Each name, or the enrolled one that differs from it only in letter case, Unicode form or leading zeros."""
-        if READING.get().shared_names == "apart" or all(name in self._numbers for name in names):
+        if READING.get().shared_names == "apart" or all(name in self._enrolled.numbers for name in names):
             return names
-        enrolled = dict(zip(loosely(self._names), self._names, strict=True))
+        enrolled = dict(zip(loosely(self._enrolled.names), self._enrolled.names, strict=True))
         spelt = zip(names, loosely(names), strict=True)
-        return [name if name in self._numbers else enrolled.get(plain, name) for name, plain in spelt]
-
-    def _rows_of(self, name: str) -> slice:
-        return slice(*self._starts[self._numbers[name] :][:2]) if name in self._numbers else slice(0, 0)
+        return [name if name in self._enrolled.numbers else enrolled.get(plain, name) for name, plain in spelt]
 
     def _not_surely_enrolled(self, data: Labelled) -> np.ndarray:
         """The indices of the images to embed. Only of a small file is the checksum proof that it is enrolled."""
         checksums, is_unsure = image_checksums(data.images), np.ones(len(data.labels), bool)
         for index in np.flatnonzero(np.isin(checksums, self.rows.content) & (checksums != 0)).tolist():
-            if checksums[index] in self.rows.content[self._rows_of(str(data.class_names[data.labels[index]]))]:
+            if checksums[index] in self.rows.content[self._enrolled.rows_of(str(data.class_names[data.labels[index]]))]:
                 path = data.images.name(index)
                 is_unsure[index] = not os.path.isfile(path) or os.path.getsize(path) > WINDOW
         return np.flatnonzero(is_unsure)
 
     def _has(self, rows: Rows, row: int) -> bool:
         """Whether that image is enrolled under its name, so that a grown folder can be added again."""
-        if rows.names[row] not in self._numbers:
+        if rows.names[row] not in self._enrolled.numbers:
             return False
-        own = self._rows_of(rows.names[row])
+        own = self._enrolled.rows_of(rows.names[row])
         alike = self.rows.vectors[own][self.rows.content[own] == rows.content[row]]
         return bool(are_one_image(alike, rows.vectors[row]).any())
 
     def _warn_of_twins(self, names: set[str]) -> None:
         """Warns if one of those identities shares an image with another."""
-        pairs = enumerate(groups_of(self._labelled(), range(len(self._names))).tolist())
-        twins = [(self._names[first], self._names[label]) for label, first in pairs if first != label]
+        pairs = enumerate(groups_of(self._enrolled.labelled(), range(len(self._enrolled.names))).tolist())
+        twins = [(self._enrolled.names[first], self._enrolled.names[label]) for label, first in pairs if first != label]
         if twins := [pair for pair in twins if names.intersection(pair)]:
             both = listed([f"{one!r} and {other!r}" for one, other in twins], 3)
             warn(f"{both} share an image, so a query may get either name: remove the wrong one")
-
-    def _labelled(self) -> Labelled:
-        return Labelled(self.rows, np.arange(len(self._names)).repeat(np.diff(self._starts)), self._names)

@@ -1,7 +1,7 @@
 """Embedded images with their names, as a gallery keeps its own and its strangers'."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -30,6 +30,7 @@ class Rows:
     offsets: np.ndarray  # [N] of a record in its file, and -1 for a whole file
     boxes: np.ndarray  # [N, 4], and zeros for a whole photo
     sightings: np.ndarray  # [N] of str, and empty where the set names none
+    cosines: np.ndarray  # float32 [N] each one's best as a stranger to the gallery, and NaN until it has searched
 
     @classmethod
     def of(cls, found: Embeddings, data: Labelled) -> "Rows":
@@ -39,17 +40,19 @@ class Rows:
             files[row], offsets[row] = _place_of(data.images, index)
         names = np.array(list(map(str, data.class_names)), object)[data.labels[indices]]
         sightings = np.array([data.columns.name_at(SIGHTINGS, index) or "" for index in indices.tolist()], object)
-        content = image_checksums(data.images)[indices]
-        return cls(found.embeddings, names, content, files, offsets, found.boxes, sightings)
+        content, cosines = image_checksums(data.images)[indices], np.full(len(indices), np.nan, np.float32)
+        return cls(found.embeddings, names, content, files, offsets, found.boxes, sightings, cosines)
 
     @classmethod
     def none(cls, feature_dim: int) -> "Rows":
         texts, numbers, boxes = np.zeros(0, object), np.zeros(0, np.int64), np.zeros((0, 4), np.int32)
-        return cls(np.zeros((0, feature_dim), np.float32), texts, numbers, texts, numbers, boxes, texts)
+        vectors = np.zeros((0, feature_dim), np.float32)
+        return cls(vectors, texts, numbers, texts, numbers, boxes, texts, vectors[:, 0])
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray], prefix: str) -> "Rows":
-        columns = {"sightings": np.full(len(arrays[prefix + "content"]), "", object)}  # format 1 has none
+        count = len(arrays[prefix + "content"])  # format 1 lacks the next two
+        columns = {"sightings": np.full(count, "", object), "cosines": np.full(count, np.nan, np.float32)}
         for name in (each.name for each in fields(cls) if each.name not in columns or prefix + each.name in arrays):
             columns[name] = arrays[prefix + name]
             if name in _TEXTS:
@@ -69,10 +72,13 @@ class Rows:
     def chosen(self, rows: np.ndarray) -> "Rows":
         return Rows(*(column[rows] for column in vars(self).values()))
 
-    def joined(self, other: "Rows") -> "Rows":
-        if not len(self):
-            return other
-        return Rows(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
+    def joined(self, other: "Rows", places: np.ndarray) -> "Rows":
+        """These rows and then the others, each put at its place [N + M], in a single copy."""
+        columns = []
+        for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
+            columns.append(np.empty_like(ours, shape=(len(places), *ours.shape[1:])))
+            columns[-1][places[: len(ours)]], columns[-1][places[len(ours) :]] = ours, theirs
+        return Rows(*columns)
 
     def labelled(self) -> Labelled:
         return Labelled(self, *number_classes(self.names))
@@ -94,29 +100,22 @@ class Rows:
         return np.where(np.isin(self.content, differing), 0, self.content)
 
     def load(self, index: int) -> Image.Image:
-        if not self.files[index]:
-            raise DataError("its image had no file")
         return self._source(index).load(0)
 
-    def _source(self, index: int) -> Images:
+    def read(self, index: int) -> bytes:
+        return self._source(index).read(0)
+
+    def _source(self, index: int) -> Records | ImageFiles:
         """A set that holds only the image at `index`."""
+        if not self.files[index]:
+            raise DataError("its image had no file")
         if self.offsets[index] >= 0:
             return Records(self.files[index], self.offsets[[index]], self.content[[index]])
         return ImageFiles("", Names.pack([self.files[index]]))
 
 
 def are_one_image(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(vectors - others, axis=-1) < 1e-3  # another batch or device moves them a little
-
-
-def in_search_order(rows: Rows) -> tuple[Rows, Sequence[str], np.ndarray]:
-    """The rows grouped by identity, the small ones first; and the identities' names [C] and starts [C + 1]."""
-    labels, _ = number_classes(rows.names)
-    order = np.lexsort([labels, np.bincount(labels)[labels]])
-    if (np.diff(order) < 0).any():  # a saved gallery is in order, and needs no copy
-        rows = rows.chosen(order)
-    starts = np.flatnonzero(np.diff(labels[order], prepend=-1, append=-2))[: len(rows) + 1]
-    return rows, rows.names[starts[:-1]].tolist(), starts
+    return np.linalg.norm(vectors - others, axis=-1) < 0.05  # another device or precision moves them by about 0.01
 
 
 def _place_of(images: Images, index: int) -> tuple[str, int]:

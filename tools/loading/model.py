@@ -28,7 +28,7 @@ from utils.devices import loader_workers, parse_devices, require_usable
 from utils.errors import UserError, explained
 from utils.evaluation.embedding import Embedder, to_unit_length
 from utils.messages import warn
-from utils.options import POSITIVE, SETTINGS, SIZE, parse_size, require_pixel_statistics
+from utils.options import DTYPES, POSITIVE, SETTINGS, SIZE, Limit, parse_size, require_pixel_statistics
 from utils.user_code import Code, import_code
 
 from .onnx_model import OnnxModel
@@ -132,7 +132,7 @@ class Model:
         features, read = bytearray(), array("q")  # which grow in place
         with borrowed(self.devices), embedder.batches(images, columns, indices, damaged) as batches:
             for batch in batches:
-                features += batch.features.float().numpy().tobytes()
+                features += batch.features.numpy().tobytes()
                 read.extend(batch.indices)
         vectors, rows = np.frombuffer(features, np.float32).reshape(-1, self.feature_dim), np.asarray(read)
         to_unit_length(torch.from_numpy(vectors))
@@ -169,6 +169,7 @@ def load_model(
     gpus: str | int | Sequence[int] | None = None,
     batch_size: int = 256,
     num_workers: int | None = None,
+    precision: str = "fp32",
     backbone: str | None = None,
     backbone_args: Sequence[str] | None = None,
     feature_dim: int | None = None,
@@ -203,12 +204,14 @@ def load_model(
         mean, std = RAW_PIXELS
     import_code(code)
     devices = parse_devices(_as_flag(gpus, ","))
-    require_usable(devices, "fp32")
+    Limit(f"one of {', '.join(DTYPES)}", DTYPES.__contains__).require("precision", precision)
+    require_usable(devices, precision)
     is_run, is_onnx = os.path.isdir(path), path.lower().endswith(".onnx")
     for flag, value, kind, is_apt in (
         ("--feature_dim", feature_dim, "a file of weights", not (is_run or is_onnx)),
         ("--backbone_args", backbone_args, "a file of weights", not (is_run or is_onnx)),
         ("--backbone", backbone, "a file of weights", not (is_timm or is_onnx)),
+        ("--precision", precision != "fp32", "a network that PyTorch runs", not is_onnx),
         ("--onnx_output", onnx_output, "an ONNX file", is_onnx),
     ):
         if value and not is_apt:
@@ -249,7 +252,7 @@ def load_model(
             onnx.set_pixel_statistics(used.mean, used.std)
         else:
             network = Replicas(partial(source.build, used), devices, freeze_bn=True).eval()
-        embedder = Embedder(network, used.size, used.mirror, batch_size, workers)
+        embedder = Embedder(network, used.size, used.mirror, batch_size, workers, precision=precision)
     if source and source.only_the_trunk and feature_dim not in (None, embedder.feature_dim):
         cause = f"{path} has no such layer that {source.name} can load, and its trunk gives {embedder.feature_dim}"
         raise UserError(f"--feature_dim {feature_dim}: {cause}; drop the flag, or export it as ONNX from its own code")
@@ -286,7 +289,7 @@ def _warn_if_scaled_twice(model: OnnxModel, size: Size, mean: Sequence[float], s
 
     def spread(mean: Sequence[float], std: Sequence[float]) -> Tensor:
         model.set_pixel_statistics(mean, std)
-        features = nn.functional.normalize(model.embed(made_up_images(size), mirror=False, columns={}))
+        features = nn.functional.normalize(model.embed(made_up_images(size), mirror=False, columns={})[0])
         return (features - features.mean(0)).norm(dim=1).mean()
 
     if (as_told := spread(mean, std)) < 0.05 and spread(*RAW_PIXELS) > 10 * as_told:

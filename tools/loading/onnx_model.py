@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from data import Identities
+from models.on_cpu import images_at_once
 from utils.errors import UserError
 from utils.messages import note, warn
 
@@ -38,7 +39,8 @@ class OnnxModel:
                 f"{path} can't be loaded ({_gist(error)}): export it again, or update onnxruntime"
             ) from None
         self._session.disable_fallback()  # or a failure on the GPU would move it to the CPU halfway through
-        if len(providers) > 1 and "CUDAExecutionProvider" not in self._session.get_providers():
+        self._on_gpu = "CUDAExecutionProvider" in self._session.get_providers()
+        if len(providers) > 1 and not self._on_gpu:
             warn(
                 f"{path} runs on the CPU, because ONNX Runtime can't load its CUDA provider: install the CUDA and "
                 "cuDNN versions that your onnxruntime-gpu was built for"
@@ -76,19 +78,24 @@ class OnnxModel:
         return [Identities.nameless(np.frombuffer(b64decode(sample["checksums"]), "<i8"), sample["share"])]
 
     def set_pixel_statistics(self, mean: Sequence[float], std: Sequence[float]) -> None:
-        self._mean, self._std = np.array(mean, np.float32), np.array(std, np.float32)
+        self._mean, self._std = (np.array(each, np.float32)[:, None, None] for each in (mean, std))
 
-    def embed(self, images: Tensor, mirror: bool, columns: Mapping[str, Tensor]) -> Tensor:
-        inputs = ((images.numpy() / np.float32(255) - self._mean) / self._std)[..., self._channels]
-        views = [inputs, inputs[:, :, ::-1]] if mirror else [inputs]
-        return torch.from_numpy(np.sum([self._run(view, columns) for view in views], axis=0))
+    def embed(self, images: Tensor, mirror: bool, columns: Mapping[str, Tensor]) -> list[Tensor]:
+        pixels = images.numpy().transpose(0, 3, 1, 2)
+        views = [pixels, pixels[..., ::-1]] if mirror else [pixels]
+        return [torch.from_numpy(np.sum([self._run(view, columns) for view in views], axis=0))]
 
-    def _run(self, inputs: np.ndarray, columns: Mapping[str, Tensor]) -> np.ndarray:
-        inputs, parts = inputs.transpose(0, 3, 1, 2) if self._channels_first else inputs, []
-        size = self._batch_size or len(inputs)
-        for start in range(0, len(inputs), size):
-            rows = np.arange(start, start + size).clip(max=len(inputs) - 1)  # a fixed batch is filled with repeats
-            feed = {self._input.name: np.ascontiguousarray(inputs[rows], _INPUT_TYPES[self._input.type])}
+    def _run(self, pixels: np.ndarray, columns: Mapping[str, Tensor]) -> np.ndarray:
+        """uint8 [B, 3, H, W] -> [B, D]."""
+        at_once = len(pixels) if self._on_gpu else min(len(pixels), 4 * images_at_once(*pixels.shape[2:]))
+        parts = []
+        for start in range(0, len(pixels), self._batch_size or at_once):
+            size = self._batch_size or min(at_once, len(pixels) - start)
+            rows = np.arange(start, start + size).clip(max=len(pixels) - 1)  # a fixed batch is filled with repeats
+            inputs = np.divide(pixels[rows], np.float32(255), order="C")
+            inputs = np.divide(np.subtract(inputs, self._mean, inputs), self._std, inputs)[:, self._channels]
+            inputs = inputs if self._channels_first else inputs.transpose(0, 2, 3, 1)
+            feed = {self._input.name: np.ascontiguousarray(inputs, _INPUT_TYPES[self._input.type])}
             feed |= {title: columns[title].numpy()[rows] for title in self._fed}
             try:
                 names = self._outputs
@@ -96,7 +103,7 @@ class OnnxModel:
             except Exception as error:
                 raise UserError(f"{self.path} fails ({_gist(error)}): try --batch_size 1, or --image_size") from None
             parts.append(self._features_in(outputs, size).reshape(size, -1).astype(np.float32))
-        return np.concatenate(parts)[: len(inputs)]
+        return np.concatenate(parts)[: len(pixels)]
 
     def _features_in(self, outputs: dict[str, np.ndarray], images: int) -> np.ndarray:
         """The only output that is a vector for each image."""

@@ -16,7 +16,7 @@ from data.images import scale_of
 from data.shaping import photo_of
 from utils.messages import progress
 
-LARGEST, SMALLEST, IN_FULL = 1024, 192, 40  # pixels on the longer side; after the first 40 pictures, they shrink
+LARGEST, SMALLEST, IN_FULL = 1000, 192, 40  # pixels on the longer side; after the first 40 pictures, they shrink
 _MARGIN = 0.3  # around a box, of its longer side
 
 
@@ -36,9 +36,13 @@ def draw(pictures: Sequence[Picture]) -> list[dict[str, Any]]:
         ranks.setdefault(picture.key()[0], []).append(rank)
 
     def of_one_photo(name: str) -> dict[int, dict[str, Any]]:
+        def least_scale(longer_side: int) -> float:
+            boxes = {rank: pictures[rank].key()[1] or (0, 0, longer_side, 0) for rank in ranks[name]}
+            return max(_side(rank) / max(x2 - x1, y2 - y1, 1) for rank, (x1, y1, x2, y2) in boxes.items())
+
         first = pictures[ranks[name][0]]
         try:
-            photo = photo_of(first.images, first.place)
+            photo = photo_of(first.images, first.place, least_scale)
         except DataError as error:  # it has changed since it was embedded
             return {rank: {"name": str(error)} for rank in ranks[name]}
         source = {"name": name, "file": os.path.isfile(name) and Path(name).absolute().as_uri()}
@@ -50,6 +54,10 @@ def draw(pictures: Sequence[Picture]) -> list[dict[str, Any]]:
     return [drawn[rank] for rank in range(len(pictures))]
 
 
+def _side(rank: int) -> float:
+    return max(SMALLEST, LARGEST * min(1, IN_FULL / (rank + 1)) ** 0.5)
+
+
 def _part(photo: Image.Image, box: tuple[int, ...], rank: int) -> dict[str, Any]:
     """The box with its surroundings, as a JPEG; and where these lie in the photo."""
     whole = np.r_[0, 0, photo.size]
@@ -58,7 +66,7 @@ def _part(photo: Image.Image, box: tuple[int, ...], rank: int) -> dict[str, Any]
     part = (inner + margin).round().clip(0, photo.size * 2).astype(int)
     part = part if (part[:2] < part[2:]).all() else whole
     image, jpeg = photo.crop(part.tolist()), io.BytesIO()
-    image.thumbnail((max(SMALLEST, LARGEST * min(1, IN_FULL / (rank + 1)) ** 0.5),) * 2)
+    image.thumbnail((_side(rank),) * 2)
     image.save(jpeg, "JPEG", quality=85)
     places = {"whole": whole.tolist(), "part": part.tolist(), "box": (box and inner.tolist()) or None}
     return places | {"jpeg": base64.b64encode(jpeg.getvalue()).decode()}

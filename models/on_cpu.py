@@ -1,0 +1,36 @@
+"""What makes a network embed quickly on a CPU: a few images at a time, and oneDNN for all its products."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# Once glibc has freed a block of this size, it keeps up to twice as much for reuse. Otherwise it would give the
+# activations' memory back to the system after each few images, and fault it in again for the next.
+torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
+def images_at_once(height: int, width: int) -> int:
+    """With more, the activations leave the cache. With fewer, the time goes into reading the weights."""
+    return 2 * max(2, torch.get_num_threads()) * max(1, 112 * 112 // (height * width))
+
+
+class OneDnn(TorchFunctionMode):
+    """PyTorch gives linear layers and small convolutions to MKL, which on AMD's CPUs is half as fast as oneDNN."""
+
+    def __torch_function__(self, function: Callable, types: Any, args: Sequence = (), kwargs: Any = None) -> Any:
+        match args:
+            case _ if kwargs or function not in (F.linear, F.conv2d) or not _suits_onednn(args[0]):
+                pass
+            case x, weight, bias if function is F.linear:
+                return F.linear(x.to_mkldnn(), weight, bias).to_dense()
+            case x, weight, bias, (_, _) as stride, (_, _) as padding, (_, _) as dilation, groups if x.dim() == 4:
+                return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)
+        return function(*args, **kwargs or {})
+
+
+def _suits_onednn(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
