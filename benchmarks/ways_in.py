@@ -398,6 +398,7 @@ def comparing(size: int) -> Ways:
 def race(prepared: Callable[[int], Ways], size: int, folder: Path, rounds: int) -> tuple[float, ...]:
     """The seconds of our way and of the other, and the MiB by which ours raises this process's peak."""
     os.chdir(folder)
+    multiprocessing.set_start_method("fork", force=True)  # loader workers would start as this process did
     with (
         tempfile.TemporaryDirectory(dir=folder) as tempfile.tempdir,
         redirect_stdout(None),
@@ -429,7 +430,7 @@ def main() -> None:
             continue
         row: dict[str, object] = {"Job: what its size counts": title, "Usual size": usual, "Beside": beside}
         for size, suffix in ((usual, ""), (10 * usual, " at 10x")):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # a fresh heap for each
+            with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:  # a fresh heap for each
                 ours, theirs, memory = pool.submit(race, prepared, size, args.folder.absolute(), args.rounds).result()
             row |= {f"s{suffix}": ours, f"Ratio{suffix}": ours / theirs}
         rows.append(row | {"MiB at 10x": round(memory)})
