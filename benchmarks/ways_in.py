@@ -34,6 +34,7 @@ import identify
 import train
 from data.images import ImageFiles
 from data.sets import Names
+from models.on_cpu import matrix_product
 from tools import audit, cluster, compare, prepare
 from tools.clustering.catalogue import Catalogue
 from tools.clustering.grouping import NEIGHBOURS
@@ -44,7 +45,7 @@ from tools.evaluating.reranking import Reranking
 from tools.identifying.rows import Rows
 from tools.loading.model import Embeddings, Model
 from tools.reviewing.pictures import Picture, draw
-from tools.search import ClassSearch, matrix_product
+from tools.search import ClassSearch
 from utils.checkpoint.state import TrainingState
 from utils.checkpoint.storage import write_checkpoint
 from utils.evaluation.retrieval import Embedded, retrieve
@@ -105,11 +106,11 @@ def product(queries: Tensor, gallery: Tensor) -> Step:
 # ---- Training
 
 
-@job("`train.py` to its first step, with `--hold_out 50`: cached images", 500_000, "importing PyTorch's parts")
+@job("`train.py` to its first step, with `--hold_out 50`: cached images", 500_000, "importing what it needs of PyTorch")
 def starting(size: int) -> Ways:
     script = "import os, train; train.Trainer.train_step = lambda *_: os._exit(0); train.main()"
     flags = ["--gpus", "cpu", "--backbone", *inputs.NETWORKS["tiny"].split(), "--hold_out", 50, "--out_dir", "OUT"]
-    floor = "import torch.utils.tensorboard, torchvision"
+    floor = "import torch._dynamo, torch.utils.tensorboard, torchvision"  # any optimiser imports the first
     return python("-c", script, *flags, "--data_path", inputs.records(size)), python("-c", floor)
 
 
@@ -259,7 +260,11 @@ def ranking(reranks: bool, size: int) -> Ways:
 
 @job("scoring templates, as in IJB-C: pairs", 1_500_000, "sorting as many numbers")
 def templates(size: int) -> Ways:
-    rng, images, count = np.random.default_rng(0), size // 32, size // 650
+    rng, count = (
+        np.random.default_rng(0),
+        round(6 * size**0.5),
+    )  # at ten times the usual size, these are IJB-C's numbers
+    images = 20 * count
     pairs = np.column_stack([rng.integers(count // 7, size=size), rng.integers(count // 7, count, size=size)])
     same, media = np.equal(*(pairs % (count // 7)).T), rng.integers(5, size=images)
     names, of_image = ImageFiles("", Names.of(range(images))), np.arange(images) % count
@@ -391,7 +396,8 @@ def exporting(size: int) -> Ways:
 
 @job("`tools.compare`: runs", 10, "reading their JSON files")
 def comparing(size: int) -> Ways:
-    runs = [shutil.copytree(tiny(), Path(tempfile.mkdtemp(), f"run{number}")) for number in range(size)]
+    train.main(["--gpus", "cpu", "--max_steps", "2", "--out_dir", first := tempfile.mkdtemp()])
+    runs = [shutil.copytree(first, Path(tempfile.mkdtemp(), f"run{number}")) for number in range(size)]
     return command(compare, *runs), lambda: [file.read_text() for run in runs for file in run.rglob("*.json*")]
 
 

@@ -1,4 +1,7 @@
-"""What makes a network embed quickly on a CPU: a few images at a time, and oneDNN for all its products."""
+"""What makes embedding and searching quick on a CPU: a few images at a time, and oneDNN for all products.
+
+PyTorch gives matrix products and small convolutions to MKL, which on AMD's CPUs is half as fast.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,8 +21,17 @@ def images_at_once(height: int, width: int) -> int:
     return 2 * max(2, torch.get_num_threads()) * max(1, 112 * 112 // (height * width))
 
 
+def matrix_product(rows: Tensor, features: Tensor) -> Tensor:
+    """[n, D] and [B, D] -> [n, B]. On a CPU it is a convolution, which goes to oneDNN."""
+    if rows.is_cuda or not (len(rows) and len(features)):
+        return torch.mm(rows, features.T)
+    image = rows[None, None].permute(0, 3, 1, 2)  # [1, D, 1, n] in channels-last, with no copy
+    # The stride changes nothing on one line of pixels, but without it torch picks MKL when there is one thread.
+    return F.conv2d(image, features[:, :, None, None], stride=(2, 1))[0, :, 0].T
+
+
 class OneDnn(TorchFunctionMode):
-    """PyTorch gives linear layers and small convolutions to MKL, which on AMD's CPUs is half as fast as oneDNN."""
+    """Inside the block, all linear layers and convolutions go to oneDNN."""
 
     def __torch_function__(self, function: Callable, types: Any, args: Sequence = (), kwargs: Any = None) -> Any:
         match args:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from heads.centers import largest, nearest_classes
 from heads.links import Nodes, move
+from models.on_cpu import matrix_product
 from tools.devices import borrowed
 from utils.devices import tf32
 
@@ -67,15 +67,6 @@ class _Tiles:
             size = int(sizes[first])
             by_class = self._vectors[starts[first] : starts[end]].unflatten(0, (-1, size))
             yield from by_class.split(max(1, self._block_rows // size))
-
-
-def matrix_product(rows: Tensor, features: Tensor) -> Tensor:
-    """[n, D] and [B, D] -> [n, B]. As a convolution it goes to oneDNN, which is twice as fast as MKL on AMD's CPUs."""
-    if rows.is_cuda or not len(features):
-        return torch.mm(rows, features.T)
-    image = rows[None, None].permute(0, 3, 1, 2)  # [1, D, 1, n] in channels-last, with no copy
-    # The stride changes nothing on one line of pixels, but without it torch picks MKL when there is one thread.
-    return F.conv2d(image, features[:, :, None, None], stride=(2, 1))[0, :, 0].T
 
 
 class ClassSearch:

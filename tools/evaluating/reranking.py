@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from heads.links import move
+from models.on_cpu import matrix_product
 from utils.evaluation.retrieval import Embedded
 from utils.messages import progress
 
 MOST_NEIGHBOURS = 200  # an image's work grows with the cube of k1
-_BLOCK = 2**24  # distances held at a time
+_BLOCK = 7 * 2**20  # distances held at a time; from 32 MiB on, glibc would map each block anew
 _ENTRIES = 2**19  # of V, gathered at a time
 
 
@@ -83,7 +84,8 @@ class Reranked:
             entry, image, other_weight = self._inverted.gather(neighbour[part])
             overlap.index_add_(0, query[part][entry] * size + image, weight[part][entry].minimum(other_weight))
         jaccard = 1 - overlap / (2 - overlap)
-        original = (2 - 2 * self._queries.features[indices] @ self._gallery.features.T) / self._largest[places, None]
+        cosines = matrix_product(self._gallery.features, self._queries.features[indices]).T
+        original = (2 - 2 * cosines) / self._largest[places, None]
         return jaccard.view_as(original).lerp_(original, self._weight)
 
 
@@ -98,7 +100,7 @@ def _neighbours(pool: Tensor, count: int, devices: Sequence[torch.device]) -> tu
     copies, step = {device: move(pool, device) for device in devices}, max(1, _BLOCK // len(pool))
     nearest, least = [], []
     for start, device in zip(progress(range(0, len(pool), step), desc="re-ranking"), cycle(devices)):
-        cosines = copies[device][start : start + step] @ copies[device].T
+        cosines = matrix_product(copies[device], copies[device][start : start + step]).T  # [step, N]
         least.append(cosines.amin(1))
         cosines.diagonal(start).fill_(2)
         nearest.append(cosines.topk(min(count, len(pool))).indices)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from heads.links import move
+from models.on_cpu import matrix_product
 from utils.errors import UserError
 
 BLOCK = 2**21  # similarities held at a time
@@ -105,7 +106,7 @@ def _score_block(queries: Embedded, gallery: Embedded, same_identity: Tensor, gi
     def distances_to(index: Tensor | slice) -> tuple[Embedded, Tensor]:
         part = gallery.rows(index, device)
         if given is None:
-            return part, (queries.features @ part.features.T).neg_()
+            return part, matrix_product(queries.features, part.features).neg_()
         return part, move(given[:, index].contiguous(), device)
 
     nowhere = torch.full([len(queries.features)], torch.inf, device=device)
