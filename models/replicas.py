@@ -240,7 +240,7 @@ class Replicas:
                 continue
             if mirror:
                 pixels, inputs = torch.cat([pixels, pixels.flip(2)]), {t: c.repeat(2) for t, c in inputs.items()}
-            count = 1 if pixels.is_cuda else math.ceil(len(pixels) / images_at_once(*pixels.shape[1:3]))
+            count = views if pixels.is_cuda else math.ceil(len(pixels) / images_at_once(*pixels.shape[1:3]))
             with nullcontext() if pixels.is_cuda else OneDnn():
                 pieces = Slice(pixels, inputs).split(count)
                 rows = [features_of(backbone, backbone.normalize(each.pixels), each.inputs) for each in pieces]

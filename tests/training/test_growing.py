@@ -20,7 +20,7 @@ def loss_of(trainer, names):
     """On one fixed batch, whose labels are given by their classes' names."""
     labels = torch.tensor([list(trainer.datasets.train.class_names).index(name) for name in names])
     with trainer.replicas.averaged():
-        return float(trainer.head.eval()(trainer.replicas.embed(IMAGES, mirror=False)[0], labels).loss)
+        return float(trainer.head.eval()(torch.cat(trainer.replicas.embed(IMAGES, mirror=False)), labels).loss)
 
 
 def test_the_same_classes_in_another_order_give_the_same_loss(flags, faces, market, tmp_path, monkeypatch, capsys):

@@ -134,5 +134,6 @@ def to_unit_length(features: Tensor) -> Tensor:
 def finite_norms(features: Tensor) -> Tensor:  # [N, D] -> [N, 1]
     norms = features.norm(dim=1, keepdim=True)
     if not norms.isfinite().all():
-        raise FeaturesOverflow("the backbone's features are NaN or overflow: use another checkpoint, or avoid fp16")
+        way_out = "use another checkpoint, or --precision bf16 if it was fp16"
+        raise FeaturesOverflow(f"the backbone's features are NaN or overflow: {way_out}")
     return norms
