@@ -173,7 +173,7 @@ def people(rng, count, identities, sightings=0):
 
 
 @pytest.mark.parametrize("source", ["own", "given"])
-@pytest.mark.parametrize("sightings", [0, 3, 12])  # with three, one of them shows most identities now and then
+@pytest.mark.parametrize("sightings", [0, 12])
 def test_after_any_changes_the_threshold_is_that_of_the_dense_reference(source, sightings, run):
     rng, model = np.random.default_rng(sightings), load_model(run, gpus="cpu,cpu")
     gallery, others = (
@@ -186,7 +186,9 @@ def test_after_any_changes_the_threshold_is_that_of_the_dense_reference(source, 
     gallery.calibrate(0.2, unseen=True)
     ignored = set()
     for turn in range(40):
-        if turn % 3 == 2 and len(gallery.rows) > 30:
+        if turn == 25 and sightings:  # this sighting shows most identities, so none counts from now on
+            gallery.add_rows(made_up_rows(rng, gallery.names, ["the fair"] * len(gallery.names)))
+        elif turn % 3 == 2 and len(gallery.rows) > 30:
             gallery.remove(*rng.choice(gallery.names, 2))
         else:
             gallery.add_rows(people(rng, rng.integers(1, 4), 26, sightings))
@@ -202,7 +204,7 @@ def test_after_any_changes_the_threshold_is_that_of_the_dense_reference(source, 
             if 2 * most <= len(gallery.names):
                 products[np.equal.outer(strangers.sightings, rows.sightings) & (rows.sightings != "")] = -1
             assert gallery.threshold == pytest.approx(dense_threshold(products.max(1).tolist(), 0.2) + 1e-6, abs=1e-6)
-    assert ignored == {False, sightings == 3}
+    assert ignored == {False, sightings > 0}
 
 
 def test_a_loaded_gallery_searches_only_what_has_changed_and_keeps_a_fresh_one_s_sample(run, monkeypatch):
