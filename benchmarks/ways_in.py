@@ -128,10 +128,8 @@ def opening(size: int) -> Ways:
 @job("an epoch's loading with two workers: JPEGs", 2000, "torchvision's `ImageFolder`")
 def loading(size: int) -> Ways:
     images, workers = data.open_training_set(root := crops(size, 0)), data.Workers(2)
-    order, augmentation = (
-        data.Order(data.BatchSampler(images.labels, 100, 0), size, 100, 0),
-        data.Augmentation((112, 112), flip=0.5),
-    )
+    order = data.Order(data.BatchSampler(images.labels, 100, 0), size, 100, 0)
+    augmentation = data.Augmentation((112, 112), flip=0.5)
     usual = [transforms.RandomHorizontalFlip(), transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.5] * 3)]
     theirs = DataLoader(datasets.ImageFolder(root, transforms.Compose(usual)), 100, shuffle=True, num_workers=2)
 
@@ -207,10 +205,8 @@ def embedding_a_folder(size: int) -> Ways:
 
 @job("`embed.py`: boxes, 60 in each large photo", 60, "Pillow's decoding and cropping")
 def boxes(size: int) -> Ways:
-    files, corners = (
-        files_in(inputs.photos(size // 60)),
-        [(x, y) for x in range(0, 3600, 360) for y in range(0, 2400, 400)],
-    )
+    files = files_in(inputs.photos(size // 60))
+    corners = [(x, y) for x in range(0, 3600, 360) for y in range(0, 2400, 400)]
     rows = [f'{file},"{[x, y, x + 300, y + 400]}"\n' for file in files for x, y in corners]
     (table := Path(tempfile.mkdtemp(), "boxes.csv")).write_text("".join(["path,box_xyxy\n", *rows]))
 
@@ -231,10 +227,8 @@ def detecting(detector: Path, portraits: Path, size: int) -> Ways:
     files = [Path(tempfile.mkdtemp(), "photo.jpg") for _ in jpegs]
     for file, jpeg in zip(files, jpegs, strict=True):
         file.write_bytes(jpeg)
-    model, theirs = (
-        embed.load_model(tiny(), gpus="cpu", detector=detector),
-        cv2.FaceDetectorYN.create(detector, "", (32, 32)),
-    )
+    model = embed.load_model(tiny(), gpus="cpu", detector=detector)
+    theirs = cv2.FaceDetectorYN.create(detector, "", (32, 32))
     return partial(model.embed_faces, files), lambda: [opencv(theirs, 1, jpeg) for jpeg in jpegs]
 
 
@@ -260,10 +254,7 @@ def ranking(reranks: bool, size: int) -> Ways:
 
 @job("scoring templates, as in IJB-C: pairs", 1_500_000, "sorting as many numbers")
 def templates(size: int) -> Ways:
-    rng, count = (
-        np.random.default_rng(0),
-        round(6 * size**0.5),
-    )  # at ten times the usual size, these are IJB-C's numbers
+    rng, count = np.random.default_rng(0), round(6 * size**0.5)  # IJB-C has 23,000 templates and 15 million pairs
     images = 20 * count
     pairs = np.column_stack([rng.integers(count // 7, size=size), rng.integers(count // 7, count, size=size)])
     same, media = np.equal(*(pairs % (count // 7)).T), rng.integers(5, size=images)

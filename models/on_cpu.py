@@ -34,15 +34,18 @@ class OneDnn(TorchFunctionMode):
     """Inside the block, all linear layers and convolutions go to oneDNN."""
 
     def __torch_function__(self, function: Callable, types: Any, args: Sequence = (), kwargs: Any = None) -> Any:
-        match args:
-            case _ if kwargs or function not in (F.linear, F.conv2d) or not _suits_onednn(args[0]):
-                pass
-            case x, weight, bias if function is F.linear:
-                return F.linear(x.to_mkldnn(), weight, bias).to_dense()
-            case x, weight, bias, (_, _) as stride, (_, _) as padding, (_, _) as dilation, groups if x.dim() == 4:
-                return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)
+        if function in (F.linear, F.conv2d) and not kwargs and _suits_onednn(*args[:3]):
+            match args:
+                case x, weight, bias if function is F.linear and weight.dim() == 2:
+                    rows = F.linear(x.reshape(-1, x.shape[-1]).to_mkldnn(), weight, bias).to_dense()
+                    return rows.view(*x.shape[:-1], -1)
+                case x, weight, bias, (_, _) as stride, (_, _) as padding, (_, _) as dilation, groups if x.dim() == 4:
+                    return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)
         return function(*args, **kwargs or {})
 
 
-def _suits_onednn(x: Tensor) -> bool:
-    return x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
+def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """It ignores a bias's strides."""
+    is_plain = x.dtype == torch.float32 and x.numel() > 0 and not torch.is_autocast_enabled("cpu")
+    has_plain_bias = bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous())
+    return is_plain and has_plain_bias and torch.backends.mkldnn.is_available()

@@ -2,11 +2,13 @@
 
 import base64
 import io
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from gallery_helpers import dense_threshold, names_of, write_people
 from helpers import call, refused, run_train, small_run
 from photo_helpers import write_model
@@ -23,6 +25,7 @@ from data.sets import Column, Names, number_classes
 from embed import load_model
 from identify import Gallery
 from models import BACKBONES, Backbone
+from models.on_cpu import OneDnn
 from tools import audit
 from tools.identifying import calibration
 from tools.identifying.rows import Rows
@@ -76,6 +79,23 @@ def test_pieces_of_a_batch_keep_their_mirror_images_and_their_inputs(count, flag
     x, ages, network = pixels.permute(0, 3, 1, 2) / 127.5 - 1, 9.0 * torch.arange(count), model.backbone()
     found = model.embed([Image.fromarray(each.numpy()) for each in pixels], age=ages.tolist())
     np.testing.assert_allclose(found, normalize(network(x, ages) + network(x.flip(3), ages)).detach(), atol=1e-5)
+
+
+@torch.no_grad()
+def test_onednn_gives_pytorch_s_result_for_any_shapes_and_strides():
+    def layouts(*shape):
+        flipped = torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
+        return torch.randn(shape), flipped, torch.randn(*shape, 2)[..., 0], torch.randn(()).expand(shape)
+
+    rows = [*layouts(5, 6), torch.randn(6), torch.randn(0, 6), torch.randn(2, 1, 2, 1, 2, 6)]
+    linear = [*product(rows, layouts(4, 6), [None, *layouts(4), torch.randn(()), torch.randn(1)])]
+    maps = [*layouts(2, 6, 5, 5), torch.randn(6, 5, 5)]
+    convolution = product(maps, layouts(4, 3, 3, 3), [None, *layouts(4)], [(2, 1)], [(1, 0)], [(1, 2)], [2])
+    for function, cases in ((F.linear, [*linear, (rows[0], rows[4], None)]), (F.conv2d, convolution)):
+        for arguments in cases:
+            with OneDnn():
+                found = function(*arguments)
+            torch.testing.assert_close(found, function(*arguments), atol=1e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -210,7 +210,8 @@ class Gallery:
         """`changed` are the rows that were added or removed."""
         if not len(changed):
             return
-        self.calibration.follow(self._enrolled, enrolled, changed)
+        with if_out_of_memory(f"the {len(changed):,} changed vectors don't fit into the GPUs' free memory"):
+            self.calibration.follow(self._enrolled, enrolled, changed)
         self._enrolled = enrolled
         if self.calibration.fpir is not None:  # a stranger gets one try for each image, so the rate has moved
             self._threshold = None

@@ -110,9 +110,7 @@ def roc_of_all_pairs(queries: Embedded, gallery: Embedded, devices: Sequence[tor
     needed = ((row, column) for row, column in corners if queries is not gallery or row <= column)
     for (row, column), device in zip(needed, cycle(devices)):
         left, right = queries.rows(slice(row, row + SIDE), device), gallery.rows(slice(column, column + SIDE), device)
-        bins = (
-            matrix_product(left.features, right.features).add_(1).mul_(BINS / 2).clamp_(0, BINS - 1).long()
-        )  # [SIDE, SIDE]
+        bins = matrix_product(left.features, right.features).add_(1).mul_(BINS / 2).clamp_(0, BINS - 1).long()
         same = left.identities[:, None] == right.identities
         counted = (left.identities[:, None] >= 0) & (right.identities >= 0)
         counted &= ~same | left.in_another_view(right)
