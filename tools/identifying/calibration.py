@@ -111,7 +111,7 @@ class Calibration:
         if is_own:
             indices = _sample(strangers, indices, max(MOST_OWN, 100 * needed))
         if not enrolled.has_sound_sightings and enrolled.shares_a_sighting(strangers.sightings):
-            cause = "a sighting shows most identities, as if each counted its own"
+            cause = "a sighting shows most identities, as if each identity numbered its sightings from 1"
             note(f"{cause}, so the threshold takes none into account")
         nearest_to = partial(enrolled.nearest, strangers, are_own=is_own, by_sighting=enrolled.has_sound_sightings)
         if len(new := indices[np.isnan(strangers.cosines[indices])]):

@@ -21,7 +21,7 @@ def checkpoint_parser(description: str | None, checkpoint: str, embeds: bool = T
         parser.add_argument("--gpus", help="such as 0,1,2,3 or cpu (default: all GPUs, else the CPU)")
         parser.add_argument("--batch_size", type=int, default=256, metavar="N", help="over all GPUs (default: 256)")
         parser.add_argument("--num_workers", type=int, metavar="N", help=WORKERS_HELP)
-        parser.add_argument("--precision", default="fp32", choices=DTYPES, help="of the network (default: fp32)")
+        parser.add_argument("--precision", default="fp32", choices=DTYPES, help="to embed in (default: fp32)")
     return parser
 
 
