@@ -71,7 +71,7 @@ def image_names(names: Sequence[str]) -> set[str]:
 def decode(encoded: bytes, name: str, size: Size | None = None, least_scale: LeastScale | None = None) -> Image.Image:
     """Decodes to L or RGB. A large JPEG is decoded faster with the `size` that the caller will resize to.
 
-    With `least_scale` it may come out smaller, by `scale_of` it.
+    With `least_scale`, a JPEG may come out smaller, and `scale_of` then gives the factor.
     """
     if not encoded:
         raise DataError(f"{name} is empty")

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 # Once glibc has freed a block of this size, it keeps up to twice as much for reuse. Otherwise it would give the
 # activations' memory back to the system after each few images, and fault it in again for the next.
-torch.empty(31 * 2**20, dtype=torch.uint8)
+torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def images_at_once(height: int, width: int) -> int:
@@ -45,7 +45,7 @@ class OneDnn(TorchFunctionMode):
 
 
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    """It ignores a bias's strides."""
+    """oneDNN would misread a bias that is strided or broadcast."""
     is_plain = x.dtype == torch.float32 and x.numel() > 0 and not torch.is_autocast_enabled("cpu")
     has_plain_bias = bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous())
     return is_plain and has_plain_bias and torch.backends.mkldnn.is_available()

@@ -120,18 +120,14 @@ class Gallery:
     def remove(self, *names: str) -> None:
         """Takes identities out, also from among the strangers."""
         with self._lock:
-            gone = set(self.as_enrolled(list(names)))
-            if absent := gone - self._enrolled.numbers.keys():
-                example = f", such as {self._enrolled.names[0]!r}" if self._enrolled.names else ""
+            gone, known = set(self.as_enrolled(list(names))), self._enrolled.names
+            if absent := gone.difference(known):
+                example = f", such as {known[0]!r}" if known else ""
                 cause = f"nobody in the gallery is called {min(absent)!r}"
                 raise UserError(f"{cause}: spell the name as it was enrolled{example}")
             if READING.get().shared_names != "apart":  # an earlier release enrolled each spelling by itself
                 plain = set(loosely(gone))
-                gone = {
-                    name
-                    for name, key in zip(self._enrolled.names, loosely(self._enrolled.names), strict=True)
-                    if key in plain
-                }
+                gone = {name for name, key in zip(known, loosely(known), strict=True) if key in plain}
             is_gone = np.array([name in gone for name in self.rows.names], bool)
             theirs = replace(self.rows, content=self.rows.checksums()).chosen(is_gone)
             self.calibration.forget(Identities.of(theirs.labelled()))
@@ -251,8 +247,9 @@ class Gallery:
 
     def _warn_of_twins(self, names: set[str]) -> None:
         """Warns if one of those identities shares an image with another."""
-        pairs = enumerate(groups_of(self._enrolled.labelled(), range(len(self._enrolled.names))).tolist())
-        twins = [(self._enrolled.names[first], self._enrolled.names[label]) for label, first in pairs if first != label]
+        known = self._enrolled.names
+        pairs = enumerate(groups_of(self._enrolled.labelled(), range(len(known))).tolist())
+        twins = [(known[first], known[label]) for label, first in pairs if first != label]
         if twins := [pair for pair in twins if names.intersection(pair)]:
             both = listed([f"{one!r} and {other!r}" for one, other in twins], 3)
             warn(f"{both} share an image, so a query may get either name: remove the wrong one")

@@ -87,8 +87,7 @@ class OnnxModel:
 
     def _run(self, pixels: np.ndarray, columns: Mapping[str, Tensor]) -> np.ndarray:
         """uint8 [B, 3, H, W] -> [B, D]."""
-        at_once = len(pixels) if self._on_gpu else min(len(pixels), 4 * images_at_once(*pixels.shape[2:]))
-        parts = []
+        at_once, parts = len(pixels) if self._on_gpu else 4 * images_at_once(*pixels.shape[2:]), []
         for start in range(0, len(pixels), self._batch_size or at_once):
             size = self._batch_size or min(at_once, len(pixels) - start)
             rows = np.arange(start, start + size).clip(max=len(pixels) - 1)  # a fixed batch is filled with repeats
