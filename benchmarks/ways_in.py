@@ -79,7 +79,9 @@ def command(script: Any, *flags: object) -> Step:
 def python(*arguments: object) -> Step:
     def start() -> None:
         given = [str(each).replace("OUT", f"{tempfile.mkdtemp()}/out") for each in arguments]
-        subprocess.run([sys.executable, *given], cwd=ROOT, check=True, capture_output=True)
+        subprocess.run(
+            [sys.executable, *given], cwd=ROOT, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
 
     return start
 
@@ -241,8 +243,8 @@ def validating(size: int) -> Ways:
     return command(evaluate, "--gpus", "cpu", "--checkpoint", tiny(), "--val_path", folder), embedding_alone(folder)
 
 
-@job("ranking five times as many: queries", 1000, "the matrix product", False)
-@job("re-ranking five times as many: queries", 500, "the product of all with all", True)
+@job("ranking: queries, with five times as many in the gallery", 1000, "the matrix product", False)
+@job("re-ranking: queries, with five times as many in the gallery", 500, "the product of all with all", True)
 def ranking(reranks: bool, size: int) -> Ways:
     features, labels = vectors(6 * size, 0)
     everyone = Embedded(features, torch.from_numpy(labels), torch.randint(6, (6 * size,)))
@@ -294,8 +296,8 @@ def identifying(size: int) -> Ways:
     return command(identify, "--gpus", "cpu", "--checkpoint", tiny(), *flags), floor
 
 
-@job("`match` of 1,000 queries: enrolled images", 100_000, "the matrix product", False)
 @job("the same `match`: enrolled images", 100_000, "faiss's `IndexFlatIP`", True)
+@job("`match` of 1,000 queries: enrolled images", 100_000, "the matrix product", False)
 def matching(with_faiss: bool, size: int) -> Ways:
     (dataset, found), queries = made_up_set(size), vectors(1000, 1)[0]
     gallery = identify.Gallery(embed.load_model(inputs.run("MobileFaceNet", 2000), gpus="cpu"))
