@@ -117,6 +117,19 @@ def test_a_gallery_of_one_precision_works_in_another(precision, run, capsys):
     assert Gallery.load("g.npz", load_model(run, gpus="cpu", precision=precision)).threshold == gallery.threshold
 
 
+def test_two_large_files_with_one_checksum_and_near_vectors_are_both_enrolled(run):
+    model, (path,) = load_model(run, gpus="cpu"), write_people(Path("known"), [0], [0])
+    photo = Image.open(path).convert("RGB").resize((300, 300))
+    photo.save("a.bmp")
+    photo.paste("white", (0, 0, 12, 12))  # outside the middle, which is all that the checksum reads
+    photo.save("b.bmp")
+    assert 1e-3 < np.linalg.norm(np.diff(model.embed(["a.bmp", "b.bmp"]), axis=0)) < 0.05
+    gallery = Gallery(model)
+    for name in ("a.bmp", "b.bmp", "a.bmp"):
+        gallery.add([name], "ada")
+    assert [Path(file).name for file in gallery.rows.files] == ["a.bmp", "b.bmp"]
+
+
 def test_the_audit_takes_a_precision(run):
     for precision in ("fp32", "bf16"):
         call(

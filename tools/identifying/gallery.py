@@ -242,8 +242,8 @@ class Gallery:
         if rows.names[row] not in self._enrolled.numbers:
             return False
         own = self._enrolled.rows_of(rows.names[row])
-        alike = self.rows.vectors[own][self.rows.content[own] == rows.content[row]]
-        return bool(are_one_image(alike, rows.vectors[row]).any())
+        alike = own.start + np.flatnonzero(self.rows.content[own] == rows.content[row])
+        return bool(are_one_image(self.rows.chosen(alike), rows.chosen(np.array([row]))).any())
 
     def _warn_of_twins(self, names: set[str]) -> None:
         """Warns if one of those identities shares an image with another."""

@@ -96,7 +96,7 @@ class Rows:
         repeats = np.flatnonzero(np.diff(self.content[order]) == 0)
         one, other = order[repeats], order[repeats + 1]
         are_two_faces = (self.boxes[one] != self.boxes[other]).any(axis=1)
-        differing = self.content[one[~(are_two_faces | are_one_image(self.vectors[one], self.vectors[other]))]]
+        differing = self.content[one[~(are_two_faces | are_one_image(self.chosen(one), self.chosen(other)))]]
         return np.where(np.isin(self.content, differing), 0, self.content)
 
     def load(self, index: int) -> Image.Image:
@@ -114,8 +114,10 @@ class Rows:
         return ImageFiles("", Names.pack([self.files[index]]))
 
 
-def are_one_image(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(vectors - others, axis=-1) < 0.05  # another device or precision moves them by about 0.01
+def are_one_image(rows: Rows, others: Rows) -> np.ndarray:
+    """For equal checksums. Another device moves a vector a little, and another precision as far as an edit does."""
+    are_one_file = (rows.files == others.files) & (rows.offsets == others.offsets)
+    return np.linalg.norm(rows.vectors - others.vectors, axis=-1) < np.where(are_one_file, 0.05, 1e-3)
 
 
 def _place_of(images: Images, index: int) -> tuple[str, int]:
