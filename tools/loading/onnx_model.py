@@ -92,8 +92,9 @@ class OnnxModel:
             size = self._batch_size or min(at_once, len(pixels) - start)
             rows = np.arange(start, start + size).clip(max=len(pixels) - 1)  # a fixed batch is filled with repeats
             inputs = np.divide(pixels[rows], np.float32(255), order="C")
-            inputs = np.divide(np.subtract(inputs, self._mean, inputs), self._std, inputs)[:, self._channels]
-            inputs = inputs if self._channels_first else inputs.transpose(0, 2, 3, 1)
+            inputs -= self._mean
+            inputs /= self._std
+            inputs = inputs[:, self._channels].transpose((0, 1, 2, 3) if self._channels_first else (0, 2, 3, 1))
             feed = {self._input.name: np.ascontiguousarray(inputs, _INPUT_TYPES[self._input.type])}
             feed |= {title: columns[title].numpy()[rows] for title in self._fed}
             try:
