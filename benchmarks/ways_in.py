@@ -1,4 +1,4 @@
-"""Each command and public function on a CPU, at a usual size and at ten times that, beside its floor or its best peer.
+"""Each command and main function on a CPU, at a usual size and at ten times that, beside its floor or its best peer.
 
 A job takes its size, prepares its inputs, and returns our way and the other one. It needs timm, ONNX Runtime and faiss.
 """
